@@ -1,0 +1,98 @@
+"""BYOL: learn a representation by predicting one view of an image from another.
+
+Two networks see two augmented views of each image. The online network θ (encoder φ,
+projector g, predictor f) must predict what the target network ξ makes of the other view.
+No gradient reaches ξ: it follows θ as a moving average. That asymmetry, and no negative
+pair, is what keeps all images from collapsing onto one point.
+
+P1 (Bayesian self-supervised learning), section 3.1, Eq. 6, and lines 5-7 and 17 of
+Algorithm 1. A bar means "scaled to unit length":
+
+    lᵢ(θ) = ‖f̄(yᵢ₁) − ȳ′ᵢ₁‖² + ‖f̄(yᵢ₂) − ȳ′ᵢ₂‖²          ξ ← τ ξ + (1 − τ) θ
+"""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def regression_loss(p: Tensor, z: Tensor) -> Tensor:
+    """‖p̄ − z̄‖² = 2 − 2 cos(p, z) for each row: [N, D], [N, D] -> [N].
+
+    No gradient reaches the target z. Half-precision rows are compared in float32.
+    """
+    dtype = torch.promote_types(p.dtype, torch.float32)
+    p = F.normalize(p.to(dtype), dim=-1)
+    z = F.normalize(z.detach().to(dtype), dim=-1)  # the stop-gradient of Fig. 1
+    return 2 - 2 * (p * z).sum(dim=-1)
+
+
+@torch.no_grad()
+def ema_update(target: nn.Module, online: nn.Module, tau: float) -> None:
+    """ξ ← τ ξ + (1 − τ) θ for every parameter, in place.
+
+    BatchNorm's running statistics are no parameters: the target gathers its own.
+    """
+    for xi, theta in zip(target.parameters(), online.parameters(), strict=True):
+        xi.lerp_(theta, 1 - tau)  # line 17, as ξ + (1 − τ)(θ − ξ)
+
+
+class BYOL(nn.Module):
+    """An online network and its target. Minimise `loss`; call `after_step` after each update."""
+
+    def __init__(
+        self, encoder: nn.Module, projector: nn.Module, predictor: nn.Module, tau: float = 0.996
+    ) -> None:
+        super().__init__()
+        if not 0 <= tau <= 1:
+            raise ValueError(f"tau must lie between 0 and 1, not {tau}")
+        self.encoder, self.projector, self.predictor, self.tau = encoder, projector, predictor, tau
+        self.target = copy.deepcopy(nn.Sequential(encoder, projector)).requires_grad_(False)
+
+    def predict(self, x: Tensor) -> Tensor:
+        """f(g(φ(x))), the online network's guess at the target's output: [N, ...] -> [N, D]."""
+        return self.predictor(self.projector(self.encoder(x)))
+
+    def loss(self, x1: Tensor, x2: Tensor) -> Tensor:
+        """Eq. 6, averaged over a batch. Row i of x1 and of x2 are two views of image i."""
+        p1, p2 = self.predict(x1), self.predict(x2)  # line 5
+        z1, z2 = self.target(x2), self.target(x1)  # line 6: the views swap
+        return (regression_loss(p1, z1) + regression_loss(p2, z2)).mean()  # line 7
+
+    def after_step(self) -> None:
+        """Move the target a little towards the online encoder and projector."""
+        ema_update(self.target, nn.Sequential(self.encoder, self.projector), self.tau)
+
+
+def demo() -> None:
+    """Train on noisy points, with and without the stop-gradient and the predictor."""
+    import matplotlib.pyplot as plt
+
+    def mlp() -> nn.Module:
+        return nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 16))
+
+    for name in ("BYOL", "no stop-gradient, no predictor"):
+        torch.manual_seed(0)
+        x, model, spreads = torch.randn(256, 16), BYOL(mlp(), mlp(), mlp(), tau=0.99), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+        for _ in range(500):
+            x1, x2 = x + 0.3 * torch.randn_like(x), x + 0.3 * torch.randn_like(x)
+            y1, y2 = (F.normalize(model.projector(model.encoder(view))) for view in (x1, x2))
+            loss = model.loss(x1, x2) if name == "BYOL" else 2 * (y1 - y2).square().sum(1).mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            model.after_step()
+            spreads.append(y1.std(dim=0).norm().item())  # 1: all over the sphere; 0: one point
+        print(f"{name:>30}: loss {loss.item():.3f}, spread {spreads[-1]:.3f}")
+        plt.plot(spreads, label=name)
+    plt.gca().set(xlabel="step", ylabel="spread of the projections", ylim=(0, 1))
+    plt.legend()
+    plt.savefig("byol_demo.png")
+    print("The lower loss is the collapsed one: every input has one output. See byol_demo.png.")
+
+
+if __name__ == "__main__":
+    demo()

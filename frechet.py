@@ -1,0 +1,76 @@
+"""The Fréchet distance (FD): how far apart two clouds of embeddings lie.
+
+Fit a Gaussian to each cloud, and measure the squared 2-Wasserstein distance between the two.
+P2 (CrossSiam), section 4.2, Eq. 2, uses it to ask whether validation images leaked:
+
+    FD(X, Y) = ‖μx − μy‖² + Tr(Σx + Σy − 2 (Σx Σy)^½)
+
+Two finite samples of one distribution are not at distance 0, but at about c (1/n₁ + 1/n₂).
+So a distance says little until it is set beside that noise floor.
+
+All of it runs in float64 on the CPU: the result is a small difference of large traces.
+"""
+
+import torch
+from torch import Tensor
+
+
+def sqrtm_psd(a: Tensor) -> Tensor:
+    """The symmetric root of a positive semi-definite matrix, singular or not: [D, D] -> [D, D].
+
+    The result has the dtype and the device of `a`.
+    """
+    values, vectors = torch.linalg.eigh(a.cpu().double())  # a = V Λ Vᵀ
+    roots = values.clamp(min=0).sqrt()  # rounding can leave a zero slightly negative
+    return ((vectors * roots) @ vectors.T).to(a)  # V Λ^½ Vᵀ
+
+
+def frechet_distance(x: Tensor, y: Tensor) -> float:
+    """Eq. 2 for [n₁, D] and [n₂, D], with rows as samples and unbiased covariances; never < 0."""
+    if x.dim() != 2 or x.shape[1:] != y.shape[1:] or min(len(x), len(y)) < 2:
+        raise ValueError("FD needs two sets of at least two rows each, of one width")
+    x, y = x.detach().cpu().double(), y.detach().cpu().double()
+    sigma_x, sigma_y = torch.atleast_2d(x.T.cov(), y.T.cov())  # [D, D]
+    # Σx Σy is not symmetric. Σx^½ Σy Σx^½ is, and has the same eigenvalues, so the same trace.
+    root_x = sqrtm_psd(sigma_x)
+    cross = sqrtm_psd(root_x @ sigma_y @ root_x)
+    # The paper prints +2, which would put a set at 4 Tr Σ from itself.
+    distance = (x.mean(0) - y.mean(0)).square().sum() + (sigma_x + sigma_y - 2 * cross).trace()
+    return max(distance.item(), 0.0)
+
+
+def noise_floor(
+    x: Tensor, y: Tensor, draws: int = 3, generator: torch.Generator | None = None
+) -> float:
+    """The FD that chance alone gives sets of these two sizes.
+
+    Pool the rows, deal them out at random into sets as large as x and y, and average the FD
+    over `draws` deals.
+    """
+    pooled, total = torch.cat([x, y]), 0.0
+    for _ in range(draws):
+        order = torch.randperm(len(pooled), generator=generator)
+        total += frechet_distance(pooled[order[: len(x)]], pooled[order[len(x) :]])
+    return total / draws
+
+
+def demo() -> None:
+    """Two samples of one Gaussian: the true distance is 0, and the measured one is c / n."""
+    import matplotlib.pyplot as plt
+
+    torch.manual_seed(0)
+    sizes, distances = [50, 200, 800, 3200, 12800], []
+    for n in sizes:
+        pairs = torch.randn(20, 2, n, 16)
+        distances.append(sum(frechet_distance(x, y) for x, y in pairs) / len(pairs))
+        print(f"n = {n:>5}: FD {distances[-1]:.4f}, n * FD {n * distances[-1]:.0f}")
+    plt.loglog(sizes, distances, "o", label="measured")
+    plt.loglog(sizes, [distances[-1] * sizes[-1] / n for n in sizes], label="c / n")
+    plt.gca().set(xlabel="n, the size of each sample", ylabel="Fréchet distance")
+    plt.legend()
+    plt.savefig("frechet_demo.png")
+    print("A smaller FD can mean nothing more than a larger set. See frechet_demo.png.")
+
+
+if __name__ == "__main__":
+    demo()

@@ -1,0 +1,111 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import crosssiam
+from byol import BYOL
+
+
+def setup_function():
+    torch.manual_seed(0)
+
+
+def networks(k):
+    def encoder():
+        return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.ReLU())
+
+    return [BYOL(encoder(), nn.Linear(6, 3), nn.Linear(3, 3)) for _ in range(k)]
+
+
+def test_stratified_folds_balance_every_class_and_the_total():
+    for k in (2, 3, 5, 7) * 5:
+        labels = 3 * torch.randint(
+            6, (int(torch.randint(k, 60, ())),)
+        )  # with gaps and rare classes
+        folds = crosssiam.stratified_folds(labels, k)
+        assert folds.shape == labels.shape and 0 <= folds.min() and folds.max() < k
+        for chosen in (folds, *(folds[labels == label] for label in labels.unique())):
+            sizes = chosen.bincount(minlength=k)
+            assert sizes.max() - sizes.min() <= 1, f"uneven folds: {sizes.tolist()}"
+
+
+def test_stratified_folds_are_random_and_follow_the_generator():
+    a, b, c = (
+        crosssiam.stratified_folds(torch.arange(60) % 3, 2, torch.Generator().manual_seed(seed))
+        for seed in (1, 1, 2)
+    )
+    assert torch.equal(a, b), "one seed gave two answers"
+    assert not torch.equal(a, c), "two seeds gave one answer"
+
+
+def test_four_pair_loss_runs_from_minus_4_to_4_and_counts_every_pair():
+    x, y = torch.tensor([[2.0, 0], [0, 3]]), torch.tensor([[0.0, 1], [1, 0]])
+    for arguments, expected in (
+        ((x, x, x, x), -4),
+        ((x, x, -x, -x), 4),
+        ((x, y, x, y), -2),
+        ((x, y, y, x), -2),
+    ):
+        assert crosssiam.four_pair_loss(*arguments).item() == pytest.approx(expected, abs=1e-5)
+
+
+def test_four_pair_loss_sends_no_gradient_to_the_targets():
+    p1, p2, z1, z2 = (torch.randn(3, 4, requires_grad=True) for _ in range(4))
+    crosssiam.four_pair_loss(p1, p2, z1, z2).backward()
+    assert p1.grad.any() and p2.grad.any()
+    assert all(z.grad is None or not z.grad.any() for z in (z1, z2)), "a gradient reached z"
+
+
+@pytest.mark.parametrize("k", [2, 3, 5])
+def test_parasiam_loss_is_summed_over_the_networks(k):
+    model = crosssiam.ParaSiam([BYOL(nn.Identity(), nn.Identity(), nn.Identity())] * k)
+    x = torch.randn(3 * k, 4)
+    assert model.loss(x, x).item() == pytest.approx(-4 * k, abs=1e-4)
+
+
+def what_each_network_learns(model, x1, x2):
+    model = copy.deepcopy(model)
+    model.loss(x1, x2).backward()
+    parts = [
+        [p.grad for p in n.encoder.parameters()] + [*n.encoder.buffers()] for n in model.networks
+    ]
+    return [torch.cat([tensor.flatten().float() for tensor in part]) for part in parts]
+
+
+@pytest.mark.parametrize("method", ["ParaSiam", "CrossSiam"])
+@pytest.mark.parametrize("k", [2, 3])
+def test_parasiam_loss_never_exposes_a_network_to_its_own_fold(method, k):
+    model, x = getattr(crosssiam, method)(networks(k)), torch.randn(2, 4 * k, 4)
+    before = what_each_network_learns(model, *x)
+    for i in range(k):
+        changed = x.clone()
+        changed[:, 4 * i : 4 * i + 4] = torch.randn(2, 4, 4)
+        after = what_each_network_learns(model, *changed)
+        same = [torch.equal(a, b) for a, b in zip(before, after, strict=True)]
+        assert same == [j == i for j in range(k)], f"fold {i} must reach all networks but {i}"
+
+
+def test_crosssiam_targets_come_from_the_network_that_holds_the_fold_out():
+    signed = [BYOL(nn.Identity(), nn.Identity(), nn.Identity()) for _ in range(3)]
+    for i, network in enumerate(signed):
+        network.target.append(nn.ConstantPad1d((0, 1), i))  # appends the teacher's number
+    folds = torch.tensor([[10.0], [11], [12]]).chunk(3)
+    assert [z.tolist() for z in crosssiam.CrossSiam(signed).targets(folds)] == [
+        [[11, 1], [12, 2]],
+        [[10, 0], [12, 2]],
+        [[10, 0], [11, 1]],
+    ]
+
+
+def test_crosssiam_targets_of_one_fold_do_not_depend_on_another():
+    model, x = crosssiam.CrossSiam(networks(2)), torch.randn(3, 4, 4)
+    first, second = model.targets([x[0], x[1]]), model.targets([x[2], x[1]])
+    assert torch.equal(first[0], second[0]), "fold 0 leaked into network 0's targets"
+
+
+@pytest.mark.parametrize("k", [1, 5])
+def test_impossible_numbers_of_folds_are_refused(k):
+    with pytest.raises(ValueError):
+        crosssiam.stratified_folds(torch.zeros(4), k)

@@ -1,0 +1,102 @@
+import copy
+
+import pytest
+import torch
+
+import csghmc
+
+
+def setup_function():
+    torch.manual_seed(0)
+
+
+def advance(sampler, theta, steps, gradient=torch.zeros_like):
+    path = []
+    for _ in range(steps):
+        theta.grad = gradient(theta.detach())
+        sampler.step()
+        path.append(theta.detach().clone())
+    return torch.stack(path)
+
+
+def test_cyclical_lr_starts_at_lr0_and_restarts_after_a_cycle():
+    rates = [csghmc.cyclical_lr(step, 4, 0.2) for step in range(6)]
+    assert rates == pytest.approx([0.2, 0.17071, 0.1, 0.02929, 0.2, 0.17071], abs=1e-5)
+
+
+def test_is_noisy_in_the_last_share_of_every_cycle():
+    assert [step for step in range(20) if csghmc.is_noisy(step, 10, 0.8)] == [8, 9, 18, 19]
+    assert all(csghmc.is_noisy(step, 4, 0.0) for step in range(8))
+    assert not any(csghmc.is_noisy(step, 4, 1.0) for step in range(8))
+
+
+def test_is_sample_once_at_the_end_of_each_cycle():
+    assert [done for done in range(13) if csghmc.is_sample(done, 4)] == [4, 8, 12]
+
+
+def test_step_keeps_its_momentum_and_adds_the_prior():
+    theta = torch.ones(1, requires_grad=True)
+    sampler = csghmc.CSGHMC([theta], 0.1, n=1, cycle_steps=1, beta=0.9, temperature=0)
+    assert advance(sampler, theta, 2)[:, 0].tolist() == pytest.approx([0.95, 0.8575])
+
+
+def test_step_divides_the_prior_by_n_and_leaves_the_mean_loss_alone():
+    theta = torch.ones(1, requires_grad=True)
+    sampler = csghmc.CSGHMC([theta], 0.1, n=10, cycle_steps=1, temperature=0)
+    moved = advance(sampler, theta, 1, lambda theta: 2 * theta)
+    assert moved.item() == pytest.approx(1 - 0.05 * (2 + 0.1))
+
+
+def test_step_follows_the_cycle_for_every_parameter_and_skips_those_with_no_gradient():
+    thetas = [torch.zeros(1, requires_grad=True) for _ in range(3)]
+    sampler = csghmc.CSGHMC(thetas, 0.2, n=10**8, cycle_steps=4, beta=0, temperature=0)
+    for expected in (0.1, 0.185355, 0.235355, 0.25, 0.35):
+        thetas[0].grad, thetas[2].grad = -torch.ones(1), -torch.ones(1)
+        sampler.step()
+        assert [t.item() for t in thetas] == pytest.approx([expected, 0, expected], abs=1e-5)
+
+
+def test_step_adds_noise_only_in_the_sampling_stage_and_adds_it_to_the_momentum():
+    theta = torch.zeros(20_000, requires_grad=True)
+    sampler = csghmc.CSGHMC([theta], 2.0, n=10**4, cycle_steps=2, temperature=0.5, explore=0.5)
+    quiet, noisy, coasting = advance(sampler, theta, 3)
+    assert not quiet.any(), "noise during exploration"
+    assert noisy.var().item() == pytest.approx(0.5 * 0.1 * 1.0 / 10**4, rel=0.05)
+    assert torch.allclose(coasting, 1.9 * noisy, rtol=1e-3), "the momentum must carry the noise"
+
+
+@pytest.mark.parametrize("T, n", [(1, 1), (0.1, 1), (1, 100)])
+def test_step_samples_an_exact_gaussian_posterior(T, n):
+    theta = torch.zeros(8000, requires_grad=True)  # independent chains; the mean loss is ½(θ − 2)²
+    sampler = csghmc.CSGHMC([theta], 0.01, n=n, cycle_steps=1, temperature=T, explore=0)
+    last = advance(sampler, theta, 300, lambda theta: theta - 2)[-1]
+    assert last.mean().item() == pytest.approx(2 * n / (n + 1), abs=0.04)
+    assert last.var().item() == pytest.approx(T / (n + 1), rel=0.08)
+
+
+def test_step_resumes_from_its_state_dict():
+    theta = torch.ones(3, requires_grad=True)
+    sampler = csghmc.CSGHMC([theta], 0.1, n=2, cycle_steps=5, temperature=0)
+    advance(sampler, theta, 3)
+    twin = theta.detach().clone().requires_grad_()
+    resumed = csghmc.CSGHMC([twin], 0.1, n=2, cycle_steps=5, temperature=0)
+    resumed.load_state_dict(copy.deepcopy(sampler.state_dict()))
+    assert torch.equal(advance(resumed, twin, 4), advance(sampler, theta, 4))
+
+
+def test_a_closure_is_called_with_gradients_on():
+    theta = torch.ones(1, requires_grad=True)
+
+    def closure():
+        loss = theta.square().sum()
+        loss.backward()
+        return loss
+
+    assert csghmc.CSGHMC([theta], 0.1, n=1, cycle_steps=4).step(closure) == 1
+    assert theta.item() == pytest.approx(1 - 0.05 * 3)
+
+
+@pytest.mark.parametrize("bad", [{"lr": 0}, {"n": 0}, {"beta": 1}, {"temperature": -1}])
+def test_arguments_out_of_range_are_refused(bad):
+    with pytest.raises(ValueError):
+        csghmc.CSGHMC([torch.ones(1)], **{"lr": 0.1, "n": 1, "cycle_steps": 2} | bad)

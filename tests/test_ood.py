@@ -1,0 +1,90 @@
+import math
+
+import pytest
+import torch
+
+import ood
+
+TWO_MEMBERS = torch.tensor([[[0.9, 0.1]], [[0.5, 0.5]]]).log()
+
+
+def setup_function():
+    torch.manual_seed(0)
+
+
+def test_marginalize_averages_probabilities_and_not_logits():
+    shifted = TWO_MEMBERS + torch.tensor([3.0, -8]).view(2, 1, 1)
+    assert ood.marginalize(shifted).exp()[0].tolist() == pytest.approx([0.7, 0.3], abs=1e-5)
+
+
+def test_marginalize_keeps_a_tiny_probability():
+    assert ood.marginalize(torch.tensor([[[0.0, -200]]]))[0].tolist() == pytest.approx([0, -200])
+
+
+def test_marginalize_gives_distributions_in_any_order_of_members():
+    logits = 10 * torch.randn(5, 30, 7)
+    log_probs = ood.marginalize(logits)
+    assert torch.allclose(log_probs.exp().sum(dim=1), torch.ones(30).to(log_probs), atol=1e-5)
+    assert torch.allclose(log_probs, ood.marginalize(logits.flip(0)), atol=1e-5)
+
+
+def test_nll_is_the_mean_over_images_and_stays_finite():
+    log_probs = torch.tensor([[math.log(0.7), math.log(0.3)], [0, -200]])
+    assert ood.nll(log_probs[:1], torch.tensor([0])) == pytest.approx(0.356675, abs=1e-5)
+    assert ood.nll(log_probs, torch.tensor([0, 1])) == pytest.approx(200.356675 / 2)
+
+
+def test_reliability_puts_confidence_1_in_the_last_bin():
+    log_probs = torch.tensor([[0.92, 0.08], [1, 0], [0.45, 0.55]]).log()
+    share, confidence, accuracy = ood.reliability(log_probs, torch.tensor([0, 1, 1]), bins=10)
+    assert share.tolist() == pytest.approx([1 / 3, 2 / 3])
+    assert confidence.tolist() == pytest.approx([0.55, 0.96])
+    assert accuracy.tolist() == pytest.approx([1, 0.5])
+
+
+def test_ece_weights_each_bin_by_its_share():
+    log_probs, y = torch.tensor([[0.92, 0.08], [1, 0], [0.45, 0.55]]).log(), torch.tensor([0, 1, 1])
+    assert ood.ece(log_probs[:2], y[:2], bins=10) == pytest.approx(0.46, abs=1e-5)
+    assert ood.ece(log_probs, y, bins=10) == pytest.approx((2 * 0.46 + 0.45) / 3, abs=1e-5)
+
+
+def test_entropy_is_in_nats_and_takes_0_log_0_as_0():
+    log_probs = torch.tensor([[0.7, 0.3], [1, 0], [0.5, 0.5]]).log()
+    assert ood.entropy(log_probs).tolist() == pytest.approx([0.610864, 0, math.log(2)], abs=1e-5)
+
+
+def test_entropy_keeps_leading_dimensions():
+    assert ood.entropy(torch.randn(2, 3, 4).log_softmax(dim=-1)).shape == (2, 3)
+
+
+def test_mutual_information_of_two_members():
+    assert ood.mutual_information(TWO_MEMBERS + 2).tolist() == pytest.approx([0.101749], abs=1e-5)
+
+
+def test_mutual_information_lies_between_0_and_the_entropy():
+    logits = 5 * torch.randn(4, 50, 6)
+    information = ood.mutual_information(logits)
+    assert (information >= -1e-6).all()
+    assert (information <= ood.entropy(ood.marginalize(logits)) + 1e-5).all()
+    assert ood.mutual_information(logits[:1].expand(3, -1, -1)).abs().max() < 1e-5
+
+
+def test_auroc_ranks_large_scores_and_counts_ties_half():
+    inside, outside = torch.tensor([20.0, 21, 23]), torch.tensor([22.0, 24, 25])
+    assert ood.auroc(inside, outside) == pytest.approx(8 / 9)
+    assert ood.auroc(torch.ones(3), torch.ones(5)) == pytest.approx(0.5)
+    assert ood.auroc(torch.tensor([1.0, 2]), torch.tensor([2.0])) == pytest.approx(0.75)
+
+
+def test_auroc_of_an_empty_side_is_an_error():
+    for sides in ((torch.ones(0), torch.ones(2)), (torch.ones(2), torch.ones(0))):
+        with pytest.raises(ValueError):
+            ood.auroc(*sides)
+
+
+def test_accuracy_agreement_and_distance_from_uniform():
+    votes = torch.eye(2)[torch.tensor([[0, 0], [0, 1], [0, 1]])]  # three members, two images
+    assert ood.agreement(votes) == pytest.approx((1 + 1 / 3) / 2)
+    assert ood.accuracy(votes[1], torch.tensor([0, 0])) == 0.5
+    assert ood.kl_from_uniform(TWO_MEMBERS[1]) == pytest.approx(0, abs=1e-6)
+    assert ood.kl_from_uniform(TWO_MEMBERS[0]) == pytest.approx(0.510826, abs=1e-5)
