@@ -1,0 +1,1 @@
+"""The plumbing around the idea files: settings, data, training loops, saved runs, reports."""

@@ -1,0 +1,105 @@
+"""BYOL's augmentations for a whole batch at once, with an independent draw for each image.
+
+Crop, resize and flip are linear along each axis of an image, and the colour changes are affine
+across its channels. So a view is three batched matrix products, one an axis, on the device
+that holds the images. docs/performance.md says where this differs from torchvision.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .device import memory_format
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, so that its weights fit
+LUMA = (0.2989, 0.587, 0.114)
+
+
+def colour_matrix(gain: Tensor, saturation: Tensor, hue: Tensor) -> Tensor:
+    """Scale, then blend with gray, then turn by `hue` of a circle: three of [N] -> [N, 3, 3].
+
+    The turn is a rotation of the RGB cube about its gray diagonal.
+    """
+    eye, gray = torch.eye(3), torch.tensor(LUMA).expand(3, 3)
+    cross = (eye.roll(1, 0) - eye.roll(-1, 0)) / math.sqrt(3)
+    angle = 2 * math.pi * hue[:, None, None]
+    turn = angle.cos() * (eye - 1 / 3) + angle.sin() * cross + 1 / 3
+    return gain[:, None, None] * turn @ (gray + saturation[:, None, None] * (eye - gray))
+
+
+def encode(box: Tensor, flip: Tensor, jitter: Tensor, gray: Tensor) -> Tensor:
+    """Pack the choices for N views into the [N, 14] rows that `Augmenter` applies.
+
+    `box` holds top, left, height and width as shares of the side. `jitter` holds torchvision's
+    factors for brightness, contrast, saturation and hue. `flip` and `gray` are booleans.
+    """
+    top, left, height, width = box.T
+    brightness, contrast, saturation, hue = jitter.T
+    left, width = left + flip * width, torch.where(flip, -width, width)  # read right to left
+    matrix = colour_matrix(brightness * contrast, saturation, hue)
+    matrix = torch.where(gray[:, None, None], torch.tensor(LUMA).expand(3, 3) @ matrix, matrix)
+    pull = brightness * (1 - contrast)  # low contrast adds this much of the view's mean gray
+    return torch.cat([torch.stack([top, left, height, width, pull], 1), matrix.flatten(1)], 1)
+
+
+def draw(n: int, min_crop: float, strength: float, generator: torch.Generator) -> Tensor:
+    """Random choices for n views: [n, 14], on the CPU, so that every device gets the same views.
+
+    A crop keeps `min_crop` to all of the area, at an aspect of 3/4 to 4/3. Half are flipped,
+    80% jittered (0.8, 0.8, 0.8 and 0.2 at `strength` 1), and 20% turned gray.
+    """
+    u = torch.rand(11, n, generator=generator)
+    area, aspect = min_crop + (1 - min_crop) * u[0], (4 / 3) ** (2 * u[1] - 1)
+    size = torch.stack([area / aspect, area * aspect]).sqrt().clamp(max=1)
+    box = torch.cat([u[2:4] * (1 - size), size]).T
+    spread = strength * torch.tensor([0.8, 0.8, 0.8, 0.2]) * (u[4, :, None] < 0.8)
+    jitter = torch.tensor([1.0, 1.0, 1.0, 0.0]) + spread * (2 * u[5:9].T - 1)
+    return encode(box, u[9] < 0.5, jitter, u[10] < 0.2)
+
+
+class Augmenter:
+    """Turns square uint8 images [N, S, S, 3] into normalised float inputs [N, 3, S, S].
+
+    Its constants are put on the device once, so that a training step copies nothing there.
+    """
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.pixel = torch.arange(size, dtype=torch.float32, device=device)
+        self.luma = torch.tensor(LUMA, device=device)
+        mean, std = torch.tensor([MEAN, STD], device=device)[:, :, None]
+        self.gain, self.black = 1 / (255 * std), -mean / std
+        self.layout = memory_format(device)
+
+    def plain(self, pixels: Tensor) -> Tensor:
+        """No augmentation: the one path of all labelled, test and OOD images."""
+        x = pixels.permute(0, 3, 1, 2).contiguous().float()
+        x = x.mul_(self.gain[..., None]).add_(self.black[..., None])
+        return x.contiguous(memory_format=self.layout)
+
+    def resampling(self, start: Tensor, length: Tensor) -> Tensor:
+        """Bilinear weights that stretch part of one axis over all of it: [N] -> [N, S, S]."""
+        start, length, size = start[:, None], length[:, None], len(self.pixel)
+        source = start * size + length * (self.pixel + 0.5) - 0.5  # where each output pixel lies
+        first = torch.minimum(start, start + length) * size
+        source = source.clamp(first, first + length.abs() * size - 1).clamp(0, size - 1)
+        return (1 - (source[:, None] - self.pixel[:, None]).abs_()).relu_()  # [N, input, output]
+
+    def __call__(self, pixels: Tensor, choices: Tensor) -> list[Tensor]:
+        """One batch of views for each [N, 14] block of `choices`, which is [views, N, 14]."""
+        images = pixels.float()
+        return [self.view(images, block) for block in choices]
+
+    def view(self, images: Tensor, choices: Tensor) -> Tensor:
+        """Each product consumes the leading axis, and puts its new form last."""
+        n, size = images.shape[:2]
+        top, left, height, width, pull = choices[:, :5].T
+        x = images.view(n, size, -1).mT @ self.resampling(top, height)  # [N, W, 3, rows]
+        x = x.view(n, size, -1).mT @ self.resampling(left, width)  # [N, 3, rows, columns]
+        x = x.view(n, 3, -1)
+        offset = pull * (x.mean(dim=2) @ self.luma)
+        x = (self.gain * choices[:, 5:].view(n, 3, 3)) @ x
+        x = x.add_(self.gain * offset[:, None, None] + self.black)
+        for channel, (mean, std) in enumerate(zip(MEAN, STD, strict=True)):
+            x[:, channel].clamp_(-mean / std, (1 - mean) / std)
+        return x.view(n, 3, size, size).contiguous(memory_format=self.layout)

@@ -1,0 +1,143 @@
+"""The command line, checked and turned into a request."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from .device import describe_device, pick_device
+from .errors import UserError, unknown
+from .experiments import EXPERIMENTS, STUDY, TOUR
+from .presets import PRESETS, resolve_settings
+from .settings import Settings, flag
+
+ABOUT = """Bayesian self-supervised learning (P1) and CrossSiam (P2), end to end. Start with --quick.
+
+A SOURCE is cifar10, cifar100, stl10, svhn, tiny-imagenet, imagenet10, shapes (built in),
+a folder of images, a .zip of one, or an .npz file."""
+
+
+@dataclass(frozen=True)
+class Request:
+    experiments: list[str]
+    preset: str
+    overrides: dict[str, Any]
+    device: torch.device
+    out: Path
+    data: str | None
+    pretrain_data: str | None
+    ood: list[str]
+    methods: list[str]
+    data_dir: Path
+    imagenet: Path | None
+    weights: Path | None
+    dry_run: bool
+
+    def headline(self) -> str:
+        named = self.data or ("the papers'" if self.preset == "paper" else "cifar10")
+        return f"Bayesiam on {describe_device(self.device)}; preset {self.preset}; data {named}"
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+def user_path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def build_parser() -> Parser:
+    listing = "\n".join(f"  {name:<20}{entry.about}" for name, entry in EXPERIMENTS.items())
+    parser = Parser(
+        usage="%(prog)s [EXPERIMENT ...] (--quick | --preset NAME) [options]",
+        description=f"{ABOUT}\n\nexperiments (by default p1 and p2):\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # or a new flag could break a command that works today
+    )
+    add = parser.add_argument
+    add("experiments", nargs="*", help=argparse.SUPPRESS)
+    add("--quick", action="store_true", help="the preset quick-gpu, or with no GPU quick-cpu")
+    add("--preset", metavar="NAME", help=", ".join(PRESETS))
+    add("--data", metavar="SOURCE", help="labelled images")
+    add("--pretrain-data", metavar="SOURCE", help="P1's unlabelled images (default: --data's)")
+    add("--ood", metavar="SOURCE", nargs="+", action="extend", default=[], help="foreign images")
+    add("--out", metavar="DIR", type=user_path, help="where all is saved (default: runs/PRESET)")
+    add("--device", help="cuda, cuda:N, mps or cpu (default: the best there is)")
+    add("--dry-run", action="store_true", help="list the work, downloads and disk; train nothing")
+    add("--methods", metavar="NAME", nargs="+", default=[], help="only these, as one job of many")
+    cache = "~/.cache/bayesiam"
+    add("--data-dir", metavar="DIR", type=user_path, default=cache, help=f"downloads ({cache})")
+    add("--imagenet", metavar="DIR", type=user_path, help="your ImageNet folder, for imagenet10")
+    add(
+        "--weights",
+        metavar="FILE",
+        type=user_path,
+        help="a state dict for P1's encoder to start from",
+    )
+    group = parser.add_argument_group("settings, with [the value in the paper preset; its origin]")
+    for entry in fields(Settings):
+        many = isinstance(entry.default, tuple)
+        values: Any = entry.default if many else [entry.default]
+        about, origin, allowed = entry.metadata.values()
+        how: dict[str, Any] = {
+            "type": type(values[0]),
+            "nargs": "+" if many else None,
+            "metavar": "X",
+        }
+        if isinstance(entry.default, bool):
+            how = {"action": argparse.BooleanOptionalAction}
+        about += f": {', '.join(allowed)}" if isinstance(allowed, tuple) else ""
+        group.add_argument(
+            flag(entry.name), help=f"{about} [{' '.join(map(str, values))}; {origin}]", **how
+        )
+    return parser
+
+
+def parse(argv: Sequence[str] | None = None) -> Request:
+    argv, parser = list(sys.argv[1:] if argv is None else argv), build_parser()
+    args, extra = parser.parse_known_intermixed_args(argv or ["--help"])
+    if extra:
+        flags = [word.strip(",") for word in parser.format_help().split() if word.startswith("--")]
+        raise unknown("option", extra[0].split("=")[0], flags)
+    for name in args.experiments:
+        if name not in EXPERIMENTS:
+            raise unknown("experiment", name, EXPERIMENTS)
+    if args.quick == (args.preset is not None):
+        raise UserError("pass either --quick or --preset NAME.")
+    if not args.quick and args.preset not in PRESETS:
+        raise unknown("preset", args.preset, PRESETS)
+    device = pick_device(args.device)
+    preset = args.preset or ("quick-cpu" if device.type == "cpu" else "quick-gpu")
+
+    overrides = {
+        f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None
+    }
+    for name, value in overrides.items():
+        if isinstance(value, list):
+            overrides[name] = tuple(value if name == "widths" else sorted(set(value)))
+    resolve_settings(preset, None, overrides)  # checks every value
+
+    experiments = list(dict.fromkeys(args.experiments or (STUDY if preset == "study" else TOUR)))
+    known = [method.name for name in experiments for method in EXPERIMENTS[name].methods]
+    for name in args.methods:
+        if name not in known:
+            raise unknown("method", name, known)
+    plain = (
+        "data",
+        "pretrain_data",
+        "ood",
+        "methods",
+        "data_dir",
+        "imagenet",
+        "weights",
+        "dry_run",
+    )
+    out = args.out or Path("runs", preset)
+    return Request(
+        experiments, preset, overrides, device, out, **{n: getattr(args, n) for n in plain}
+    )

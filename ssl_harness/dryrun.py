@@ -1,0 +1,59 @@
+"""What a command would do: its pre-trainings, fine-tunings and downloads, and the disk needed."""
+
+from functools import cache
+
+import torch
+
+from .networks import build_encoder
+from .plan import Plan
+from .specs import Finetuning, Logits, Pretraining, Probe
+from .store import Store
+from .tables import align
+
+
+@cache
+def encoder_bytes(name: str, widths: tuple[int, ...]) -> int:
+    with torch.device("meta"):
+        return sum(value.nbytes for value in build_encoder(name, widths).state_dict().values())
+
+
+def dry_run(plan: Plan) -> str:
+    store, disk, checkpoint = Store(plan.request.out), 0, 0
+    seen: set[object] = set()
+    kinds = {Pretraining: "pre-trainings", Finetuning: "fine-tunings", Probe: "probes"}
+    table = [["experiment", "job", "pre-trained on", "data", *kinds.values()]]
+    for job in plan.jobs:
+        inputs, run = job.inputs, job.runs[0]
+        encoder = encoder_bytes(run.encoder, run.widths)
+        sizes: dict[object, int] = {run: encoder * len(run.members()) for run in job.runs}
+        for spec in job.classifiers():
+            sizes[spec] = encoder if isinstance(spec, Finetuning) else 4 * 512 * spec.classes
+            for images in (inputs.test, *inputs.ood):
+                sizes[Logits(spec, images.key)] = 4 * len(images) * spec.classes
+        new = [spec for spec in sizes if spec not in seen]
+        disk += sum(sizes[spec] for spec in new if not store.done(spec))
+        checkpoint = max(checkpoint, 2 * 4 * encoder * job.folds)  # the old one and the new one
+        seen.update(new)
+        cells = []
+        for kind in kinds:
+            wanted = [spec for spec in sizes if isinstance(spec, kind)]
+            done = sum(map(store.done, wanted))
+            to_do = [spec for spec in wanted if spec in new and not store.done(spec)]
+            begun = sum(store.checkpoint_path(spec).exists() for spec in to_do)
+            counts = {"to do": len(to_do) - begun, "begun": begun, "done": done}
+            counts["shared"] = len(wanted) - len(to_do) - done
+            cells.append(", ".join(f"{n} {state}" for state, n in counts.items() if n) or "-")
+        table.append([job.experiment, job.name, inputs.unlabelled.name, inputs.train.name, *cells])
+
+    lines = ["", *align(table, text_columns=len(table[0])), ""]
+    for kind, name in kinds.items():
+        specs = [spec for spec in seen if isinstance(spec, kind)]
+        lines.append(f"{name}: {len(specs)} in all, {sum(map(store.done, specs))} already done")
+    for download, present in plan.sources.downloads.items():
+        state = "already here" if present else f"to download from {download.url}"
+        lines.append(f"{download.filename} ({download.megabytes} MB): {state}")
+    fetched = sum(d.megabytes for d, present in plan.sources.downloads.items() if not present)
+    lines.append(f"downloads: {fetched} MB, and up to 2.2 times that on disk once unpacked")
+    needed = (disk + checkpoint if disk else 0) / 1e6
+    lines.append(f"disk needed in {store.root}: about {needed:,.0f} MB more")
+    return "\n".join(lines)

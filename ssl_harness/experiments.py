@@ -1,0 +1,176 @@
+"""The methods and the experiments, as tables.
+
+A method is an objective, an update rule and a choice of snapshots. An experiment is a list of
+methods, with the settings in which it differs, and the tables and figures that it reports.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    objective: str
+    rule: str  # sgd: a constant rate; cyclic: SGD under the cosine; csghmc
+    lr: str = ""  # the setting that holds its rate ...
+    scale: float = 1.0  # ... and a factor on that
+    temperature: float | None = None  # if not the setting's
+    restarts: bool = False  # members come from independent runs, which share the budget
+    dense: bool = False  # three snapshots a cycle are evaluated as well
+
+    @property
+    def cross_validated(self) -> bool:
+        return self.objective in ("ParaSiam", "CrossSiam")
+
+
+RANDOM = Method("Random", "Random", "none")
+BYOL = Method("BYOL", "BYOL", "sgd", "sgd_lr")
+SNAP = Method("SnapBYOL", "BYOL", "cyclic", "snap_lr")
+BBYOL = Method("BBYOL", "BYOL", "csghmc", "lr")
+ENSEMBLE = Method("EnsembleBYOL", "BYOL", "sgd", "sgd_lr", restarts=True)
+MATCHED = Method("Step-matched SGD", "BYOL", "cyclic", "lr", 0.5)  # cSGHMC moves by lr / 2
+SIMCLR = Method("SimCLR", "SimCLR", "sgd", "simclr_lr")
+SNAP_SIMCLR = Method("SnapSimCLR", "SimCLR", "cyclic", "simclr_lr")
+BSIMCLR = Method("BSimCLR", "SimCLR", "csghmc", "simclr_lr")
+PARASIAM = Method("ParaSiam", "ParaSiam", "cyclic", "fold_lr")
+CROSSSIAM = Method("CrossSiam", "CrossSiam", "cyclic", "fold_lr")
+BCROSSSIAM = Method("BCrossSiam", "CrossSiam", "csghmc", "fold_lr", 2.0)  # CrossSiam's own step
+RESTARTS = [replace(BBYOL, name=f"BBYOL lr x{scale}", scale=scale) for scale in (0.5, 1.5)]
+TEMPERATURES = [replace(BBYOL, name=f"BBYOL T={t:g}", temperature=t) for t in (0.0, 0.01, 1.0)]
+
+Changes = dict[str, tuple[Any, str]]  # setting -> its value, and where that comes from
+
+
+@dataclass(frozen=True)
+class Experiment:
+    about: str
+    methods: tuple[Method, ...]
+    tables: tuple[str, ...]
+    figures: tuple[str, ...]
+    contrasts: tuple[tuple[str, str], ...] = ()  # pairs of rows to compare seed by seed
+    changes: Changes = field(default_factory=dict)
+    ood: tuple[str, ...] = ()  # at paper settings; with none, OOD is scored only on request
+    data: tuple[str, ...] = ("cifar10",)  # at paper settings
+    pretrain_data: str = "stl10"  # at paper settings
+    imagenet_weights: bool = False
+
+
+FOUR_SETS = ("cifar10", "cifar100", "stl10", "imagenet10")
+FRACTIONS: Changes = {"labels": ((0.1, 0.25, 0.5, 1.0), "P1 Table 2")}
+SEMI_SUPERVISED = Experiment(
+    "P1 Fig. 2: seven methods at four shares of the labels",
+    (RANDOM, BYOL, SNAP, ENSEMBLE, BBYOL),
+    ("accuracy",),
+    ("labels",),
+    (
+        *(("BBYOL", rival) for rival in ("BYOL", "SnapBYOL", "EnsembleBYOL")),
+        ("BBYOL ENS", "BBYOL"),
+        ("BBYOL ENS", "SnapBYOL ENS"),
+    ),
+    FRACTIONS,
+    data=FOUR_SETS,
+)
+
+EXPERIMENTS = {
+    "p1": Experiment(
+        "a tour of P1: pre-train, fine-tune each snapshot, average, detect OOD images",
+        (RANDOM, BYOL, SNAP, BBYOL, MATCHED, BSIMCLR),
+        ("overview",),
+        ("training", "ensemble-size", "entropy", "reliability"),
+        (("BBYOL", "BYOL"), ("BBYOL", "Step-matched SGD"), ("BBYOL ENS", "BBYOL")),
+        ood=("svhn",),
+    ),
+    "p2": Experiment(
+        "a tour of P2: ParaSiam and CrossSiam with two folds",
+        (PARASIAM, CROSSSIAM),
+        ("linear", "distances"),
+        ("distances",),
+        (("CrossSiam", "ParaSiam"),),
+        {"folds": ((2,), "us")},
+    ),
+    "semi-supervised": SEMI_SUPERVISED,
+    "ensemble-size": Experiment(
+        "P1 Fig. 3a-b: accuracy and NLL as samples are added",
+        (BBYOL,),
+        ("members",),
+        ("ensemble-size", "reliability"),
+        (("BBYOL ENS", "BBYOL"),),
+        data=("cifar10", "cifar100"),
+    ),
+    "restart-lr": Experiment(
+        "P1 Fig. 3c: the learning rate at the start of each cycle",
+        (RESTARTS[0], BBYOL, RESTARTS[1]),
+        ("accuracy",),
+        ("ensemble-size",),
+        (("BBYOL lr x1.5 ENS", "BBYOL lr x0.5 ENS"),),
+        data=("cifar100",),
+    ),
+    "ood": Experiment(
+        "P1 Fig. 4 and Table 1: OOD detection with 1, 4 and 12 members",
+        (BYOL, SNAP, replace(BBYOL, dense=True)),
+        ("accuracy", "ood"),
+        ("entropy",),
+        (("BBYOL", "BYOL"), ("BBYOL ENS", "BBYOL"), ("BBYOL ENS", "SnapBYOL ENS")),
+        ood=("svhn", "cifar10"),
+        data=("cifar100",),
+    ),
+    "tiny-imagenet": replace(
+        SEMI_SUPERVISED,
+        about="P1 Fig. 5: as semi-supervised, pre-trained on Tiny-ImageNet",
+        changes=FRACTIONS | {"snap_lr": (0.006, "P1 C.1")},
+        data=("cifar10", "cifar100"),
+        pretrain_data="tiny-imagenet",
+    ),
+    "imagenet-init": Experiment(
+        "P1 Table 3: BYOL methods, starting from supervised ImageNet weights",
+        (BYOL, SNAP, BBYOL),
+        ("accuracy",),
+        ("ensemble-size",),
+        (("BBYOL", "BYOL"), ("BBYOL ENS", "BYOL ENS")),
+        dict.fromkeys(("lr", "sgd_lr", "snap_lr"), (0.1, "P1 D.2")),
+        data=FOUR_SETS,
+        imagenet_weights=True,
+    ),
+    "simclr": Experiment(
+        "P1 Table 4: SimCLR methods, starting from supervised ImageNet weights",
+        (SIMCLR, SNAP_SIMCLR, BSIMCLR),
+        ("accuracy",),
+        ("ensemble-size",),
+        (("BSimCLR", "SimCLR"), ("BSimCLR ENS", "SimCLR ENS")),
+        data=FOUR_SETS,
+        imagenet_weights=True,
+    ),
+    "crosssiam": Experiment(
+        "P2 Tables 1-3: linear accuracy and Frechet distances, with 2 and 5 folds",
+        (PARASIAM, CROSSSIAM),
+        ("linear", "distances"),
+        ("distances",),
+        (("CrossSiam", "ParaSiam"),),
+    ),
+    "controls": Experiment(
+        "what the sampler itself adds: BBYOL against step-matched SGD, and over temperatures",
+        (MATCHED, *TEMPERATURES[:2], BBYOL, TEMPERATURES[2]),
+        ("overview",),
+        ("training", "ensemble-size"),
+        (
+            *(("BBYOL", rival) for rival in ("Step-matched SGD", "BBYOL T=0", "BBYOL T=1")),
+            *(("BBYOL ENS", f"{rival} ENS") for rival in ("Step-matched SGD", "BBYOL T=0")),
+        ),
+        ood=("svhn",),
+    ),
+    "bayesian-crosssiam": Experiment(
+        "CrossSiam sampled with cSGHMC; ensembles over folds and samples, agreement and OOD",
+        (PARASIAM, CROSSSIAM, BCROSSSIAM),
+        ("fold-ensembles", "ood"),
+        ("entropy", "reliability"),
+        (
+            ("CrossSiam ENS", "CrossSiam"),
+            ("CrossSiam ENS", "ParaSiam ENS"),
+            ("BCrossSiam ENS", "CrossSiam ENS"),
+        ),
+        ood=("svhn",),
+    ),
+}
+TOUR = ("p1", "p2")
+STUDY = ("semi-supervised", "ensemble-size", "ood", "crosssiam", "controls", "bayesian-crosssiam")

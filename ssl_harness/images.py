@@ -1,0 +1,95 @@
+"""Images in memory, images still on disk, and the limits on both."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .errors import UserError
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """Square RGB images, ready to use. `key` changes whenever a pixel or a label does."""
+
+    name: str
+    key: str
+    pixels: Tensor  # uint8 [N, S, S, 3]
+    labels: Tensor | None = None  # int64 [N], indices into `classes`
+    classes: Sequence[str] = ()
+    files: Sequence[str] = ()
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    @property
+    def y(self) -> Tensor:
+        assert self.labels is not None, f"{self.name} has no labels"
+        return self.labels
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Images that a reader has found. Only those that are wanted are decoded."""
+
+    files: Sequence[str]
+    side: int  # the typical shorter side, in pixels
+    read: Callable[[Tensor, int], Tensor]  # (indices, size) -> uint8 [N, size, size, 3]
+    labels: Tensor | None = None
+    classes: Sequence[str] = ()
+
+
+@dataclass
+class Collection:
+    """What a source holds: splits named train, val, test or unlabelled, each opened on demand.
+
+    A split is opened with `True` if its labels are needed. A source that has no splits has
+    only "train". `notes` tell the user what was assumed or skipped.
+    """
+
+    splits: dict[str, Callable[[bool], Split]]
+    notes: list[str] = field(default_factory=list)
+
+
+def split_by_class(
+    labels: Tensor, share: float, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """The indices of a random `share` of each class, never less than one image, and of the rest.
+
+    With one seed, a smaller share is a subset of a larger one.
+    """
+    order = torch.randperm(len(labels), generator=generator)
+    chosen = torch.zeros(len(labels), dtype=torch.bool)
+    for label in labels.unique():
+        members = order[labels[order] == label]
+        chosen[members[: max(1, round(share * len(members)))]] = True
+    return chosen.nonzero()[:, 0], (~chosen).nonzero()[:, 0]
+
+
+def memory_limit() -> int:
+    """Half of the memory that is open to this process, in bytes; 16 GB where that is unknown."""
+    if sys.platform == "win32":
+        return 16 * 10**9
+    import resource
+
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    with contextlib.suppress(OSError, ValueError):  # a container's
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
+    for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):  # those of `ulimit`
+        if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limits.append(cap)
+    return min(limits) // 2
+
+
+def require_memory(size: int, what: str, advice: str) -> None:
+    """Refuse before allocating."""
+    if size > (limit := memory_limit()):
+        raise UserError(
+            f"{what} would take {size / 1e9:.1f} GB, and the limit is {limit / 1e9:.1f} GB, half "
+            f"of the memory here. {advice}"
+        )

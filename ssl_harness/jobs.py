@@ -1,0 +1,157 @@
+"""A job is one method, on one data set, at one seed. Here settings become units of work."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .errors import UserError
+from .experiments import EXPERIMENTS, Method
+from .images import Images
+from .presets import table_2_lr
+from .settings import Settings
+from .specs import Finetuning, Member, Pretraining, Probe
+
+FEWEST_LABELS = 200
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The images of a job, and the fingerprint of the weights that it starts from, if any."""
+
+    train: Images
+    test: Images
+    unlabelled: Images
+    ood: tuple[Images, ...] = ()
+    weights: str = ""
+
+
+@dataclass(frozen=True)
+class Job:
+    experiment: str
+    method: Method
+    seed: int
+    settings: Settings
+    inputs: Inputs
+    folds: int = 1
+
+    @property
+    def name(self) -> str:
+        folds = f", k = {self.folds}" if self.folds > 1 else ""
+        return f"{self.method.name}{folds}, seed {self.seed}"
+
+    @property
+    def runs(self) -> list[Pretraining]:
+        """Its pre-trainings. A setting that the method does not use stays out of their specs."""
+        s, method = self.settings, self.method
+        encoder = s.fold_encoder if method.cross_validated else s.encoder
+        widths = s.widths if encoder == "small" else ()
+        run = Pretraining(
+            seed=self.seed, encoder=encoder, widths=widths, weights=self.inputs.weights
+        )
+        if method.rule == "none":
+            return [run]
+        run = replace(
+            run,
+            images=self.inputs.unlabelled.key,
+            objective=method.objective,
+            rule=method.rule,
+            lr=getattr(s, method.lr) * method.scale,
+            momentum=s.momentum,
+            min_crop=s.min_crop,
+            min_steps=s.min_steps,
+            precision=s.precision,
+            **(self.for_p2() if method.cross_validated else self.for_p1()),
+        )
+        if method.rule == "csghmc":
+            temperature = s.temperature if method.temperature is None else method.temperature
+            run = replace(run, temperature=temperature, explore=s.explore)
+        if method.restarts:  # P1 5.1 and C.1: a quarter of the budget each, and the prior
+            run = replace(run, epochs=s.epochs // s.samples, cycles=1, samples=1, prior=True)
+            return [replace(run, restart=i) for i in range(s.samples)]
+        return [run]
+
+    def for_p1(self) -> dict[str, Any]:
+        s, simclr = self.settings, self.method.objective == "SimCLR"
+        return {
+            **({"simclr_temperature": s.simclr_temperature} if simclr else {"tau": s.tau}),
+            **{"hidden": s.hidden, "output": s.output, "jitter": s.jitter},
+            **{"batch_size": s.batch_size, "epochs": s.epochs, "cycles": s.cycles()},
+            "samples": s.samples,
+            # Always kept, so that `ood` shares its pre-training with the other experiments.
+            "per_cycle": 3 if self.method.rule == "csghmc" and not simclr else 1,
+        }
+
+    def for_p2(self) -> dict[str, Any]:
+        s, k = self.settings, self.folds
+        epochs = round(s.fold_epochs * k / (k - 1))  # the same steps for every k
+        shared = {
+            **{"folds": k, "same_start": s.same_start, "tau": s.fold_tau, "jitter": s.fold_jitter},
+            **{"hidden": s.fold_width // 4, "output": s.fold_width},
+            **{"batch_size": s.fold_batch_size, "epochs": epochs},
+        }
+        if self.method.rule != "csghmc":  # a cosine decay is one cycle
+            return shared | {"cycles": 1, "weight_decay": s.fold_weight_decay}
+        if epochs * s.min_steps < s.cycles():
+            raise UserError(f"--fold-epochs {s.fold_epochs} is too few for {s.cycles()} cycles.")
+        return shared | {"cycles": s.cycles(), "samples": s.samples}
+
+    @property
+    def members(self) -> list[Member]:
+        """The encoders to evaluate, the latest first: an ensemble of m is the first m."""
+        members = [member for run in self.runs for member in run.members()]
+        return [member for member in members if self.method.dense or not member.back]
+
+    @property
+    def sizes(self) -> list[int]:
+        """The ensemble sizes to report."""
+        count = len(self.members)
+        if self.method.restarts:
+            return [count]
+        if self.method.cross_validated:
+            return sorted({self.folds, count})
+        return sorted({*range(1, min(count, self.settings.samples) + 1), count})
+
+    @property
+    def wants_distances(self) -> bool:
+        return "distances" in EXPERIMENTS[self.experiment].tables
+
+    def finetuning(self, member: Member, labels: float) -> Finetuning:
+        s, train = self.settings, self.inputs.train
+        return Finetuning(
+            member=member,
+            images=train.key,
+            classes=len(train.classes),
+            labels=labels,
+            holdout=s.holdout,
+            lr=s.finetune_lr or table_2_lr(self.inputs.unlabelled.name, train.name, labels),
+            schedule=s.finetune_schedule,
+            epochs=s.finetune_epochs,
+            batch_size=s.finetune_batch_size,
+            min_steps=s.min_steps,
+            precision=s.precision,
+        )
+
+    def probe(self, member: Member) -> Probe:
+        s, train = self.settings, self.inputs.train
+        return Probe(
+            member=member,
+            images=train.key,
+            classes=len(train.classes),
+            lr=s.probe_lr,
+            epochs=s.probe_epochs,
+            batch_size=s.probe_batch_size,
+            min_steps=s.min_steps,
+            standardise=s.probe_standardise,
+        )
+
+    def classifiers(self) -> list[Finetuning | Probe]:
+        """All that it trains after pre-training."""
+        if self.method.cross_validated:
+            return [self.probe(member) for member in self.members]
+        tuned = [self.finetuning(m, share) for share in self.settings.labels for m in self.members]
+        return [self.probe(self.members[0]), *tuned] if 1 in self.sizes else [*tuned]
+
+
+def enough_labels(share: float, n: int) -> float:
+    """A preset's share of the labels, raised so that a small data set still has some to learn."""
+    return max(share, min(1.0, math.ceil(100 * FEWEST_LABELS / n) / 100))

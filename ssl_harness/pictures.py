@@ -1,0 +1,82 @@
+"""One image file, as a viewer would show it, at the size that the networks need."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from .errors import UserError
+from .images import require_memory
+
+MAX_PIXELS = 250_000_000  # above a 200-megapixel phone's
+SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
+}
+# Pictures that Pillow cannot read. To skip them would silently drop part of the data.
+UNREADABLE = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".exr"}
+Opener = Callable[[], IO[bytes]]
+
+
+@contextmanager
+def opened(name: str, opener: Opener) -> Iterator[Image.Image]:
+    """The image with only its header read. Any failure in the block is blamed on the file."""
+    known = Image.registered_extensions()
+    formats = sorted({known[suffix] for suffix in SUFFIXES if suffix in known})
+    pillows_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        with warnings.catch_warnings(), opener() as file:
+            warnings.simplefilter("ignore")  # of odd metadata, mostly
+            image = Image.open(file, formats=formats)
+            if image.width * image.height > MAX_PIXELS:
+                raise UserError(
+                    f"{name} has {image.width} x {image.height} pixels, and the limit is "
+                    f"{MAX_PIXELS // 10**6} megapixels. Shrink it first."
+                )
+            yield image
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # decoders raise errors of many kinds
+        cause = "empty, or no image" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise UserError(f"cannot read {name} ({cause}). Repair or remove it.") from None
+    finally:
+        Image.MAX_IMAGE_PIXELS = pillows_limit
+
+
+def is_picture(opener: Opener) -> bool:
+    """Does a file whose name gives nothing away start as an image does?"""
+    marks = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
+    try:
+        with opener() as file:
+            start = file.read(12)
+    except OSError:
+        return False
+    return start.startswith(marks) or start[8:] == b"WEBP"
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """Eight bits a channel, with white behind whatever is transparent."""
+    if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these at 255
+        values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
+        if not (values.min() >= 0 and values.max() <= white):
+            raise ValueError(f"its values should lie between 0 and {white}")
+        image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def square(image: Image.Image, size: int) -> np.ndarray:
+    """The central square, resized: uint8 [size, size, 3]. Files and arrays both pass here."""
+    return np.asarray(ImageOps.fit(to_rgb(image), (size, size), Image.Resampling.BICUBIC))
+
+
+def read_picture(name: str, opener: Opener, size: int) -> np.ndarray:
+    with opened(name, opener) as image:
+        image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes at up to an eighth the size
+        require_memory(16 * image.width * image.height, f"decoding {name}", "Shrink it first.")
+        ImageOps.exif_transpose(image, in_place=True)
+        return square(image, size)

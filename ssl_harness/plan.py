@@ -1,0 +1,175 @@
+"""From a request to jobs. Every input is loaded and checked here, before anything trains."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from torch import Tensor
+from torchvision.models import ResNet18_Weights
+
+from .cli import Request
+from .downloads import Download, Unreachable, fetch
+from .errors import UserError
+from .experiments import EXPERIMENTS, Experiment
+from .images import Images
+from .jobs import Inputs, Job, enough_labels
+from .networks import build_encoder
+from .presets import resolve_settings
+from .settings import Settings
+from .sources import Sources, resolve, signature
+from .specs import key
+from .weights import check_weights, read_weights
+
+T = TypeVar("T")
+RESNET_URL = ResNet18_Weights.IMAGENET1K_V1.url
+RESNET = Download(RESNET_URL, RESNET_URL.rpartition("/")[2], None, 45)
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request
+    jobs: list[Job]
+    sources: Sources
+    weights: dict[str, Tensor] | None
+    group: str  # commands with the same settings and sources share this, and a report
+
+
+class Planner:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.sources = Sources(request.data_dir, request.imagenet, request.dry_run)
+        self.data, self.pretrain_data = (
+            None if source is None else resolve(source)
+            for source in (request.data, request.pretrain_data)
+        )
+        self.ood = list(dict.fromkeys(map(resolve, request.ood)))
+        self.weights: dict[str, Tensor] | None = None
+        self.unreachable: set[str] = set()
+
+    def or_else(self, default: str, instead: str, load: Callable[[str], T]) -> T:
+        """A quick run goes on without a default download. A named source never comes here."""
+        if default not in self.unreachable:
+            try:
+                return load(default)
+            except Unreachable as error:
+                if not self.request.preset.startswith("quick"):
+                    raise
+                print(f"note: {error}\nnote: going on with '{instead}' in place of {default}.")
+                self.unreachable.add(default)
+        return load(instead)
+
+    def data_sets(
+        self, experiment: Experiment, s: Settings
+    ) -> Iterator[tuple[str, Images, Images]]:
+        def load(source: str) -> tuple[str, Images, Images]:
+            train, test = self.sources.labelled(source, s.image_size, s.train_limit)
+            return source, train, test
+
+        if self.data:
+            yield load(self.data)
+        elif self.request.preset != "paper":
+            yield self.or_else("cifar10", "shapes", load)
+        else:
+            for source in experiment.data:
+                if source == "imagenet10" and not self.request.imagenet:
+                    self.sources.note("imagenet10: left out; pass --imagenet DIR to include it")
+                else:
+                    yield load(source)
+
+    def unlabelled(self, experiment: Experiment, s: Settings, source: str, train: Images) -> Images:
+        """What P1 pre-trains on. Never the test images of `source`."""
+
+        def load(name: str) -> Images:
+            if name == source and (name != "stl10" or not wanted):
+                return train
+            return self.sources.unlabelled(name, "pre-training", s.image_size, s.train_limit)
+
+        defaults = not self.data and not self.unreachable
+        special = experiment.pretrain_data == "tiny-imagenet"
+        wanted = self.pretrain_data
+        if not wanted and defaults and (special or self.request.preset == "paper"):
+            wanted = experiment.pretrain_data
+            return self.or_else(wanted, source, load)
+        if special and not wanted:
+            self.sources.note(f"tiny-imagenet: no --pretrain-data, so pre-training on {train.name}")
+        return load(wanted or source)
+
+    def ood_sets(self, experiment: Experiment, source: str, test: Images) -> tuple[Images, ...]:
+        def load(name: str) -> Images:
+            if name == source:  # its own test set, even where we made the split
+                return replace(test, labels=None)
+            return self.sources.unlabelled(name, "OOD", test.pixels.shape[1])
+
+        if self.ood or not experiment.ood:
+            return tuple(map(load, self.ood))
+        if self.data or source == "shapes":
+            return (load("unseen-shapes"),)
+        defaults = {"paper": experiment.ood, "study": ("cifar100",)}.get(self.request.preset)
+        return tuple(self.or_else(name, "unseen-shapes", load) for name in defaults or ("svhn",))
+
+    def start(self, experiment: Experiment, s: Settings) -> str:
+        """Load the weights that P1's encoder starts from, and return their fingerprint."""
+        path, name = self.request.weights, "imagenet1k-v1"
+        if not path and not experiment.imagenet_weights:
+            return ""
+        if not path:
+            self.sources.downloads[RESNET] = (self.request.data_dir / RESNET.filename).exists()
+            if self.request.dry_run:
+                return name
+            path = fetch(RESNET, self.request.data_dir)
+        state, digest = read_weights(path), hashlib.sha256(path.read_bytes()).hexdigest()
+        if not self.request.weights and f"-{digest[:8]}." not in path.name:  # torchvision's scheme
+            raise UserError(f"{path} is damaged. Delete it, and run again.")
+        self.weights = check_weights(state, build_encoder(s.encoder, s.widths), str(path))
+        return digest[:24] if self.request.weights else name
+
+    def jobs(self, name: str, s: Settings) -> Iterator[Job]:
+        experiment, only = EXPERIMENTS[name], self.request.methods
+        methods = [method for method in experiment.methods if not only or method.name in only]
+        if not methods:
+            return
+        p2 = methods[0].cross_validated
+        weights = "" if p2 else self.start(experiment, s)
+        for source, train, test in self.data_sets(experiment, s):
+            if p2 and len(train) < 2 * max(s.folds):
+                raise UserError(f"{len(train)} train images are too few for {max(s.folds)} folds.")
+            if p2 and self.pretrain_data:
+                self.sources.note(
+                    f"{name}: its folds need labels, so it pre-trains on {train.name}"
+                )
+            unlabelled = train if p2 else self.unlabelled(experiment, s, source, train)
+            if len(unlabelled) < 2:
+                raise UserError(f"{unlabelled.name} has one image, and pre-training needs more.")
+            inputs = Inputs(
+                train, test, unlabelled, self.ood_sets(experiment, source, test), weights
+            )
+            settings = s
+            if len(s.labels) == 1 and "labels" not in self.request.overrides:
+                settings = replace(s, labels=(enough_labels(s.labels[0], len(train)),))
+            for seed in s.seeds:
+                for folds in s.folds if p2 else (1,):
+                    yield from (Job(name, m, seed, settings, inputs, folds) for m in methods)
+
+
+def make_plan(request: Request) -> Plan:
+    settings = {
+        name: resolve_settings(request.preset, EXPERIMENTS[name], request.overrides)[0]
+        for name in request.experiments
+    }
+    for name, s in settings.items():  # before any image is loaded
+        if any(m.rule == "csghmc" for m in EXPERIMENTS[name].methods):
+            s.cycles()
+    planner = Planner(request)
+    jobs = [job for name, s in settings.items() for job in planner.jobs(name, s)]
+    for job in jobs:
+        job.classifiers()  # builds every spec, and so checks it
+    for text in planner.sources.notes:
+        print(text)
+    named = [planner.data, planner.pretrain_data, *planner.ood]
+    named += [str(path.resolve()) for path in (request.weights,) if path]
+    overrides = {name: value for name, value in request.overrides.items() if name != "seeds"}
+    base = replace(resolve_settings(request.preset, None, overrides)[0], seeds=(0,))
+    setup = [request.preset, repr(base), overrides, [n and signature(n) for n in named]]
+    group = key([*setup, "cifar10" in planner.unreachable])
+    return Plan(request, jobs, planner.sources, planner.weights, group)

@@ -1,0 +1,83 @@
+"""The presets: how each differs from the papers' settings, and why."""
+
+from dataclasses import fields
+from typing import Any
+
+from .experiments import Changes, Experiment
+from .settings import Settings
+
+
+def ours(reason: str, **values: Any) -> Changes:
+    return {name: (value, f"us: {reason}") for name, value in values.items()}
+
+
+# Pre-training rates stay at the papers' values for every method: tuning one would favour it.
+SHORT = (
+    ours("one quick repeat", seeds=(0,), image_size=32, labels=(0.1,), min_steps=10)
+    | ours("a short run needs a fast target", tau=0.9, fold_tau=0.9)
+    | ours("milder views learn sooner", min_crop=0.3, jitter=0.5)
+    | ours("the papers' rates need many more epochs", finetune_lr=0.02, finetune_epochs=5)
+    | ours("the papers' rates need many more epochs", probe_lr=0.05, probe_epochs=20)
+    | ours("steadier after a few epochs", finetune_schedule="cosine", probe_standardise=True)
+)
+SMALL = SHORT | ours(
+    "sized for two CPU cores",
+    encoder="small",
+    fold_encoder="small",
+    hidden=256,
+    output=64,
+    fold_width=128,
+    batch_size=128,
+    fold_batch_size=128,
+)
+PRESETS: dict[str, Changes] = {
+    "paper": {},
+    "quick-gpu": SHORT
+    | ours("sized for ten minutes", epochs=4, cycle_epochs=1, fold_epochs=4)
+    | ours("sized for 4 GB", fold_encoder="resnet18", fold_batch_size=256),
+    "quick-cpu": SMALL
+    | ours("sized for five minutes", train_limit=10_000, epochs=8, cycle_epochs=2, fold_epochs=4),
+    "study": SMALL
+    | ours("three repeats", seeds=(0, 1, 2))
+    | ours("sized for two CPU cores", epochs=4, cycle_epochs=1, fold_epochs=2, finetune_epochs=3),
+}
+
+# ImageNet weights need a ResNet-18, whatever the preset; a CPU then gets through fewer images.
+ON_A_CPU = ours(
+    "ResNet-18 on a CPU", train_limit=2_000, epochs=4, cycle_epochs=1, finetune_epochs=2
+)
+FROM_IMAGENET: dict[str, Changes] = {
+    "paper": {"epochs": (200, "P1 D.2")},
+    "quick-gpu": {},
+    "quick-cpu": ON_A_CPU | {"encoder": ("resnet18", "P1 D.2")},
+    "study": ON_A_CPU | {"encoder": ("resnet18", "P1 D.2")},
+}
+
+# P1, Table 2: fine-tuning rates at 100, 50, 25 and 10% of the labels. The rest are all 5e-4.
+TABLE_2 = {
+    ("stl10", "cifar10"): (2e-4, 5e-4, 5e-4, 5e-4),
+    ("stl10", "cifar100"): (5e-4, 3e-4, 4e-4, 5e-4),
+    ("stl10", "imagenet10"): (2e-4, 5e-4, 3e-4, 5e-4),  # its footnote 2
+    ("tiny-imagenet", "cifar10"): (2e-4, 5e-4, 4e-4, 4e-4),
+    ("tiny-imagenet", "imagenet10"): (2e-4, 5e-4, 3e-4, 5e-4),
+}
+
+
+def table_2_lr(pretrain_data: str, data: str, labels: float) -> float:
+    rates = zip((1.0, 0.5, 0.25, 0.1), TABLE_2.get((pretrain_data, data), ()), strict=False)
+    return dict(rates).get(labels, 5e-4)
+
+
+def resolve_settings(
+    preset: str, experiment: Experiment | None, overrides: dict[str, Any]
+) -> tuple[Settings, dict[str, str]]:
+    """The papers, then the preset, then the experiment, then the user: the values and origins."""
+    chosen: Changes = {f.name: (f.default, f.metadata["origin"]) for f in fields(Settings)}
+    chosen |= PRESETS[preset]
+    if experiment:
+        chosen |= experiment.changes | (
+            FROM_IMAGENET[preset] if experiment.imagenet_weights else {}
+        )
+    chosen |= {name: (value, "the command line") for name, value in overrides.items()}
+    values = {name: value for name, (value, _) in chosen.items()}
+    return Settings(**values), {name: origin for name, (_, origin) in chosen.items()}

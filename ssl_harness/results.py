@@ -1,0 +1,155 @@
+"""What a job found, and how the findings of many jobs and commands become one set of results."""
+
+import json
+import platform
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torchvision
+from torch import Tensor
+
+from .device import describe_device
+from .downstream import COLLAPSED
+from .experiments import EXPERIMENTS
+from .files import locked
+from .jobs import Job
+from .plan import Plan
+from .presets import resolve_settings
+from .specs import key
+from .store import Payload, Store, read_json, write_json
+
+Row = dict[str, Any]
+BINS = 30
+
+
+class Verdict(NamedTuple):
+    """An ensemble's answer for each image of a set."""
+
+    log_probs: Tensor  # [N, C]
+    entropy: Tensor  # [N]
+    information: Tensor  # [N], the mutual information
+
+
+@dataclass
+class Findings:
+    """A job's numbers (`rows`), the data of its figures (`curves`), and its warnings."""
+
+    job: Job
+    rows: list[Row] = field(default_factory=list)
+    curves: list[Row] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)  # of its last ensemble: test, then OOD
+    verdicts_of: str = ""
+
+    def where(self, **keys: Any) -> Row:
+        job = self.job
+        ensemble = keys.get("members", 1) > 1 and not job.method.restarts
+        return {
+            "experiment": job.experiment,
+            "method": job.method.name + (" ENS" if ensemble else ""),
+            "data": job.inputs.train.name,
+            "seed": job.seed,
+            **({"folds": job.folds} if job.folds > 1 else {}),
+            **keys,
+        }
+
+    def add(self, metrics: dict[str, float], **keys: Any) -> None:
+        self.rows += [self.where(**keys) | {"metric": m, "value": v} for m, v in metrics.items()]
+
+    def curve(self, kind: str, values: Payload, **keys: Any) -> None:
+        self.curves.append(self.where(**keys) | {"kind": kind, **values})
+
+    def trace(self, history: Payload) -> None:
+        """Keep a pre-training's losses and step sizes, thinned to a few hundred points."""
+        loss, rate = torch.tensor(history["loss"]), torch.tensor(history["rate"])
+        width, method = max(1, len(loss) // 150), self.job.method
+        last = list(range(len(loss) - 1, -1, -width))[::-1]
+        halved = 0.5 if method.rule == "csghmc" else 1  # the sampler moves by lr / 2
+        values = {
+            "step": [step + 1 for step in last],
+            "loss": [loss[max(step + 1 - width, 0) : step + 1].mean().item() for step in last],
+            "step_size": (halved * rate[last]).tolist(),
+        }
+        self.curve("training", values | {"samples": history["samples"]}, objective=method.objective)
+
+    def keep(self, verdicts: list[Verdict], reliability: tuple[Tensor, ...], **keys: Any) -> None:
+        """Keep what the figures and predictions.csv need of an ensemble's verdicts."""
+        self.verdicts, self.verdicts_of = verdicts, self.where(**keys)["method"]
+        share, confidence, accuracy = (part.tolist() for part in reliability)
+        self.curve("reliability", {"share": share, "x": confidence, "y": accuracy}, **keys)
+        top = torch.tensor(verdicts[0].log_probs.shape[1]).log().item()
+        names = ["test images", *(f"OOD: {images.name}" for images in self.job.inputs.ood)]
+        counts = [
+            verdict.entropy.clamp(0, top).histc(BINS, 0, top).tolist() for verdict in verdicts
+        ]
+        self.curve("entropy", {"top": top, "counts": dict(zip(names, counts, strict=True))}, **keys)
+
+    def check_spread(self, spread: float) -> None:
+        text = f"{self.job.name} has collapsed: all images get nearly the same embedding."
+        if spread < COLLAPSED and text not in self.warnings:
+            print(f"warning: {text}")
+            self.warnings.append(text)
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    return {
+        "device": describe_device(device),
+        "system": platform.system(),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "torchvision": torchvision.__version__,
+    }
+
+
+def save_findings(store: Store, plan: Plan, found: Findings) -> None:
+    """One file a job, so that jobs which share an --out never write the same one."""
+    job, request = found.job, plan.request
+    experiment = EXPERIMENTS[job.experiment]
+    rank = [list(EXPERIMENTS).index(job.experiment), job.inputs.train.name, job.folds]
+    rank += [experiment.methods.index(job.method), job.seed]
+    last = job.members[0]
+    content = {
+        "rank": rank,
+        **found.where(),
+        "pretrain_data": job.inputs.unlabelled.name,
+        "encoder": store.encoder_path(last).relative_to(store.root).as_posix(),
+        "settings": asdict(job.settings),
+        "origins": resolve_settings(request.preset, experiment, request.overrides)[1],
+        "environment": environment(request.device),
+        **{"rows": found.rows, "curves": found.curves, "warnings": found.warnings},
+    }
+    name = key([job.experiment, job.method.name, job.inputs.train.name, job.folds, job.seed])
+    path = store.work / f"results-{plan.group}" / f"{name}.json"
+    with locked(path):
+        write_json(path, content)
+
+
+def gather(store: Store, plan: Plan) -> list[Payload]:
+    """The findings of every job so far with this command's settings and sources."""
+    paths = (store.work / f"results-{plan.group}").glob("*.json")
+    return sorted(map(read_json, paths), key=lambda piece: piece["rank"])
+
+
+def results_file(plan: Plan, pieces: list[Payload]) -> Payload:
+    """results.json. `settings` are the preset's; `experiments` holds each one's departures."""
+    request = plan.request
+    settings, origins = resolve_settings(request.preset, None, request.overrides)
+    values = json.loads(json.dumps(asdict(settings)))
+    values["seeds"] = sorted({piece["seed"] for piece in pieces})
+    departures = {
+        piece["experiment"]: {
+            name: {"value": value, "origin": piece["origins"][name]}
+            for name, value in piece["settings"].items()
+            if name != "seeds" and value != values[name]
+        }
+        for piece in pieces
+    }
+    devices = dict.fromkeys(piece["environment"]["device"] for piece in pieces)
+    return {
+        "environment": environment(request.device) | {"device": "; ".join(devices)},
+        "settings": {"preset": request.preset, **values},
+        "origins": origins,
+        "experiments": departures,
+        "rows": [row for piece in pieces for row in piece["rows"]],
+    }

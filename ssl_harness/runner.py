@@ -1,0 +1,49 @@
+"""Works through a plan: checks what is stored, runs each job, saves what it finds, reports."""
+
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from tqdm import tqdm
+
+from .jobs import Job
+from .plan import Plan
+from .report import write_report
+from .results import Findings, gather, save_findings
+from .specs import Distances, Logits
+from .store import Store
+from .training import Lab
+
+
+def stored_work(job: Job) -> Iterable[object]:
+    yield from job.runs
+    for spec in job.classifiers():
+        yield spec
+        yield from (Logits(spec, images.key) for images in (job.inputs.test, *job.inputs.ood))
+    yield from (Distances(member, job.inputs.test.key) for member in job.members[: job.folds])
+
+
+def run_plan(
+    plan: Plan, experiment: Callable[[Lab, Job], Findings], idea_files: Iterable[Path] = ()
+) -> None:
+    store = Store(plan.request.out)
+    store.open(idea_files)
+    for spec in dict.fromkeys(spec for job in plan.jobs for spec in stored_work(job)):
+        store.verify(spec)
+    gather(store, plan)  # so that a damaged file of results shows now as well
+
+    # The job whose predictions and encoder are exported. No score takes part in the choice.
+    lead_job = min(
+        plan.jobs, key=lambda job: (job.method.name != "BBYOL", job.method.rule == "none")
+    )
+    lab, start = Lab(store, plan.request.device, plan.weights), time.monotonic()
+    for number, job in enumerate(plan.jobs, 1):
+        elapsed = tqdm.format_interval(time.monotonic() - start)
+        print(
+            f"[{number}/{len(plan.jobs)}, {elapsed}] {job.experiment} on {job.inputs.train.name}: {job.name}"
+        )
+        found = experiment(lab, job)
+        save_findings(store, plan, found)
+        if job is lead_job:
+            lead = found
+    write_report(store, plan, lead)

@@ -1,0 +1,211 @@
+"""From a name or a path to images: which split serves which purpose, at what size, how many."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .arrays import read_npz
+from .datasets import NAMED, download_of, is_present, read_named
+from .downloads import Download
+from .errors import UserError, unknown
+from .folders import list_folder, read_folder
+from .images import Collection, Images, Split, require_memory, split_by_class
+from .shapes import read_shapes, read_unseen_shapes
+from .specs import key
+from .training import generator_for
+
+BUILT_IN = {"shapes": read_shapes, "unseen-shapes": read_unseen_shapes}
+LARGEST_OWN_SIZE, TEST_SHARE = 96, 0.2
+
+
+def resolve(source: str) -> str:
+    """A data set's name as we spell it, or an absolute path. Write ./cifar10 to mean a folder."""
+    names = {name.replace("-", ""): name for name in (*NAMED, *BUILT_IN)}
+    path, name = Path(source).expanduser(), names.get(source.lower().replace("-", ""))
+    if name and path.is_dir():
+        print(f"note: '{source}' is taken as a data set's name. For the folder, write ./{source}")
+    if name:
+        return name
+    if not source or not path.exists():
+        if path.suffix or len(path.parts) > 1:
+            raise UserError(f"{source} does not exist.")
+        raise unknown("data set or folder", source, names.values())
+    if not path.is_dir() and path.suffix.lower() not in (".npz", ".zip"):
+        raise UserError(f"{source} is not a folder, an .npz or a .zip.")
+    return str(path.resolve())
+
+
+def is_local(source: str) -> bool:
+    return source not in NAMED and source not in BUILT_IN
+
+
+def signature(source: str) -> str:
+    """Changes when a local source is edited. It decides only which results share a report."""
+    if not is_local(source):
+        return source
+    root = Path(source)
+    files = [root.joinpath(*parts) for parts in list_folder(root, [])] if root.is_dir() else [root]
+    stats = ((file, file.stat()) for file in files if file.exists())
+    return key([(str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats])
+
+
+def fingerprint(pixels: Tensor, labels: Tensor | None) -> str:
+    digest = hashlib.sha256(str(tuple(pixels.shape)).encode())
+    for part in (pixels, labels):
+        if part is not None:
+            digest.update(part.contiguous().numpy().data)
+    return digest.hexdigest()[:24]
+
+
+class Sources:
+    """Loads each source once, and says what it found.
+
+    In a dry run, a data set that is known by name becomes a stand-in with no pixels. Its key is
+    the same, since checksums pin its contents.
+    """
+
+    def __init__(self, data_dir: Path, imagenet: Path | None = None, dry: bool = False) -> None:
+        self.data_dir, self.imagenet, self.dry = data_dir, imagenet, dry
+        self.notes: list[str] = []
+        self.downloads: dict[Download, bool] = {}  # -> is it here already?
+        self.names: dict[str, str] = {}
+        self.loaded: dict[tuple, tuple[Images, ...]] = {}
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def name(self, source: str) -> str:
+        """A source's name in tables: its last part, numbered if that is taken."""
+        if source not in self.names:
+            path = Path(source)
+            name = base = (
+                source if not is_local(source) else path.name if path.is_dir() else path.stem
+            )
+            count = 1
+            while name in self.names.values():
+                name = f"{base} ({(count := count + 1)})"
+            self.names[source] = name
+        return self.names[source]
+
+    def collection(self, source: str, labelled: bool) -> Collection:
+        if source in BUILT_IN:
+            return BUILT_IN[source]()
+        if source in NAMED:
+            found = read_named(source, self.data_dir, self.imagenet, labelled)
+        elif Path(source).is_file() and source.lower().endswith(".npz"):
+            found = read_npz(Path(source))
+        else:
+            found = read_folder(Path(source), labelled)
+        for text in found.notes:
+            self.note(f"{self.name(source)}: {text}")
+        return found
+
+    def pinned(self, source: str, split: str, size: int, limit: int) -> Images | None:
+        """The stand-in for a data set that is known by name, with the key that it loads under."""
+        download = download_of(source, split) if source in NAMED else None
+        if download is None:
+            return None
+        self.downloads[download] = is_present(source, split, self.data_dir)
+        facts = NAMED[source]
+        n, size = min(facts.sizes[split], limit or 10**9), size or facts.side
+        pixels = torch.empty(n, size, size, 3, dtype=torch.uint8, device="meta")
+        classes = [str(label) for label in range(facts.classes)]
+        return Images(self.name(source), f"{source}/{split}/{n}/{size}", pixels, None, classes)
+
+    def read(self, source: str, split: Split, index: Tensor, size: int, limit: int = 0) -> Images:
+        name, labels = self.name(source), split.labels
+        if 0 < limit < len(index):
+            self.note(
+                f"{name}: using about {limit} of {len(index)} images; --train-limit 0 uses all"
+            )
+            strata = torch.zeros(len(index)) if labels is None else labels[index]
+            index = index[split_by_class(strata, limit / len(index), generator_for("limit"))[0]]
+        held = sum(images.pixels.nbytes for group in self.loaded.values() for images in group)
+        what = f"with {len(index)} of {name} at {size} x {size}, the images"
+        require_memory(
+            held + len(index) * size * size * 3, what, "Lower --image-size or --train-limit."
+        )
+        pixels, labels = split.read(index, size), None if labels is None else labels[index]
+        files = [split.files[i] for i in index.tolist()]
+        return Images(name, fingerprint(pixels, labels), pixels, labels, split.classes, files)
+
+    def labelled(self, source: str, size: int, limit: int) -> tuple[Images, ...]:
+        """The training and the test images of --data. A size of 0 keeps their own, up to 96."""
+        slot = source, "labelled", size, limit
+        if slot not in self.loaded:
+            pins = self.pinned(source, "train", size, limit), self.pinned(source, "test", size, 0)
+            if self.dry and pins[0] and pins[1]:
+                train, test = pins[0], pins[1]
+            else:
+                train, test = self.read_labelled(source, size, limit)
+                train, test = (rekey(train, pins[0]), rekey(test, pins[1]))
+            side = train.pixels.shape[1]
+            self.note(
+                f"{train.name}: {len(train)} train images, {len(test)} test images, "
+                f"{len(train.classes)} classes, at {side} x {side} pixels"
+            )
+            self.loaded[slot] = train, test
+        return self.loaded[slot]
+
+    def read_labelled(self, source: str, size: int, limit: int) -> tuple[Images, Images]:
+        name, splits = self.name(source), self.collection(source, True).splits
+        if "train" not in splits:
+            raise UserError(f"{source} has no train split, only {' and '.join(splits)}.")
+        train = splits["train"](True)
+        if train.labels is None:
+            raise UserError(
+                f"{source} has no labels. --data needs a folder for each class, or an .npz with "
+                "y_train. Unlabelled images can serve as --pretrain-data or --ood."
+            )
+        if len(train.classes) < 2:
+            raise UserError(f"{source} has one class, '{train.classes[0]}'; --data needs two.")
+        size = size or max(8, min(train.side, LARGEST_OWN_SIZE))
+        used, fit, test, held = "", torch.arange(len(train.files)), train, None
+        for kind in ("test", "val"):
+            if kind in splits and not used and (split := splits[kind](True)).labels is not None:
+                used, test, held = kind, split, torch.arange(len(split.files))
+            elif kind in splits:
+                why = "test is the test set" if used else "it has no labels"
+                self.note(f"{name}: skipped the {kind} split: {why}")
+        if used == "val":
+            self.note(f"{name}: the validation split is the test set")
+        if held is None:
+            self.note(f"{name}: no test split, so a seeded {TEST_SHARE:.0%} of each class is one")
+            fit, held = split_by_class(train.labels, 1 - TEST_SHARE, generator_for("split"))
+        if len(fit) < 4 or len(held) < 2:
+            raise UserError(
+                f"{source} gives {len(fit)} train and {len(held)} test images: too few."
+            )
+        return self.read(source, train, fit, size, limit), self.read(source, test, held, size)
+
+    def unlabelled(self, source: str, purpose: str, size: int, limit: int = 0) -> Images:
+        """Images for the purpose "pre-training" or "OOD", from the first split that suits it."""
+        slot = source, purpose, size, limit
+        if slot not in self.loaded:
+            order = ["unlabelled", "train", "val", "test"]
+            order = ["test", "val", "train", "unlabelled"] if purpose == "OOD" else order
+            listed = [kind for kind in order if source in NAMED and kind in NAMED[source].sizes]
+            pin = self.pinned(source, listed[0], size, limit) if listed else None
+            if self.dry and pin:
+                images, kind, others = pin, listed[0], True
+            else:
+                splits = self.collection(source, False).splits
+                if source == "tiny-imagenet":
+                    splits.pop("test", None)  # its val/ is the test set here too
+                kind, others = next(kind for kind in order if kind in splits), len(splits) > 1
+                split = replace(splits[kind](False), labels=None)
+                size = size or max(8, min(split.side, LARGEST_OWN_SIZE))
+                images = self.read(source, split, torch.arange(len(split.files)), size, limit)
+            which = f" (its {kind} split only)" if others else ""
+            built_in = ", built in" if source in BUILT_IN else ""
+            self.note(f"{images.name}: {len(images)} {purpose} images{which}{built_in}")
+            self.loaded[slot] = (rekey(images, pin and replace(pin, key=f"{pin.key}/unlabelled")),)
+        return self.loaded[slot][0]
+
+
+def rekey(images: Images, pin: Images | None) -> Images:
+    return replace(images, key=pin.key) if pin else images

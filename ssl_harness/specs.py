@@ -1,0 +1,132 @@
+"""The units of work. Each names all that its result depends on, and that is its key in the store.
+
+A unit is trained from its spec and its images alone, never from the settings, so no setting can
+change a result without changing its key. Fields at their default stay out of the key: a field
+that is added with a default leaves the keys of stored work as they are.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pretraining:
+    """One run of the pre-training loop. With 0 epochs it gives the untrained encoder."""
+
+    seed: int
+    encoder: str
+    widths: tuple[int, ...] = ()
+    weights: str = ""  # the fingerprint of the weights to start from
+    restart: int = 0  # which of EnsembleBYOL's independent runs
+    images: str = ""  # the fingerprint of the images
+
+    objective: str = "Random"  # BYOL, SimCLR, ParaSiam or CrossSiam
+    folds: int = 1
+    same_start: bool = True
+    hidden: int = 0
+    output: int = 0
+    tau: float = 0.0
+    simclr_temperature: float = 0.0
+    min_crop: float = 1.0
+    jitter: float = 0.0
+
+    rule: str = "none"  # sgd, cyclic or csghmc
+    lr: float = 0.0
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    prior: bool = False  # for SGD: a weight decay of 1/n
+    temperature: float = 0.0
+    explore: float = 1.0
+
+    epochs: int = 0
+    cycles: int = 0
+    samples: int = 1  # the last cycles that are kept ...
+    per_cycle: int = 1  # ... and the snapshots kept from each
+    batch_size: int = 0  # for each network
+    min_steps: int = 0
+    precision: str = "auto"
+
+    def members(self) -> list["Member"]:
+        """Every encoder that it leaves: cycle ends, latest first, then the earlier snapshots."""
+        return [
+            Member(self, self.cycles - age, back, fold)
+            for back in range(self.per_cycle)
+            for age in range(self.samples)
+            for fold in range(self.folds)
+        ]
+
+
+@dataclass(frozen=True)
+class Member:
+    """One saved encoder: that of network `fold`, `back` snapshots before the end of `cycle`."""
+
+    run: Pretraining
+    cycle: int
+    back: int = 0
+    fold: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetuning:
+    """A member with a new linear head, trained as a whole on a share of the labels."""
+
+    member: Member
+    images: str
+    classes: int
+    labels: float
+    holdout: float
+    lr: float
+    schedule: str
+    epochs: int
+    batch_size: int
+    min_steps: int
+    precision: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """A linear head on a frozen member, trained on all the labels that its network may see."""
+
+    member: Member
+    images: str
+    classes: int
+    lr: float
+    epochs: int
+    batch_size: int
+    min_steps: int
+    standardise: bool
+
+
+@dataclass(frozen=True)
+class Logits:
+    """What one classifier makes of one set of images."""
+
+    classifier: Finetuning | Probe
+    images: str
+
+
+@dataclass(frozen=True)
+class Distances:
+    """The Fréchet distances between a member's training, validation and test embeddings."""
+
+    member: Member
+    test: str
+
+
+def describe(value: Any) -> Any:
+    """A spec as plain data, without the fields that are at their default."""
+    if not is_dataclass(value):
+        return value
+    pairs = ((entry, getattr(value, entry.name)) for entry in fields(value))
+    return {entry.name: describe(item) for entry, item in pairs if item != entry.default}
+
+
+def key(value: Any) -> str:
+    return hashlib.sha256(json.dumps(describe(value), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def seed_for(*purpose: str | int) -> int:
+    """A seed of its own for each purpose, such as ("noise", seed, epoch)."""
+    return int(key(purpose), 16) >> 1

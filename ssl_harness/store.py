@@ -1,0 +1,155 @@
+"""Finished and half-finished work under --out, filed by the key of its spec."""
+
+import hashlib
+import io
+import json
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .errors import UserError
+from .files import locked, write_atomically
+from .specs import Member, Pretraining, describe, key
+
+FORMAT = 1
+OUTPUTS = ("results.json", "report.md", "predictions.csv", "encoder.pt")
+Payload = dict[str, Any]
+
+
+def damaged(path: Path) -> UserError:
+    return UserError(f"{path} is damaged. Delete that file, and its work is done again.")
+
+
+def check_format(path: Path, content: Any) -> Payload:
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise damaged(path)
+    if content["format"] > FORMAT:
+        raise UserError(
+            f"{path} has format {content['format']}, and this version reads up to {FORMAT}. "
+            "Upgrade Bayesiam, or choose another --out."
+        )
+    return content
+
+
+def read_tensors(path: Path) -> Any:
+    """Load with `weights_only`, after the checksums, which torch writes but never verifies."""
+    content = io.BytesIO(path.read_bytes())
+    try:
+        if zipfile.ZipFile(content).testzip() is None:
+            content.seek(0)
+            return torch.load(content, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception:  # a broken archive raises errors of many kinds
+        pass
+    raise damaged(path)
+
+
+def write_tensors(path: Path, content: Any) -> None:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    write_atomically(path, buffer.getvalue())
+
+
+def read_json(path: Path) -> Payload:
+    try:
+        return check_format(path, json.loads(path.read_bytes()))
+    except ValueError:
+        raise damaged(path) from None
+
+
+def write_json(path: Path, content: Payload) -> None:
+    text = json.dumps({"format": FORMAT} | content, indent=1, allow_nan=False)
+    write_atomically(path, text.encode())
+
+
+class Store:
+    """`work/` holds a file for each unit of work, and `encoders/` a folder for each pre-training."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.work = root, root / "work"
+
+    def open(self, idea_files: Iterable[Path] = ()) -> None:
+        """Make sure that we can write here, and that doing so destroys nothing of the user's."""
+        marker = self.work / "store.json"
+        code = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in idea_files}
+        try:
+            foreign = [name for name in OUTPUTS if (self.root / name).exists()]
+            if foreign and not marker.exists():
+                raise UserError(
+                    f"{self.root / foreign[0]} would be replaced. Choose another --out."
+                )
+            with locked(marker), tempfile.TemporaryFile(dir=self.root):
+                if not marker.exists():
+                    write_json(marker, {"code": code})
+        except OSError as error:
+            raise UserError(f"cannot write to --out {self.root}: {error.strerror}.") from None
+        for name, digest in read_json(marker)["code"].items():
+            if code.get(name, digest) != digest:
+                print(
+                    f"warning: {name} has changed since {self.root} was begun, and work saved "
+                    "there is reused. To train with your change, choose a new --out."
+                )
+
+    def path(self, spec: object) -> Path:
+        return self.work / f"{type(spec).__name__.lower()}-{key(spec)}.pt"
+
+    def checkpoint_path(self, spec: object) -> Path:
+        return self.path(spec).with_suffix(".checkpoint.pt")
+
+    def encoder_path(self, member: Member) -> Path:
+        run = member.run
+        folder = f"{run.objective.lower()}-{run.rule}-seed{run.seed}-{key(run)}"
+        back = f"-back{member.back}" if member.back else ""
+        fold = f"-fold{member.fold}" if run.folds > 1 else ""
+        return self.root / "encoders" / folder / f"cycle{member.cycle}{back}{fold}.pt"
+
+    def done(self, spec: object) -> bool:
+        members = spec.members() if isinstance(spec, Pretraining) else []
+        return self.path(spec).exists() and all(self.encoder_path(m).exists() for m in members)
+
+    def verify(self, spec: object) -> None:
+        """Read all that is stored for `spec`, so that damage shows before any training."""
+        if self.path(spec).exists():
+            self.load(self.path(spec))
+        self.resume(spec)
+        for member in spec.members() if isinstance(spec, Pretraining) else []:
+            if self.encoder_path(member).exists():
+                self.load_encoder(member)
+
+    def load(self, path: Path) -> Payload:
+        return check_format(path, read_tensors(path))["content"]
+
+    def save(self, path: Path, spec: object, content: Payload) -> None:
+        write_tensors(path, {"format": FORMAT, "spec": describe(spec), "content": content})
+
+    def once(self, spec: object, compute: Callable[[], Payload]) -> Payload:
+        """The result of `spec`: stored, or awaited from another job, or computed and stored."""
+        with locked(self.path(spec)):
+            if not self.done(spec):
+                self.save(self.path(spec), spec, compute())
+            self.checkpoint_path(spec).unlink(missing_ok=True)
+            return self.load(self.path(spec))
+
+    def checkpoint(self, spec: object, content: Payload) -> None:
+        self.save(self.checkpoint_path(spec), spec, content)
+
+    def resume(self, spec: object) -> Payload | None:
+        try:
+            return self.load(self.checkpoint_path(spec))
+        except FileNotFoundError:  # none yet, or another job has just finished the work
+            return None
+
+    def save_encoder(self, member: Member, state: dict[str, Tensor]) -> None:
+        """A plain state dict, for others to load. Its format and spec are in the file beside it."""
+        path = self.encoder_path(member)
+        write_json(path.with_name("run.json"), {"spec": describe(member.run)})
+        write_tensors(path, {name: value.cpu().contiguous() for name, value in state.items()})
+
+    def load_encoder(self, member: Member) -> dict[str, Tensor]:
+        return read_tensors(self.encoder_path(member))

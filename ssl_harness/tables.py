@@ -1,0 +1,216 @@
+"""Rows of results as tables: means and standard errors over seeds, as text and as Markdown."""
+
+import re
+import statistics
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from .published import published
+
+Row = dict[str, Any]
+PERCENT, PLAIN, SMALL = (100, ".1f"), (1, ".3f"), (1, ".2e")
+METRICS = {  # heading, (factor, format)
+    "accuracy": ("accuracy %", PERCENT),
+    "linear_accuracy": ("linear %", PERCENT),
+    "nll": ("NLL", PLAIN),
+    "ece": ("ECE", PLAIN),
+    "agreement": ("agreement %", PERCENT),
+    "entropy": ("test entropy", PLAIN),
+    "auroc": ("AUROC %", PERCENT),
+    "auroc_max_prob": ("by max prob.", PERCENT),
+    "auroc_mutual_information": ("by MI", PERCENT),
+    "ood_entropy": ("OOD entropy", PLAIN),
+    "kl_from_uniform": ("KL", PLAIN),
+    "fd_train_test": ("FD train-test", SMALL),
+    "fd_train_val": ("FD train-val", SMALL),
+    "fd_val_test": ("FD val-test", SMALL),
+    "ratio_train_val": ("train-val ratio", (1, ".2f")),
+    "ratio_val_test": ("val-test ratio", (1, ".2f")),
+}
+OOD = ("auroc", "auroc_max_prob", "auroc_mutual_information", "ood_entropy", "kl_from_uniform")
+SCORES = "Scores are of the fine-tuned network; lower NLL and ECE are better."
+LINEAR = "'linear' probes the frozen encoder with all the labels."
+TABLES = {  # the metrics, and how to read them
+    "overview": (
+        ("accuracy", "nll", "ece", "auroc", "linear_accuracy"),
+        f"{SCORES} AUROC is by entropy; 50 is guessing. {LINEAR} Step-matched SGD has BBYOL's "
+        "step but no noise and no prior: only a gain over that row is the sampler's.",
+    ),
+    "accuracy": (("accuracy", "nll", "ece", "linear_accuracy"), f"{SCORES} {LINEAR}"),
+    "members": (("accuracy", "nll", "ece"), f"{SCORES} Members are added from the last backwards."),
+    "ood": (
+        (*OOD, "entropy"),
+        "AUROC ranks images by entropy, by the largest probability, or by mutual information "
+        "(MI); 50 is guessing. KL is from the uniform prediction on OOD images; lower is humbler.",
+    ),
+    "linear": (
+        ("linear_accuracy",),
+        "Test accuracy of a linear probe on each frozen network, averaged over the k networks.",
+    ),
+    "distances": (
+        tuple(name for name in METRICS if name.startswith(("fd_", "ratio_"))),
+        "The noise floor is what sets of the same sizes give when dealt at random. Only a "
+        "distance well above its floor means anything. Ratios divide by FD train-test.",
+    ),
+    "fold-ensembles": (
+        ("linear_accuracy", "nll", "ece", "agreement"),
+        "Linear probes. ENS averages the k folds' networks, and for BCrossSiam their samples too. "
+        "Agreement is how often two members predict the same class.",
+    ),
+}
+INDEX = ("method", "folds", "labels", "members")
+
+
+@dataclass(frozen=True)
+class Table:
+    cells: list[list[str]]  # the first line is the heading
+    note: str
+
+    def text(self) -> str:
+        return "\n".join(align(self.cells))
+
+    def markdown(self) -> str:
+        rule = ["---", *["---:"] * (len(self.cells[0]) - 1)]
+        head, *body = [[escape(cell) for cell in line] for line in self.cells]
+        return "\n".join(f"| {' | '.join(line)} |" for line in (head, rule, *body))
+
+
+def one_line(text: str) -> str:
+    return "".join(" " if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in text)
+
+
+def escape(text: str) -> str:
+    """A name stays text in Markdown: no markup, no HTML, no mathematics, no new cell."""
+    text = re.sub(r"[\\`*_\[\]|$~#]", r"\\\g<0>", one_line(text))
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def align(cells: list[list[str]], text_columns: int = 1) -> list[str]:
+    """Columns that line up in a terminal, where a CJK character is two wide."""
+
+    def width(text: str) -> int:
+        wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
+        return len(text) + wide - sum(map(bool, map(unicodedata.combining, text)))
+
+    cells = [[one_line(cell) for cell in line] for line in cells]
+    widths = [max(map(width, column)) for column in zip(*cells, strict=True)]
+    lines = []
+    for line in cells:
+        gaps = [" " * (full - width(cell)) for cell, full in zip(line, widths, strict=True)]
+        padded = [c + gaps[i] if i < text_columns else gaps[i] + c for i, c in enumerate(line)]
+        lines.append("  ".join(padded).rstrip())
+    return lines
+
+
+def select(rows: Iterable[Row], **keys: Any) -> list[Row]:
+    return [row for row in rows if all(row.get(name) == value for name, value in keys.items())]
+
+
+def distinct(rows: Iterable[Row], name: str) -> list[Any]:
+    return list(dict.fromkeys(row.get(name) for row in rows))
+
+
+def by_seed(rows: Iterable[Row]) -> dict[int, float]:
+    """The folds of one seed are no independent repeats, so they are averaged first."""
+    values = defaultdict(list)
+    for row in rows:
+        values[row["seed"]].append(row["value"])
+    return {seed: statistics.fmean(folds) for seed, folds in values.items()}
+
+
+def mean_and_error(values: Iterable[float]) -> tuple[float, float | None]:
+    values = list(values)
+    error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
+    return statistics.fmean(values), error
+
+
+def show(metric: str, values: Iterable[float], sign: str = "") -> str:
+    (mean, error), (factor, form) = mean_and_error(values), METRICS[metric][1]
+    spread = "" if error is None else f" ± {factor * error:{form.replace('2e', '0e')}}"
+    return f"{factor * mean:{sign}{form}}{spread}"
+
+
+def columns_of(rows: list[Row], metrics: Iterable[str]) -> list[tuple[str, str | None]]:
+    return [
+        (metric, ood) for metric in metrics for ood in distinct(select(rows, metric=metric), "ood")
+    ]
+
+
+def heading(metric: str, ood: str | None, columns: list[tuple[str, str | None]]) -> str:
+    several = len({name for _, name in columns} - {None}) > 1
+    return METRICS[metric][0] + (f" ({ood})" if ood and (several or metric == "auroc") else "")
+
+
+def lines_of(rows: list[Row], samples: int | None) -> dict[tuple, list[Row]]:
+    """The rows of each line of a table, without the ensembles of fewer than `samples` members."""
+    lines = defaultdict(list)
+    for row in rows:
+        if "folds" in row or not 1 < row.get("members", 1) < (samples or 0):
+            lines[tuple(row.get(name) for name in INDEX)].append(row)
+    for index in [index for index in lines if index[1:3] == (None, None)]:
+        probe = lines.pop(index)  # it uses all the labels, and joins the line with the most
+        lines[max(i for i in lines if (i[0], i[3]) == (index[0], index[3]))] += probe
+    return dict(sorted(lines.items(), key=lambda line: line[0][2] or 0))
+
+
+def label(index: tuple) -> list[str]:
+    method, folds, labels, members = index
+    return [method, str(folds or ""), f"{100 * labels:g}%" if labels else "", str(members or "")]
+
+
+def without_empty_columns(cells: list[list[str]]) -> list[list[str]]:
+    used = [any(column[1:]) for column in zip(*cells, strict=True)]
+    return [[cell for cell, keep in zip(line, used, strict=True) if keep] for line in cells]
+
+
+def build_table(kind: str, rows: list[Row], samples: int, beside_published: bool) -> Table:
+    """One table for the rows of one experiment on one data set."""
+    metrics, note = TABLES[kind]
+    columns = columns_of(rows, metrics)
+    cells = [["method", "k", "labels", "members", *(heading(*c, columns) for c in columns)]]
+    for index, line in lines_of(rows, None if kind == "members" else samples).items():
+        found = [select(line, metric=metric, ood=ood) for metric, ood in columns]
+        if not any(found) or (kind == "linear" and index[3] > 1):
+            continue
+        ours = [show(f[0]["metric"], by_seed(f).values()) if f else "" for f in found]
+        cells.append(
+            [*label(index[:3] + (None if kind in ("linear", "distances") else index[3],)), *ours]
+        )
+        if kind == "distances":
+            floors = [
+                show(m, by_seed(select(line, metric=f"floor_{m}")).values()) for m, _ in columns
+            ]
+            cells.append(["  noise floor", "", "", "", *floors])
+        theirs = [published(f[0]) if f and beside_published else None for f in found]
+        if any(theirs):
+            shown = [show(m, [v]) if v else "" for (m, _), v in zip(columns, theirs, strict=True)]
+            cells.append(["  published", "", "", "", *shown])
+    if kind == "ood" and any(line[0] == "  published" for line in cells):
+        note += " The published AUROC is no target: see docs/departures.md."
+    return Table(without_empty_columns(cells), note)
+
+
+def contrast_table(pairs: Iterable[tuple[str, str]], rows: list[Row], samples: int) -> Table | None:
+    """Differences within each seed, which cancel the start and the labels that methods share."""
+    columns = columns_of(rows, ("accuracy", "nll", "auroc", "linear_accuracy"))
+    cells = [["difference", "k", "labels", "members", *(heading(*c, columns) for c in columns)]]
+    lines = lines_of(rows, samples)
+    for first, second in pairs:
+        for index in (index for index in lines if index[0] == first):
+            rivals = [other for other in lines if other[:3] == (second, *index[1:3])]
+            shown = []
+            for metric, ood in columns if rivals else []:
+                a, b = (
+                    by_seed(select(lines[i], metric=metric, ood=ood)) for i in (index, rivals[0])
+                )
+                differences = [a[seed] - b[seed] for seed in a if seed in b]
+                shown.append(show(metric, differences, "+") if len(differences) > 1 else "")
+            if any(shown):
+                cells.append([*label((f"{first} - {second}", *index[1:])), *shown])
+    note = (
+        "Differences within each seed. With three seeds, 95% confidence needs 4.3 standard errors."
+    )
+    return Table(without_empty_columns(cells), note) if len(cells) > 1 else None
