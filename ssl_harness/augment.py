@@ -78,28 +78,29 @@ class Augmenter:
         return x.contiguous(memory_format=self.layout)
 
     def resampling(self, start: Tensor, length: Tensor) -> Tensor:
-        """Bilinear weights that stretch part of one axis over all of it: [N] -> [N, S, S]."""
-        start, length, size = start[:, None], length[:, None], len(self.pixel)
+        """Bilinear weights that stretch part of an axis over all of it: [...] -> [..., S, S]."""
+        start, length, size = start[..., None], length[..., None], len(self.pixel)
         source = start * size + length * (self.pixel + 0.5) - 0.5  # where each output pixel lies
         first = torch.minimum(start, start + length) * size
         source = source.clamp(first, first + length.abs() * size - 1).clamp(0, size - 1)
-        return (1 - (source[:, None] - self.pixel[:, None]).abs_()).relu_()  # [N, input, output]
+        distance = (source[..., None, :] - self.pixel[:, None]).abs_()  # [..., input, output]
+        return distance.neg_().add_(1).relu_()
 
     def __call__(self, pixels: Tensor, choices: Tensor) -> list[Tensor]:
         """One batch of views for each [N, 14] block of `choices`, which is [views, N, 14]."""
-        images = pixels.float()
-        return [self.view(images, block) for block in choices]
+        images, by_choice = pixels.float(), choices.mT.contiguous()  # [views, 14, N]
+        weights = self.resampling(by_choice[:, :2], by_choice[:, 2:4])  # [views, 2, N, S, S]
+        colour = self.gain * choices[..., 5:].unflatten(2, (3, 3))
+        views = zip(weights, colour, by_choice[:, 4], strict=True)
+        return [self.view(images, *view) for view in views]
 
-    def view(self, images: Tensor, choices: Tensor) -> Tensor:
-        """Each product consumes the leading axis, and puts its new form last."""
+    def view(self, images: Tensor, weights: Tensor, colour: Tensor, pull: Tensor) -> Tensor:
+        """Each resampling consumes the leading axis, and puts its new form last."""
         n, size = images.shape[:2]
-        top, left, height, width, pull = choices[:, :5].T
-        x = images.view(n, size, -1).mT @ self.resampling(top, height)  # [N, W, 3, rows]
-        x = x.view(n, size, -1).mT @ self.resampling(left, width)  # [N, 3, rows, columns]
-        x = x.view(n, 3, -1)
-        offset = pull * (x.mean(dim=2) @ self.luma)
-        x = (self.gain * choices[:, 5:].view(n, 3, 3)) @ x
-        x = x.add_(self.gain * offset[:, None, None] + self.black)
+        x = images.view(n, size, -1).mT @ weights[0]  # [N, W, 3, rows]
+        x = (x.view(n, size, -1).mT @ weights[1]).view(n, 3, -1)  # [N, 3, rows × columns]
+        gray = pull * (x.mean(dim=2) @ self.luma)
+        x = torch.baddbmm(self.gain * gray[:, None, None] + self.black, colour, x)
         for channel, (mean, std) in enumerate(zip(MEAN, STD, strict=True)):
             x[:, channel].clamp_(-mean / std, (1 - mean) / std)
         return x.view(n, 3, size, size).contiguous(memory_format=self.layout)

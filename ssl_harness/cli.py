@@ -15,7 +15,7 @@ from .experiments import EXPERIMENTS, STUDY, TOUR
 from .presets import PRESETS, resolve_settings
 from .settings import Settings, flag
 
-ABOUT = """Bayesian self-supervised learning (P1) and CrossSiam (P2), end to end. Start with --quick.
+ABOUT = """Bayesian self-supervised learning (P1) and CrossSiam (P2). Start with --quick.
 
 A SOURCE is cifar10, cifar100, stl10, svhn, tiny-imagenet, imagenet10, shapes (built in),
 a folder of images, a .zip of one, or an .npz file."""

@@ -1,5 +1,6 @@
 """Which device runs the work, at what precision, and how images and gradients get through it."""
 
+import ctypes
 import platform
 import re
 
@@ -31,7 +32,20 @@ def pick_device(name: str | None) -> torch.device:
             raise UserError(f"no {name}: the last GPU is cuda:{torch.cuda.device_count() - 1}.")
         torch.cuda.set_device(device.index or 0)
         torch.backends.cudnn.benchmark = True  # shapes repeat, so autotuning pays
+    if device.type == "cpu":
+        keep_freed_memory()
     return device
+
+
+def keep_freed_memory() -> None:
+    """Linux's allocator returns each step's activations to the system, and pays to get them back.
+
+    Let it keep 256 MB instead.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(m_trim_threshold, 256 * 2**20)
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, 32 * 2**20)  # the most that it allows
 
 
 def describe_device(device: torch.device) -> str:

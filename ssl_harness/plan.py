@@ -170,6 +170,6 @@ def make_plan(request: Request) -> Plan:
     named += [str(path.resolve()) for path in (request.weights,) if path]
     overrides = {name: value for name, value in request.overrides.items() if name != "seeds"}
     base = replace(resolve_settings(request.preset, None, overrides)[0], seeds=(0,))
-    setup = [request.preset, repr(base), overrides, [n and signature(n) for n in named]]
+    setup = [request.preset, key(base), overrides, [n and signature(n) for n in named]]
     group = key([*setup, "cifar10" in planner.unreachable])
     return Plan(request, jobs, planner.sources, planner.weights, group)

@@ -20,15 +20,19 @@ SHORT = (
     | ours("the papers' rates need many more epochs", probe_lr=0.05, probe_epochs=20)
     | ours("steadier after a few epochs", finetune_schedule="cosine", probe_standardise=True)
 )
-SMALL = SHORT | ours(
-    "sized for two CPU cores",
-    encoder="small",
-    fold_encoder="small",
-    hidden=256,
-    output=64,
-    fold_width=128,
-    batch_size=128,
-    fold_batch_size=128,
+SMALL = (
+    SHORT
+    | ours(
+        "sized for two CPU cores",
+        encoder="small",
+        fold_encoder="small",
+        hidden=256,
+        output=64,
+        fold_width=128,
+        batch_size=128,
+        fold_batch_size=128,
+    )
+    | ours("best for the small encoder on held-out training images", finetune_lr=0.1)
 )
 PRESETS: dict[str, Changes] = {
     "paper": {},
@@ -36,10 +40,11 @@ PRESETS: dict[str, Changes] = {
     | ours("sized for ten minutes", epochs=4, cycle_epochs=1, fold_epochs=4)
     | ours("sized for 4 GB", fold_encoder="resnet18", fold_batch_size=256),
     "quick-cpu": SMALL
-    | ours("sized for five minutes", train_limit=10_000, epochs=8, cycle_epochs=2, fold_epochs=4),
+    | ours("sized for five minutes", train_limit=10_000, epochs=8, cycle_epochs=2, fold_epochs=4)
+    | ours("best for the small encoder on held-out training images", finetune_epochs=8),
     "study": SMALL
     | ours("three repeats", seeds=(0, 1, 2))
-    | ours("sized for two CPU cores", epochs=4, cycle_epochs=1, fold_epochs=2, finetune_epochs=3),
+    | ours("sized for two hours", epochs=8, cycle_epochs=1, fold_epochs=4, finetune_epochs=3),
 }
 
 # ImageNet weights need a ResNet-18, whatever the preset; a CPU then gets through fewer images.

@@ -39,9 +39,8 @@ def run_plan(
     lab, start = Lab(store, plan.request.device, plan.weights), time.monotonic()
     for number, job in enumerate(plan.jobs, 1):
         elapsed = tqdm.format_interval(time.monotonic() - start)
-        print(
-            f"[{number}/{len(plan.jobs)}, {elapsed}] {job.experiment} on {job.inputs.train.name}: {job.name}"
-        )
+        where = f"{job.experiment} on {job.inputs.train.name}"
+        print(f"[{number}/{len(plan.jobs)}, {elapsed}] {where}: {job.name}")
         found = experiment(lab, job)
         save_findings(store, plan, found)
         if job is lead_job:

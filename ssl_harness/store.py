@@ -69,7 +69,7 @@ def write_json(path: Path, content: Payload) -> None:
 
 
 class Store:
-    """`work/` holds a file for each unit of work, and `encoders/` a folder for each pre-training."""
+    """`work/` holds a file for each unit of work, `encoders/` a folder for each pre-training."""
 
     def __init__(self, root: Path) -> None:
         self.root, self.work = root, root / "work"

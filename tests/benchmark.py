@@ -1,0 +1,221 @@
+"""Pre-training speed: python tests/benchmark.py [--device D] [--json].
+
+Each contender trains for an epoch in turn, round after round, so that a machine's moods fall on
+all alike. A ratio is the median over the rounds of that round's ratio.
+"""
+
+import argparse
+import copy
+import itertools
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import nn
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from evaluate import assemble
+from ssl_harness.device import autocast_dtype, describe_device, pick_device
+from ssl_harness.errors import UserError, clear_failures
+from ssl_harness.experiments import BBYOL, CROSSSIAM, MATCHED, PARASIAM
+from ssl_harness.images import Images
+from ssl_harness.jobs import Inputs, Job
+from ssl_harness.networks import build_encoder
+from ssl_harness.presets import resolve_settings
+from ssl_harness.pretrain import Loop
+from ssl_harness.training import Lab
+
+# name -> its preset, and on a CPU the steps in an epoch and the rounds
+ENCODERS = {"quick-cpu": ("quick-cpu", 20, 15), "resnet18": ("quick-gpu", 5, 3)}
+METHODS = {
+    "BBYOL": BBYOL,
+    "ceiling": BBYOL,
+    "SGD": MATCHED,
+    "ParaSiam": PARASIAM,
+    "CrossSiam": CROSSSIAM,
+}
+
+
+def workload(name, encoder, device):
+    """A preset's own pre-training on noise, with one epoch to a cycle. Speed ignores content."""
+    preset, steps, _ = ENCODERS[encoder]
+    steps = steps if device.type == "cpu" else 50
+    overrides = {"epochs": 4, "cycle_epochs": 1, "min_steps": 3}
+    settings, _ = resolve_settings(preset, None, overrides)
+    method = METHODS.get(name, BBYOL)
+    k, n = 2 if method.cross_validated else 1, steps * settings.batch_size
+    pixels = torch.randint(256, (n, 32, 32, 3), dtype=torch.uint8)
+    images = Images("noise", "", pixels)
+    run = Job("p1", method, 0, settings, Inputs(images, images, images), k).runs[0]
+    return replace(run, epochs=10_000, cycles=10_000), pixels, torch.arange(n) % k
+
+
+def ours(name, encoder, device):
+    """The product's own loop. Returns a function that trains an epoch, and counts its images."""
+    run, pixels, folds = workload(name, encoder, device)
+    loop, epochs = Loop(Lab(None, device), run, pixels, assemble, folds), itertools.count()
+    ready = [next(loop.views(0))] * loop.epoch_steps if name == "ceiling" else None
+
+    def train():
+        epoch, seen = next(epochs), 0
+        for step, (x1, x2) in enumerate(ready or loop.views(epoch), epoch * loop.epoch_steps):
+            loop.step(step, x1, x2)
+            seen += len(x1)
+        return seen
+
+    return train
+
+
+class Pictures(torch.utils.data.Dataset):
+    """Images in memory, handed to a transform one by one, as torchvision's CIFAR10 does."""
+
+    def __init__(self, pixels, transform):
+        self.pixels, self.transform = pixels.numpy(), transform
+
+    def __len__(self):
+        return len(self.pixels)
+
+    def __getitem__(self, i):
+        return self.transform(Image.fromarray(self.pixels[i]))
+
+
+def peer(encoder, device, workers):
+    """lightly's BYOL recipe, with our encoder, sizes and precision, and no blur or solarising."""
+    os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # some versions would call home
+    from lightly.loss import NegativeCosineSimilarity
+    from lightly.models.modules import BYOLPredictionHead, BYOLProjectionHead
+    from lightly.models.utils import deactivate_requires_grad, update_momentum
+    from lightly.transforms import BYOLTransform, BYOLView1Transform, BYOLView2Transform
+
+    run, pixels, _ = workload("lightly", encoder, device)
+    kinds = {"input_size": 32, "min_scale": run.min_crop, "cj_strength": run.jitter}
+    kinds |= {"cj_bright": 0.8, "cj_contrast": 0.8, "cj_sat": 0.8, "cj_hue": 0.2}
+    kinds |= {"gaussian_blur": 0.0, "solarization_prob": 0.0}
+    transform = BYOLTransform(BYOLView1Transform(**kinds), BYOLView2Transform(**kinds))
+    loader = torch.utils.data.DataLoader(
+        Pictures(pixels, transform),
+        run.batch_size,
+        shuffle=True,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        pin_memory=device.type == "cuda",
+    )
+    backbone = build_encoder(run.encoder, run.widths)
+    backbone.pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())  # suits its layout
+    backbone.precision = autocast_dtype(device, run.precision)
+    online = nn.Sequential(backbone, BYOLProjectionHead(backbone.width, run.hidden, run.output))
+    predictor = BYOLPredictionHead(run.output, run.hidden, run.output).to(device)
+    target, criterion = copy.deepcopy(online.to(device)), NegativeCosineSimilarity()
+    deactivate_requires_grad(target)
+    optimizer = torch.optim.SGD([*online.parameters(), *predictor.parameters()], 0.06, 0.9)
+
+    def train():
+        for views in loader:
+            update_momentum(online, target, m=run.tau)
+            a, b = (view.to(device, non_blocking=True) for view in views)
+            pairs = [(predictor(online(x)), target(y).detach()) for x, y in ((a, b), (b, a))]
+            (sum(criterion(p, z) for p, z in pairs) / 2).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return len(pixels)
+
+    return train
+
+
+def speed(train, device):
+    """Images a second over one epoch."""
+    start, images = time.perf_counter(), train()
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return images / (time.perf_counter() - start)
+
+
+def best_peer(encoder, device):
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    speeds = {}
+    for workers in sorted({min(count, cores) for count in (0, 1, 2, 4, 8, 16)}):
+        train = peer(encoder, device, workers)
+        speeds[workers] = max(speed(train, device) for _ in range(2))  # the first warms up
+    workers = max(speeds, key=speeds.get)
+    return peer(encoder, device, workers), workers
+
+
+def peak_memory(name, encoder, device):
+    """MB, in a process of its own: the card's on CUDA, else the process's. None on Windows."""
+    device = pick_device(str(device))
+    speed(peer(encoder, device, 0) if name == "lightly" else ours(name, encoder, device), device)
+    if device.type == "cuda":
+        return round(torch.cuda.max_memory_allocated() / 1e6)
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6)
+
+
+def race(encoder, device, rounds, memory):
+    contenders = {name: ours(name, encoder, device) for name in METHODS}
+    contenders["lightly"], workers = best_peer(encoder, device)
+    speeds = {name: [] for name in contenders}
+    for turn in range(rounds + 1):
+        for name in list(contenders)[:: 1 if turn % 2 else -1]:
+            measured = speed(contenders[name], device)
+            speeds[name] += [measured] if turn else []  # round 0 warms up
+
+    def ratio(a, b):
+        return statistics.median(x / y for x, y in zip(speeds[a], speeds[b], strict=True))
+
+    print(f"\n{encoder:<12}{'images/s':>9}{'least':>8}{'most':>8}{'peak MB':>9}")
+    found = {}
+    for name, values in speeds.items():
+        median, low, high = statistics.median(values), min(values), max(values)
+        print(f"{name:<12}{median:>9.0f}{low:>8.0f}{high:>8.0f}{memory[name] or '-':>9}")
+        found[name] = {"median": median, "least": low, "most": high, "peak_mb": memory[name]}
+    ratios = {
+        "peer_ratio": ratio("BBYOL", "lightly"),
+        "ceiling_share": ratio("BBYOL", "ceiling"),
+        "csghmc_over_sgd_time": ratio("SGD", "BBYOL"),
+        "crosssiam_over_parasiam_time": ratio("ParaSiam", "CrossSiam"),
+    }
+    print(*(f"{name} {value:.3f}" for name, value in ratios.items()), sep="; ")
+    print(f"{rounds} rounds; lightly is fastest with {workers} workers", flush=True)
+    return ratios | {"peer_workers": workers, "images_per_second": found}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", help="cuda, mps or cpu (default: the best there is)")
+    parser.add_argument("--json", action="store_true", help="end with one line of JSON")
+    parser.add_argument("--encoders", nargs="+", choices=ENCODERS, default=list(ENCODERS))
+    args = parser.parse_args()
+    if not find_spec("lightly"):
+        raise UserError('the peer is missing: pip install ".[dev]"')
+    device = pick_device(args.device)
+    print(f"{describe_device(device)}, torch {torch.__version__}", flush=True)
+    # Memory comes first: a child's peak starts at its parent's, which is still small.
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        memory = {
+            encoder: {
+                n: pool.apply(peak_memory, (n, encoder, device)) for n in [*METHODS, "lightly"]
+            }
+            for encoder in args.encoders
+        }
+    found = {name: race(name, device, ENCODERS[name][2], memory[name]) for name in memory}
+    if args.json:
+        headline = {k: v for k, v in found.get("quick-cpu", {}).items() if isinstance(v, float)}
+        print(json.dumps(headline | {"device": describe_device(device), "encoders": found}))
+
+
+if __name__ == "__main__":
+    with clear_failures():
+        main()
