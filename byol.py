@@ -88,7 +88,7 @@ def demo() -> None:
             spreads.append(y1.std(dim=0).norm().item())  # 1: all over the sphere; 0: one point
         print(f"{name:>30}: loss {loss.item():.3f}, spread {spreads[-1]:.3f}")
         plt.plot(spreads, label=name)
-    plt.gca().set(xlabel="step", ylabel="spread of the projections", ylim=(0, 1))
+    plt.gca().set(xlabel="step", ylabel="spread of the projections", ylim=(0, 1.05))
     plt.legend()
     plt.savefig("byol_demo.png")
     print("The lower loss is the collapsed one: every input has one output. See byol_demo.png.")

@@ -7,7 +7,7 @@ import re
 import torch
 from torch import Tensor
 
-from .errors import UserError, unknown
+from .errors import UserError
 
 CUDA_HELP = (
     "On Windows, pip's default torch has no CUDA: install torch and torchvision with the command "
@@ -21,7 +21,7 @@ def pick_device(name: str | None) -> torch.device:
         mps = torch.backends.mps.is_available()
         name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
     if not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9]\d?))?", name):
-        raise unknown("device", name, ["cuda", "mps", "cpu"])
+        raise UserError(f"unknown device '{name}'. Known: cuda, mps, cpu, or cuda:N for one GPU.")
     device = torch.device(name)
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise UserError("torch finds no Apple GPU (MPS) here. Pass --device cpu.")
@@ -51,7 +51,7 @@ def keep_freed_memory() -> None:
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
-    threads = f", {torch.get_num_threads()} threads" if device.type == "cpu" else ""
+    threads = f", threads: {torch.get_num_threads()}" if device.type == "cpu" else ""
     return f"{device} ({platform.machine()}{threads})"
 
 

@@ -189,7 +189,7 @@ def gallery(figure: Figure, strips: dict[str, list[tuple[Any, str]]], height: fl
         for ax in axes:
             ax.set(xticks=[], yticks=[], frame_on=False)
         for ax, (picture, caption) in zip(axes, strip, strict=False):
-            ax.imshow(picture)
+            ax.imshow(picture.numpy())
             ax.set_title(caption, fontsize=7)
         axes[0].set_ylabel(name, fontsize=8)
 

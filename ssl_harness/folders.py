@@ -5,6 +5,7 @@ import statistics
 import zipfile
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
@@ -25,6 +26,10 @@ def is_junk(name: str) -> bool:
     return name.startswith(".") or name.lower() in leftovers
 
 
+def open_file(path: Path) -> IO[bytes]:
+    return path.open("rb")
+
+
 def list_folder(folder: Path, skipped: list[str], above: tuple[Path, ...] = ()) -> Listing:
     """Every file below `folder`. Links are followed, unless they lead back up."""
     listing: Listing = {}
@@ -38,7 +43,7 @@ def list_folder(folder: Path, skipped: list[str], above: tuple[Path, ...] = ()) 
             listing |= {(entry.name, *parts): opener for parts, opener in inner.items()}
             skipped += [] if inner else [f"{entry.name}/"]
         elif entry.is_file() or not path.exists():  # a broken link is named when it is read
-            listing[entry.name,] = partial(open, path, "rb")
+            listing[entry.name,] = partial(open_file, path)
         else:
             skipped.append(entry.name)
     return listing

@@ -17,7 +17,7 @@ from .specs import key
 from .store import FORMAT, Payload, Store
 from .tables import Table, build_table, contrast_table, distinct, escape, one_line, select
 
-NO_REPRODUCTION = "A run at these settings is no reproduction: it is far smaller than the papers'."
+NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."
 CHANGED = "These are not the papers' own settings and data, so this is no reproduction."
 
 
@@ -33,10 +33,9 @@ class Report:
         self.files[f"figures/{name}.png"] = content
         return f"![{escape(title)}](figures/{name}.png)"
 
-    def table(self, table: Table, caveat: str) -> str:
-        note = f"{table.note} {caveat}".strip()
-        self.console += [table.text(), textwrap.fill(note, 100), ""]
-        return f"{table.markdown()}\n\n{note}"
+    def table(self, table: Table, caveat: str = "") -> str:
+        self.console += [table.text(), textwrap.fill(table.note, 100), caveat and f"{caveat}\n"]
+        return f"{table.markdown()}\n\n{table.note} {caveat}".strip()
 
     def section(self, name: str, data: str, pieces: list[Payload]) -> Iterator[str]:
         """One experiment on one data set."""
@@ -44,7 +43,7 @@ class Report:
         rows, curves = ([x for piece in pieces for x in piece[part]] for part in ("rows", "curves"))
         seeds, source = sorted(distinct(rows, "seed")), first["pretrain_data"]
         title = f"{name} on {data}" + (f", pre-trained on {source}" if source != data else "")
-        about = f"{experiment.about}. Seeds: {', '.join(map(str, seeds))}"
+        about = f"{experiment.about[0].upper()}{experiment.about[1:]}. Seeds: {', '.join(map(str, seeds))}"
         about += "; mean ± standard error." if len(seeds) > 1 else "."
         if len(pieces) < len(seeds) * len({(p["method"], p.get("folds")) for p in pieces}):
             about += " Some methods have not yet run on every seed."
@@ -61,7 +60,7 @@ class Report:
         for kind in kinds:
             yield self.table(build_table(kind, rows, samples, theirs), caveat)
         if contrasts := contrast_table(experiment.contrasts, rows, samples):
-            yield self.table(contrasts, "")
+            yield self.table(contrasts)
         for warning in dict.fromkeys(text for piece in pieces for text in piece["warnings"]):
             self.console += [f"warning: {warning}", ""]
             yield f"**Warning:** {warning}"

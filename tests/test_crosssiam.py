@@ -25,7 +25,7 @@ def test_stratified_folds_balance_every_class_and_the_total():
             6, (int(torch.randint(k, 60, ())),)
         )  # with gaps and rare classes
         folds = crosssiam.stratified_folds(labels, k)
-        assert folds.shape == labels.shape and 0 <= folds.min() and folds.max() < k
+        assert folds.shape == labels.shape and folds.min() >= 0 and folds.max() < k
         for chosen in (folds, *(folds[labels == label] for label in labels.unique())):
             sizes = chosen.bincount(minlength=k)
             assert sizes.max() - sizes.min() <= 1, f"uneven folds: {sizes.tolist()}"

@@ -28,6 +28,13 @@ def test_frechet_distance_takes_rows_as_samples_with_the_unbiased_covariance():
     assert frechet.frechet_distance(x, 2 * x + torch.tensor([3, 0])) == pytest.approx(35 / 3)
 
 
+def test_frechet_distance_when_the_covariances_do_not_commute():
+    x = torch.tensor([[1.0, 0], [-1, 0]])  # spread along one line, and y along its diagonal
+    assert frechet.frechet_distance(x, torch.tensor([[1.0, 1], [-1, -1]])) == pytest.approx(
+        2, abs=0.01
+    )
+
+
 def test_frechet_distance_of_a_set_from_itself_is_0_and_never_negative():
     for rows, width in ((2, 3), (5, 20), (50, 8), (9, 2)) * 3:
         x = torch.randn(rows, width)

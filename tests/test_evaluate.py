@@ -1,0 +1,120 @@
+"""Every experiment, end to end at a tiny scale."""
+
+import csv
+import math
+import re
+
+import pytest
+import torch
+from helpers import values, write_npz
+from PIL import Image
+
+from ssl_harness import downstream
+from ssl_harness.experiments import EXPERIMENTS
+from ssl_harness.networks import build_encoder
+
+
+def with_ensembles(*names):
+    return {name + ending for name in names for ending in ("", " ENS")}
+
+
+FIG_2 = with_ensembles("BYOL", "SnapBYOL", "BBYOL") | {"Random", "EnsembleBYOL"}
+EXPECTED = {  # its methods; and a key of its rows, with the values that it takes
+    "p1": (
+        with_ensembles("BYOL", "SnapBYOL", "BBYOL", "Step-matched SGD", "BSimCLR") | {"Random"},
+        ("ood", {"odd"}),
+    ),
+    "p2": (with_ensembles("ParaSiam", "CrossSiam"), ("folds", {2})),
+    "semi-supervised": (FIG_2, ("labels", {0.1, 0.25, 0.5, 1.0})),
+    "ensemble-size": (with_ensembles("BBYOL"), ("members", {1, 2})),
+    "restart-lr": (with_ensembles("BBYOL", "BBYOL lr x0.5", "BBYOL lr x1.5"), ("members", {1, 2})),
+    "ood": (with_ensembles("BYOL", "SnapBYOL", "BBYOL"), ("members", {1, 2, 6})),
+    "tiny-imagenet": (FIG_2, ("labels", {0.1, 0.25, 0.5, 1.0})),
+    "imagenet-init": (with_ensembles("BYOL", "SnapBYOL", "BBYOL"), ("members", {1, 2})),
+    "simclr": (with_ensembles("SimCLR", "SnapSimCLR", "BSimCLR"), ("members", {1, 2})),
+    "crosssiam": (with_ensembles("ParaSiam", "CrossSiam"), ("fold", {0, 1, 2, 3, 4})),
+    "controls": (
+        with_ensembles("Step-matched SGD", "BBYOL", "BBYOL T=0", "BBYOL T=0.01", "BBYOL T=1"),
+        ("members", {1, 2}),
+    ),
+    "bayesian-crosssiam": (
+        with_ensembles("ParaSiam", "CrossSiam", "BCrossSiam"),
+        ("members", {1, 2, 4, 5, 10}),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_each_experiment(run, tmp_path, name):
+    more = ["--pretrain-data", run.ood] if name == "tiny-imagenet" else []
+    if EXPERIMENTS[name].imagenet_weights:
+        torch.save(build_encoder("small", (4, 8)).state_dict(), tmp_path / "start.pt")
+        more = ["--encoder", "small", "--weights", tmp_path / "start.pt"]
+    rows = run(name, *more)
+    methods, (key, taken) = EXPECTED[name]
+    assert {row["method"] for row in rows} == methods
+    assert {row[key] for row in rows if key in row} == taken
+    assert len({str({**row, "value": 0}) for row in rows}) == len(rows)
+    for row in rows:
+        assert (row["experiment"], row["data"], row["seed"]) == (name, "toy", 0)
+        share = re.search("accuracy|auroc|ece|agreement", row["metric"])
+        assert -1e-9 <= row["value"] <= (1 if share else math.inf) and math.isfinite(row["value"])
+    assert all(method in run.printed for method in methods if name not in ("p2", "crosssiam"))
+    assert "no reproduction" in run.printed
+
+
+def test_every_figure_is_drawn_and_linked(run, tmp_path):
+    data = write_npz(tmp_path / "$^^$ 猫.npz", classes=["$^$", "<b>", "猫"])
+    run("p1 p2 semi-supervised --methods BBYOL CrossSiam --data", data, draw=True)
+    links = re.findall(r"\]\((figures/.*?)\)", (run.out / "report.md").read_text("utf-8"))
+    assert len(links) == 8
+    for link in links:
+        with Image.open(run.out / link) as image:
+            assert image.convert("L").entropy() > 0.2
+
+
+def test_given_weights_are_where_training_starts(run, tmp_path):
+    state = build_encoder("small", (4, 8)).state_dict()
+    torch.save(state, tmp_path / "start.pt")
+    run("p1 --methods BYOL --sgd-lr 1e-9 --weights", tmp_path / "start.pt")
+    torch.testing.assert_close(
+        torch.load(run.out / "encoder.pt")["conv0.weight"], state["conv0.weight"]
+    )
+
+
+def test_predictions_agree_with_the_scores(run):
+    rows = run("p1 --methods BYOL BBYOL")
+    with open(run.out / "predictions.csv", encoding="utf-8-sig", newline="") as file:
+        lines = list(csv.DictReader(file))
+    assert [line["set"] for line in lines] == ["test"] * 12 + ["ood: odd"] * 12
+    assert (lines[4]["file"], lines[4]["label"], lines[12]["label"]) == ("x_test[4]", "1", "")
+    ours = {"accuracy": [line["label"] == line["prediction"] for line in lines[:12]]}
+    ours["ood_entropy"] = [float(line["entropy"]) for line in lines[12:]]
+    for metric, column in ours.items():
+        expected = values(rows, method="BBYOL ENS", metric=metric)
+        assert [sum(column) / 12] == pytest.approx(expected, abs=1e-5)
+    assert all(0 <= float(x["mutual_information"]) <= float(x["entropy"]) for x in lines)
+
+
+def test_ratios_divide_by_the_train_test_distance(run):
+    rows = run("p2 --methods CrossSiam")
+    found = {row["metric"]: row["value"] for row in rows if row.get("fold") == 1}
+    for prefix in ("", "floor_"):
+        for pair in ("train_val", "val_test"):
+            expected = found[f"{prefix}fd_{pair}"] / found[f"{prefix}fd_train_test"]
+            assert found[f"{prefix}ratio_{pair}"] == pytest.approx(expected)
+
+
+def test_a_folds_probe_sees_only_its_training_folds(run, monkeypatch):
+    sizes, fit = [], downstream.fit_head
+    monkeypatch.setattr(
+        downstream, "fit_head", lambda x, *rest: sizes.append(len(x)) or fit(x, *rest)
+    )
+    run("p2 --methods CrossSiam --folds 4")
+    assert sizes == [36] * 4
+
+
+def test_a_seed_fixes_the_numbers_and_another_changes_them(run):
+    rows = run("p1 --methods BBYOL --seeds 0 1")
+    again = run("p1 --methods BBYOL --seeds 1", out=run.out.with_name("again"))
+    assert values(again) == values(rows, seed=1) != values(rows, seed=0)

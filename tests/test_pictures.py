@@ -1,0 +1,101 @@
+"""One file: the picture that a viewer would show, and the limits on its size."""
+
+import io
+import struct
+import subprocess
+import sys
+import zipfile
+import zlib
+
+import numpy as np
+import pytest
+from helpers import ROOT, write_folder
+from PIL import Image
+
+from ssl_harness.errors import UserError
+from ssl_harness.pictures import read_picture
+
+GRAY = np.kron([[40, 120], [200, 240]], np.ones((16, 16))).astype(np.uint8)
+COLOUR = np.stack([GRAY, GRAY.T, GRAY[::-1]], axis=2)
+
+
+def through(image, format, size=32, **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return read_picture("it", lambda: io.BytesIO(file.getvalue()), size).astype(float)
+
+
+@pytest.mark.parametrize(
+    "format, mode",
+    [("PNG", "RGB"), ("PNG", "RGBA"), ("PNG", "P"), ("GIF", "P"), ("BMP", "RGB"), ("WEBP", "RGB")]
+    + [("JPEG", "RGB"), ("JPEG", "CMYK"), ("TIFF", "CMYK"), ("TIFF", "RGB")],
+)
+def test_colour_formats(format, mode):
+    image = Image.fromarray(COLOUR).convert(mode, palette=Image.Palette.ADAPTIVE)
+    options = {"JPEG": {"quality": 100, "subsampling": 0}, "WEBP": {"lossless": True}}
+    assert np.abs(through(image, format, **options.get(format, {})) - COLOUR).max() <= 2
+
+
+@pytest.mark.parametrize(
+    "format, values",
+    [("PNG", GRAY), ("PNG", GRAY * np.uint16(257)), ("TIFF", GRAY * np.uint16(257))]
+    + [("TIFF", GRAY / np.float32(255))],
+)
+def test_gray_at_any_depth(format, values):
+    assert (through(Image.fromarray(values), format) == GRAY[..., None]).all()
+
+
+def test_what_is_transparent_shows_white():
+    assert (through(Image.new("RGBA", (32, 32), (9, 9, 9, 0)), "PNG") == 255).all()
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_exif_rotation(format):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # turn a quarter clockwise to view
+    upright = through(Image.fromarray(np.rot90(COLOUR)), format, exif=exif)
+    assert np.abs(upright - COLOUR).mean() < 6
+
+
+def test_a_large_oblong_photo_gives_its_central_square():
+    wide = np.pad(COLOUR, ((0, 0), (8, 8), (0, 0))).repeat(40, 0).repeat(40, 1)
+    assert np.abs(through(Image.fromarray(wide), "JPEG") - COLOUR).mean() < 4
+
+
+def png_claiming(side):
+    file = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(file, "PNG")
+    png = file.getvalue()
+    header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
+    return png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+
+
+def test_too_many_pixels_are_refused_from_the_header():
+    with pytest.raises(UserError, match="huge.png has 60000 x 60000 pixels"):
+        read_picture("huge.png", lambda: io.BytesIO(png_claiming(60_000)), 32)
+
+
+UNDER_A_CAP = """
+import resource, sys, evaluate
+resource.setrlimit(resource.RLIMIT_DATA, (3 * 10**9, 3 * 10**9))
+for flags in ("--data shapes --image-size 512", "--data photos", "--data huge.npz"):
+    try:
+        evaluate.main(["--quick", "--device", "cpu", *flags.split()])
+    except SystemExit as stop:
+        print("status", stop.code)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory cap")
+def test_under_a_memory_cap_too_much_is_refused_before_it_is_allocated(tmp_path):
+    write_folder(tmp_path / "photos", [f"{c}/{i}.png" for c in "ab" for i in range(5)])
+    (tmp_path / "photos/a/0.png").write_bytes(png_claiming(15_000))
+    header = {"descr": "|u1", "fortran_order": False, "shape": (10**7, 32, 32, 3)}
+    with zipfile.ZipFile(tmp_path / "huge.npz", "w") as npz, npz.open("x_train.npy", "w") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+    script = f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{UNDER_A_CAP}"
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout.count("status 2") == 3, done.stderr
+    assert done.stderr.count("and the limit is 1.5 GB") == 3
