@@ -74,7 +74,7 @@ SEMI_SUPERVISED = Experiment(
 
 EXPERIMENTS = {
     "p1": Experiment(
-        "a tour of P1: pre-train, fine-tune each snapshot, average, detect OOD images",
+        "A tour of P1: pre-train, fine-tune each snapshot, average, detect OOD images",
         (RANDOM, BYOL, SNAP, BBYOL, MATCHED, BSIMCLR),
         ("overview",),
         ("training", "ensemble-size", "entropy", "reliability"),
@@ -82,7 +82,7 @@ EXPERIMENTS = {
         ood=("svhn",),
     ),
     "p2": Experiment(
-        "a tour of P2: ParaSiam and CrossSiam with two folds",
+        "A tour of P2: ParaSiam and CrossSiam with two folds",
         (PARASIAM, CROSSSIAM),
         ("linear", "distances"),
         ("distances",),
@@ -149,7 +149,7 @@ EXPERIMENTS = {
         (("CrossSiam", "ParaSiam"),),
     ),
     "controls": Experiment(
-        "what the sampler itself adds: BBYOL against step-matched SGD, and over temperatures",
+        "What the sampler itself adds: BBYOL against step-matched SGD, and over temperatures",
         (MATCHED, *TEMPERATURES[:2], BBYOL, TEMPERATURES[2]),
         ("overview",),
         ("training", "ensemble-size"),

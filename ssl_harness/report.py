@@ -43,7 +43,7 @@ class Report:
         rows, curves = ([x for piece in pieces for x in piece[part]] for part in ("rows", "curves"))
         seeds, source = sorted(distinct(rows, "seed")), first["pretrain_data"]
         title = f"{name} on {data}" + (f", pre-trained on {source}" if source != data else "")
-        about = f"{experiment.about[0].upper()}{experiment.about[1:]}. Seeds: {', '.join(map(str, seeds))}"
+        about = f"{experiment.about}. Seeds: {', '.join(map(str, seeds))}"
         about += "; mean ± standard error." if len(seeds) > 1 else "."
         if len(pieces) < len(seeds) * len({(p["method"], p.get("folds")) for p in pieces}):
             about += " Some methods have not yet run on every seed."

@@ -1,0 +1,101 @@
+"""The docs' names, commands, links and code stay true, and so do the demos and the layout."""
+
+import ast
+import importlib
+import pkgutil
+import re
+import shlex
+import sys
+
+import matplotlib
+import pytest
+import torch
+from helpers import CPU, ROOT, pictures
+from PIL import Image
+
+from course.assignments import TASKS
+from ssl_harness.cli import build_parser
+from ssl_harness.downstream import apply
+from ssl_harness.experiments import EXPERIMENTS
+from ssl_harness.networks import build_encoder, load_encoder
+from ssl_harness.pictures import square
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("course/*.md"))]
+TESTS = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/test_*.py"))
+MODULES = "|".join([*TASKS, "evaluate", "ssl_harness"])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}/{page.name}")
+def test_names_commands_and_links(page):
+    text = page.read_text("utf-8")
+    for name in re.findall(rf"`((?:{MODULES})\.(?!py|md)[\w.]+)`", text):
+        assert pkgutil.resolve_name(name) is not None
+    for name in re.findall(r"`(test_\w*[^_])`", text):
+        assert f"def {name}(" in TESTS
+    for path in re.findall(rf"\b(?:tests/\w+|{MODULES})\.py\b", text):
+        assert (ROOT / path).exists()
+    for command in re.findall(r"evaluate\.py ([^`#&\n]*)", text):
+        words = [word for word in shlex.split(command) if word != "--help"]
+        assert set(build_parser().parse_intermixed_args(words).experiments) <= set(EXPERIMENTS)
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+
+
+def test_the_reading_guide_reaches_every_experiment_and_every_line_of_the_algorithm():
+    guide = (ROOT / "docs/reading-guide.md").read_text("utf-8")
+    assert set(re.findall(r"`evaluate\.py ([\w-]+)`", guide)) == set(EXPERIMENTS) - {"p2"}
+    cells = re.findall(r"^\| ([\d, -]+) \|", guide.split("### ")[1].split("## ")[0], re.MULTILINE)
+    spans = [[int(end) for end in span.split("-")] for span in ",".join(cells).split(",")]
+    assert sorted(n for span in spans for n in range(span[0], span[-1] + 1)) == [*range(1, 22)]
+
+
+def test_the_lines_that_load_an_encoder(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run("p1 --methods BBYOL", out=tmp_path / "runs/quick-cpu")
+    (tmp_path / "runs/quick-gpu").mkdir()
+    torch.save(build_encoder("resnet18").state_dict(), "runs/quick-gpu/encoder.pt")
+    image, names = Image.fromarray(pictures(1, 50)[0][0, :40]), {}
+    image.save("new.png")
+    page = (ROOT / "docs/own-images.md").read_text("utf-8")
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    pixels = torch.tensor(square(image, 32))[None]
+    for preset, found in ("cpu", names["features"]), ("gpu", names["resnet"](names["x"][None])):
+        expected = apply(load_encoder(f"runs/quick-{preset}/encoder.pt"), pixels, CPU)
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+FINDINGS = {  # the numbers to pick from what a demo prints, and what must hold of them
+    "byol": (r"spread ([\d.]+)", lambda healthy, collapsed: healthy > 0.8 and collapsed < 0.1),
+    "simclr": (r"(\d+)%", lambda *shares: list(shares) == sorted(shares) and shares[-1] > 90),
+    "csghmc": (r"finds ([\d.]+)", lambda cyclical, constant: cyclical >= 15 and constant < 1.5),
+    "crosssiam": (r"fold 0 from target (\d)", lambda *teachers: teachers == (1, 2, 0, 0)),
+    "ood": (r"information ([\d.]+)", lambda near, between, far: max(near, between) < far / 5),
+    "frechet": (r"n \* FD (\d+)", lambda *products: max(products) < 1.1 * min(products)),
+}
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_each_demo_shows_its_finding(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    matplotlib.use("agg", force=True)
+    importlib.import_module(name).demo()
+    importlib.import_module("matplotlib.pyplot").close("all")
+    pattern, holds = FINDINGS[name]
+    assert holds(*map(float, re.findall(pattern, capsys.readouterr().out.encode("ascii").decode())))
+    assert (tmp_path / f"{name}_demo.png").exists() == (name != "crosssiam")
+
+
+def imports(path):
+    nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    return {name.split(".")[0] for name in names} - sys.stdlib_module_names
+
+
+def test_ideas_and_plumbing_stay_apart():
+    assert {path.stem for path in ROOT.glob("*.py")} == {*TASKS, "evaluate"}
+    for name in TASKS:
+        allowed = {"torch", "matplotlib"} | ({"byol"} if name == "crosssiam" else set())
+        assert imports(ROOT / f"{name}.py") <= allowed
+    for path in ROOT.glob("ssl_harness/*.py"):
+        assert not imports(path) & {*TASKS, "evaluate"}
