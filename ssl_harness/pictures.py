@@ -64,7 +64,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
         if not (values.min() >= 0 and values.max() <= white):
             raise ValueError(f"its values should lie between 0 and {white}")
         image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
-    if image.has_transparency_data:
+    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
@@ -78,5 +78,4 @@ def read_picture(name: str, opener: Opener, size: int) -> np.ndarray:
     with opened(name, opener) as image:
         image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes at up to an eighth the size
         require_memory(16 * image.width * image.height, f"decoding {name}", "Shrink it first.")
-        ImageOps.exif_transpose(image, in_place=True)
-        return square(image, size)
+        return square(ImageOps.exif_transpose(image), size)
