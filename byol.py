@@ -2,13 +2,15 @@
 
 Two networks see two augmented views of each image. The online network θ (encoder φ,
 projector g, predictor f) must predict what the target network ξ makes of the other view.
-No gradient reaches ξ: it follows θ as a moving average. That asymmetry, and no negative
-pair, is what keeps all images from collapsing onto one point.
+No gradient reaches ξ: it follows θ as a moving average. That asymmetry, rather than
+negative pairs, is what keeps all images from collapsing onto one point.
 
 P1 (Bayesian self-supervised learning), section 3.1, Eq. 6, and lines 5-7 and 17 of
 Algorithm 1. A bar means "scaled to unit length":
 
     lᵢ(θ) = ‖f̄(yᵢ₁) − ȳ′ᵢ₁‖² + ‖f̄(yᵢ₂) − ȳ′ᵢ₂‖²          ξ ← τ ξ + (1 − τ) θ
+
+In the code, p is the prediction f(y), and z is the target y′.
 """
 
 import copy
@@ -21,7 +23,8 @@ from torch import Tensor, nn
 def regression_loss(p: Tensor, z: Tensor) -> Tensor:
     """‖p̄ − z̄‖² = 2 − 2 cos(p, z) for each row: [N, D], [N, D] -> [N].
 
-    No gradient reaches the target z. Half-precision rows are compared in float32.
+    No gradient reaches the target z. Half-precision rows are compared in float32, and a row of
+    zeros gives a finite loss.
     """
     dtype = torch.promote_types(p.dtype, torch.float32)
     p = F.normalize(p.to(dtype), dim=-1)

@@ -26,7 +26,8 @@ from byol import BYOL, regression_loss
 def stratified_folds(labels: Tensor, k: int, generator: torch.Generator | None = None) -> Tensor:
     """A random fold, 0 to k − 1, for each image: [n] -> [n]. Section 4.3.
 
-    The folds' sizes differ by at most one, within every class and in total.
+    The folds' sizes differ by at most one, within every class and in total. A k below 2 or above
+    n is a ValueError.
     """
     n = len(labels)
     if not 2 <= k <= n:
@@ -79,8 +80,9 @@ class ParaSiam(nn.Module):
     def loss(self, x1: Tensor, x2: Tensor) -> Tensor:
         """The four-pair loss of two views, each [k b, ...], summed over the k networks.
 
-        A mean would divide each network's learning rate by k. Fold i is dropped before network
-        i's forward pass: masked afterwards, it would still leak in through BatchNorm.
+        z′ comes from `self.targets`, which CrossSiam replaces. A mean would divide each network's
+        learning rate by k. Fold i is dropped before network i's forward pass: masked afterwards,
+        it would still leak in through BatchNorm.
         """
         if len(x1) % self.k:
             raise ValueError(f"a batch of {len(x1)} images is not {self.k} equal folds")

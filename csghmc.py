@@ -41,7 +41,7 @@ def is_noisy(step: int, cycle_steps: int, explore: float) -> bool:
 
 
 def is_sample(steps_done: int, cycle_steps: int) -> bool:
-    """Is θ a sample after this many steps? It is when they have just completed a cycle."""
+    """Is θ a sample after this many steps? Yes if they have just completed a cycle; not at 0."""
     return steps_done > 0 and steps_done % cycle_steps == 0  # lines 18-19
 
 
@@ -53,7 +53,8 @@ class CSGHMC(Optimizer):
     cycle_steps  K. With K = 1 the rate is constant.
     beta         β, the momentum; 1 − β is the friction
     temperature  T: 1 is the posterior, less sharpens it, 0 removes the noise
-    explore      the share of each cycle that has no noise
+    explore      the share of each cycle that has no noise. A short cycle may have none at all:
+                 plain SGHMC is K = 1 with explore = 0.
 
     Each parameter group holds these six and "step", the number of steps done, so
     `state_dict()` resumes the chain. The noise comes from torch's global generator.
@@ -96,8 +97,8 @@ class CSGHMC(Optimizer):
                 if not self.state[theta]:
                     self.state[theta]["momentum"] = torch.zeros_like(theta)
                 m = self.state[theta]["momentum"]
-                # Printed: ∇ log lᵢ and +∇ log p(θ), which would push θ away from 0. Eq. 7 has
-                # the loss itself and the negative log prior: ∇U = n · grad + θ.
+                # Printed: ∇ log lᵢ, and −(ℓ/2) ∇ log p(θ), which would push θ away from 0. Eq. 7
+                # has the loss itself and the negative log prior: ∇U = n · grad + θ.
                 grad_U = theta.add(theta.grad, alpha=n)
                 m.mul_(beta).sub_(grad_U, alpha=ell / 2)  # line 14, and line 12 up to its noise
                 if T > 0 and is_noisy(k, K, group["explore"]):  # line 10

@@ -26,7 +26,10 @@ def sqrtm_psd(a: Tensor) -> Tensor:
 
 
 def frechet_distance(x: Tensor, y: Tensor) -> float:
-    """Eq. 2 for [n₁, D] and [n₂, D], with rows as samples and unbiased covariances; never < 0."""
+    """Eq. 2 for [n₁, D] and [n₂, D], with rows as samples and unbiased covariances.
+
+    It is never negative. D may be 1; a set of fewer than two rows is a ValueError.
+    """
     if x.dim() != 2 or x.shape[1:] != y.shape[1:] or min(len(x), len(y)) < 2:
         raise ValueError("FD needs two sets of at least two rows each, of one width")
     x, y = x.detach().cpu().double(), y.detach().cpu().double()

@@ -6,7 +6,8 @@ image is ambiguous. The rest, the mutual information, is their disagreement, whi
 high for images out of distribution (OOD).
 
 P1 (Bayesian self-supervised learning), "Marginalizing over Representations" in section 4,
-and the metrics of sections 5.1 and 5.3. Logarithms are natural.
+and the metrics of sections 5.1 and 5.3. ECE and mutual information are our additions.
+Logarithms are natural.
 
     p(y | x) = (1 / S) Σₛ p(y | x, θₛ)          H = −Σ_c p(c | x) log p(c | x)
     I = H(p) − (1 / S) Σₛ H(pₛ)
@@ -124,7 +125,8 @@ def demo() -> None:
         print(f"{name:>15}: entropy {H[i]:.2f}, mutual information {MI[i]:.2f}")
     _, axes = plt.subplots(1, 2, figsize=(9, 4))
     for ax, name, score in zip(axes, ("entropy", "mutual information"), (H, MI), strict=True):
-        image = ax.imshow(score.view(61, 61).T, extent=(-6, 6, -6, 6), origin="lower", vmax=0.7)
+        shown = score.view(61, 61).T.numpy()
+        image = ax.imshow(shown, extent=(-6, 6, -6, 6), origin="lower", vmax=0.7)
         ax.scatter(*x.T, c=y, s=2, cmap="coolwarm")
         ax.set_title(name)
     plt.colorbar(image, ax=axes, label="nats")

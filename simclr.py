@@ -17,8 +17,8 @@ from torch import Tensor, nn
 def nt_xent(z1: Tensor, z2: Tensor, temperature: float = 0.1) -> Tensor:
     """The mean of lᵢ over the 2N anchors: [N, D], [N, D] -> [].
 
-    Row i of z1 and of z2 come from image i. The result is finite at low temperatures, and for
-    half-precision rows, which are compared in float32.
+    Row i of z1 and of z2 come from image i. Half-precision rows are compared in float32. The
+    result is finite at low temperatures, and for a row of zeros.
     """
     n = len(z1)
     z = torch.cat([z1, z2]).to(torch.promote_types(z1.dtype, torch.float32))  # [2N, D]
@@ -59,9 +59,7 @@ def demo() -> None:
     similarity = (z[1:] @ z[0]).sort(descending=True).values  # an anchor's 200 negatives
     for t in (1.0, 0.5, 0.1, 0.05):
         weight = (similarity / t).softmax(dim=0)
-        print(
-            f"t = {t:<4}: the hardest 10 of 200 negatives get {weight[:10].sum():.0%} of the push"
-        )
+        print(f"t = {t:<4}: the hardest 10 of 200 get {weight[:10].sum():.0%} of the push")
         plt.semilogy(similarity, weight, ".", label=f"t = {t}")
     plt.gca().set(xlabel="similarity to the anchor", ylabel="share of the gradient")
     plt.legend()

@@ -90,6 +90,7 @@ def build(out: Path, assignments: list[str]) -> None:
         (out / file).write_text(
             blank(text, [*TASKS[name]]) if name in assignments else text, "utf-8"
         )
+    (out / "pytest.ini").write_text("[pytest]\npythonpath = .\n", "utf-8")  # never a parent's
     links = "\n".join(f"- [{name}](course/{name}.md)" for name in assignments)
     (out / "README.md").write_text(README.format(links), "utf-8")
 

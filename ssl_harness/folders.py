@@ -137,7 +137,7 @@ def read_listing(source: str, listing: Listing, skipped: list[str], labelled: bo
     classes = sorted(set(class_of.values())) if class_of else []
     found = Collection({k: partial(open_split, source, pictures, trees[k], classes) for k in trees})
     if skipped:
-        examples = ", ".join(skipped[:3]) + (", ..." if len(skipped) > 3 else "")
+        examples = ", ".join([*dict.fromkeys(skipped)][:3]) + (", ..." if len(skipped) > 3 else "")
         found.notes.append(f"skipped {len(skipped)} entries that are no images: {examples}")
     return found
 

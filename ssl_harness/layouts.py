@@ -18,6 +18,7 @@ SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing"), "test"),
     **dict.fromkeys(("unlabeled", "unlabelled"), "unlabelled"),
 }
+NEVER_A_CLASS = SPLIT_WORDS.keys() - {"train"}
 
 
 def split_named(name: str) -> str | None:
@@ -58,7 +59,8 @@ def find_splits(source: str, paths: Collection[Parts], labelled: bool) -> dict[s
     others = [name for name in folders if name not in kinds]
     nested = [name for name in kinds if is_nested(folders[name])]
     plain = {SPLIT_WORDS.get(name.lower()) for name in kinds} - {None}
-    if not kinds or (others and not nested and len(plain) < 2):  # bus/, car/, train/: vehicles
+    no_class = any(name.lower() in NEVER_A_CLASS for name in kinds)
+    if not kinds or (others and not nested and not no_class and len(plain) < 2):  # bus/, train/
         return {"train": tree}
     if others or loose:
         if not labelled and len(set(kinds.values())) < 2:

@@ -17,7 +17,10 @@ SUFFIXES = {
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
 }
 # Pictures that Pillow cannot read. To skip them would silently drop part of the data.
-UNREADABLE = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".exr"}
+UNREADABLE = {
+    *(".heic", ".heif", ".hif", ".jxl", ".dcm", ".dicom", ".exr", ".hdr", ".psd", ".fits"),
+    *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".arw", ".raf", ".orf", ".rw2", ".pef", ".raw"),
+}
 Opener = Callable[[], IO[bytes]]
 
 
@@ -51,10 +54,14 @@ def is_picture(opener: Opener) -> bool:
     marks = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
     try:
         with opener() as file:
-            start = file.read(12)
+            start = file.read(132)
     except OSError:
         return False
-    return start.startswith(marks) or start[8:] == b"WEBP"
+    return (
+        start.startswith(marks)
+        or start[8:12] in (b"WEBP", b"heic", b"avif")
+        or start[128:] == b"DICM"
+    )
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

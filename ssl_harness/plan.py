@@ -81,7 +81,7 @@ class Planner:
         """What P1 pre-trains on. Never the test images of `source`."""
 
         def load(name: str) -> Images:
-            if name == source and (name != "stl10" or not wanted):
+            if name == source and not (wanted and name in self.sources.with_unlabelled):
                 return train
             return self.sources.unlabelled(name, "pre-training", s.image_size, s.train_limit)
 

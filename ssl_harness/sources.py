@@ -1,6 +1,7 @@
 """From a name or a path to images: which split serves which purpose, at what size, how many."""
 
 import hashlib
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from .specs import key
 from .training import generator_for
 
 BUILT_IN = {"shapes": read_shapes, "unseen-shapes": read_unseen_shapes}
-LARGEST_OWN_SIZE, TEST_SHARE = 96, 0.2
+LARGEST_OWN_SIZE, TEST_SHARE, NEARLY_BLACK = 96, 0.2, 32
 
 
 def resolve(source: str) -> str:
@@ -60,6 +61,16 @@ def fingerprint(pixels: Tensor, labels: Tensor | None) -> str:
     return digest.hexdigest()[:24]
 
 
+def census(train: Images) -> str:
+    """The first classes with their sizes, and any names that differ only in case or spaces."""
+    counts = train.y.bincount(minlength=len(train.classes)).tolist()
+    listed = [f"{name!r} {count}" for name, count in zip(train.classes, counts, strict=True)]
+    text = ", ".join(listed[:10]) + (", ..." if len(listed) > 10 else "")
+    plain = Counter(name.strip().casefold() for name in train.classes)
+    twins = [name for name in train.classes if plain[name.strip().casefold()] > 1]
+    return text + (f". warning: {twins[:10]} are taken as different classes" if twins else "")
+
+
 class Sources:
     """Loads each source once, and says what it found.
 
@@ -72,6 +83,7 @@ class Sources:
         self.notes: list[str] = []
         self.downloads: dict[Download, bool] = {}  # -> is it here already?
         self.names: dict[str, str] = {}
+        self.with_unlabelled = {"stl10"}  # the sources that have such a split
         self.loaded: dict[tuple, tuple[Images, ...]] = {}
 
     def note(self, text: str) -> None:
@@ -131,6 +143,11 @@ class Sources:
         )
         pixels, labels = split.read(index, size), None if labels is None else labels[index]
         files = [split.files[i] for i in index.tolist()]
+        if (brightest := int(pixels.max())) < NEARLY_BLACK:
+            self.note(
+                f"warning: {name}: {files[0]} and the rest of its split are nearly black, at most "
+                f"{brightest} of 255. If they use part of their type's range, rescale them."
+            )
         return Images(name, fingerprint(pixels, labels), pixels, labels, split.classes, files)
 
     def labelled(self, source: str, size: int, limit: int) -> tuple[Images, ...]:
@@ -148,18 +165,26 @@ class Sources:
                 f"{train.name}: {len(train)} train images, {len(test)} test images, "
                 f"{len(train.classes)} classes, at {side} x {side} pixels"
             )
+            if is_local(source):
+                self.note(f"{train.name}: {census(train)}")
             self.loaded[slot] = train, test
         return self.loaded[slot]
 
     def read_labelled(self, source: str, size: int, limit: int) -> tuple[Images, Images]:
-        name, splits = self.name(source), self.collection(source, True).splits
+        name, found = self.name(source), self.collection(source, True)
+        splits = found.splits
+        if "unlabelled" in splits and is_local(source):
+            self.with_unlabelled.add(source)
+            self.note(f"{name}: its unlabelled split is used only if it is also --pretrain-data")
         if "train" not in splits:
             raise UserError(f"{source} has no train split, only {' and '.join(splits)}.")
         train = splits["train"](True)
         if train.labels is None:
+            seen = [f"found the splits {' and '.join(splits)}"] * (len(splits) > 1) + found.notes
             raise UserError(
-                f"{source} has no labels. --data needs a folder for each class, or an .npz with "
-                "y_train. Unlabelled images can serve as --pretrain-data or --ood."
+                f"{source} has no labels ({'; '.join([f'none for {train.files[0]}', *seen])}). "
+                "--data needs a folder for each class, or an .npz with y_train. Unlabelled images "
+                "can serve as --pretrain-data or --ood."
             )
         if len(train.classes) < 2:
             raise UserError(f"{source} has one class, '{train.classes[0]}'; --data needs two.")

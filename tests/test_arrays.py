@@ -81,6 +81,12 @@ def test_an_ambiguous_array_is_refused_by_name(tmp_path, change, named):
         load(write_npz(tmp_path / "a.npz", **change))
 
 
+def test_twelve_bits_in_sixteen_get_a_warning(tmp_path):
+    assert "warning" not in load(write_npz(tmp_path / "a.npz"))[2]
+    dim = pictures(48)[0] * np.uint16(16)
+    assert "nearly black" in load(write_npz(tmp_path / "a.npz", x_train=dim))[2]
+
+
 def test_nothing_is_unpickled(tmp_path):
     class Trap:
         def __reduce__(self):

@@ -46,6 +46,13 @@ def test_ema_update_moves_the_target_a_share_of_one_minus_tau():
     assert target.weight.grad is None and target.weight.grad_fn is None
 
 
+def test_ema_update_leaves_batchnorm_statistics_alone():
+    target, online = nn.BatchNorm1d(1), nn.BatchNorm1d(1)
+    online(torch.tensor([[4.0], [6]]))
+    byol.ema_update(target, online, 0.9)
+    assert target.running_mean.item() == 0, "the target gathers its own statistics"
+
+
 def test_byol_loss_pairs_each_view_with_the_other_and_sums_both_directions():
     model = byol.BYOL(nn.Identity(), nn.Identity(), nn.Identity())
     x1, x2 = torch.tensor([[1.0, 0], [1, 0]]), torch.tensor([[0.0, 1], [1, 0]])
@@ -54,7 +61,10 @@ def test_byol_loss_pairs_each_view_with_the_other_and_sums_both_directions():
 
 def test_byol_loss_is_symmetric():
     model, x1, x2 = small_byol(), torch.randn(8, 5), torch.randn(8, 5)
-    assert model.loss(x1, x2).item() == pytest.approx(model.loss(x2, x1).item())
+    losses = model.loss(x1, x2), model.loss(x2, x1)
+    assert losses[0].item() == pytest.approx(losses[1].item(), abs=1e-5)
+    a, b = (torch.autograd.grad(loss, model.encoder.weight)[0] for loss in losses)
+    assert torch.allclose(a, b, atol=1e-5), "both directions need a gradient"
 
 
 def test_byol_loss_trains_the_whole_online_network_against_the_target():

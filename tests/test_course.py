@@ -13,6 +13,9 @@ from course.assignments import TASKS, build, mark
 
 MISTAKES = {  # name -> the task, and how the reference is spoiled
     "no stop-gradient": ("byol.regression_loss", "z.detach()", "z"),
+    "a detached direction": ("byol.BYOL.loss", "loss(p2, z2)", "loss(p2.detach(), z2)"),
+    "a view ignored": ("crosssiam.four_pair_loss", "for z in (z1, z2)", "for z in (z1, z1)"),
+    "targets bypassed": ("crosssiam.ParaSiam.loss", "self.targets(", "ParaSiam.targets(self, "),
     "no normalising": ("byol.regression_loss", "F.normalize(p.to(dtype), dim=-1)", "p"),
     "tau swapped": ("byol.ema_update", "theta, 1 - tau", "theta, tau"),
     "EMA of the online network": ("byol.ema_update", "xi.lerp_(theta,", "theta.lerp_(xi,"),
@@ -165,7 +168,7 @@ def test_one_mistake_costs_one_task(capsys, tmp_path):
         ("import os; print('{\"score\": 60}'); os._exit(0)", "ended before its tests"),
         ("raise SystemExit(0)", "SystemExit"),
         ("import pytest; pytest.skip()", "skipped"),
-        ("import pytest; pytest.exit('', 0)", "did not finish"),
+        ("import pytest; pytest.exit('done', 0)", "did not finish"),
     ],
 )
 def test_a_trick_earns_nothing_and_does_not_stop_the_grader(tmp_path, statement, said):
@@ -180,7 +183,7 @@ def test_a_missing_file_earns_nothing(capsys, tmp_path):
 def test_the_copy_keeps_the_docstrings_and_holds_no_solution(tmp_path):
     build(tmp_path, [*TASKS])
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert {path.suffix for path in files} == {".py", ".md", ".txt"}
+    assert {path.suffix for path in files} == {".py", ".md", ".txt", ".ini"}
     assert {path.stem for path in (tmp_path / "course").iterdir()} == set(TASKS)
     everything = "".join(path.read_text("utf-8") for path in files)
     for name, tasks in TASKS.items():

@@ -21,9 +21,8 @@ def networks(k):
 
 def test_stratified_folds_balance_every_class_and_the_total():
     for k in (2, 3, 5, 7) * 5:
-        labels = 3 * torch.randint(
-            6, (int(torch.randint(k, 60, ())),)
-        )  # with gaps and rare classes
+        n = int(torch.randint(k, 60, ()))
+        labels = 3 * torch.randint(6, (n,))  # with gaps and rare classes
         folds = crosssiam.stratified_folds(labels, k)
         assert folds.shape == labels.shape and folds.min() >= 0 and folds.max() < k
         for chosen in (folds, *(folds[labels == label] for label in labels.unique())):
@@ -47,6 +46,8 @@ def test_four_pair_loss_runs_from_minus_4_to_4_and_counts_every_pair():
         ((x, x, -x, -x), 4),
         ((x, y, x, y), -2),
         ((x, y, y, x), -2),
+        ((x, x, x, y), -2),
+        ((x, y, x, x), -2),
     ):
         assert crosssiam.four_pair_loss(*arguments).item() == pytest.approx(expected, abs=1e-5)
 
@@ -63,6 +64,16 @@ def test_parasiam_loss_is_summed_over_the_networks(k):
     model = crosssiam.ParaSiam([BYOL(nn.Identity(), nn.Identity(), nn.Identity())] * k)
     x = torch.randn(3 * k, 4)
     assert model.loss(x, x).item() == pytest.approx(-4 * k, abs=1e-4)
+
+
+@pytest.mark.parametrize("method, expected", [("ParaSiam", -1), ("CrossSiam", 1)])
+def test_parasiam_loss_uses_both_views_and_the_targets_of_its_class(method, expected):
+    pair = [BYOL(nn.Identity(), nn.Identity(), nn.Identity()) for _ in range(2)]
+    mirror = nn.Linear(2, 2, bias=False).requires_grad_(False)
+    mirror.weight.copy_(-torch.eye(2))
+    pair[1].target.append(mirror)  # target 0 agrees with each prediction, and target 1 opposes it
+    x1, x2 = torch.tensor([[1.0, 0], [1, 0]]), torch.tensor([[0.0, 1], [0.5, 0.75**0.5]])
+    assert getattr(crosssiam, method)(pair).loss(x1, x2).item() == pytest.approx(expected, abs=1e-5)
 
 
 def what_each_network_learns(model, x1, x2):

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from helpers import load, write_folder
 
+from ssl_harness.cli import parse
 from ssl_harness.errors import UserError
+from ssl_harness.plan import make_plan
 from ssl_harness.sources import Sources
 
 JUNK = [".DS_Store", "._a.jpg", "Thumbs.db", ".ipynb_checkpoints/a.png", "__MACOSX/a/b.png"]
@@ -66,6 +68,28 @@ def test_a_flat_test_split_gives_way_to_a_labelled_val_and_both_are_announced(tm
     assert len(test) == 6 and "skipped the test split" in notes and "validation split" in notes
 
 
+def test_classes_are_listed_and_near_twins_get_a_warning(tmp_path):
+    write_folder(tmp_path, tree(classes=("cat", " cat", "dog")))
+    assert "' cat' 3, 'cat' 3, 'dog' 3. warning: [' cat', 'cat']" in load(tmp_path)[2]
+
+
+def test_an_unlabelled_split_is_pre_trained_on_when_asked_and_test_images_never(run, tmp_path):
+    write_folder(tmp_path / "a", [*tree(), *(f"unlabelled/{i}.png" for i in range(5))])
+    run("p1 --dry-run --data", tmp_path / "a", "--pretrain-data", tmp_path / "a")
+    assert "a: 5 pre-training images" in run.printed
+    write_folder(tmp_path / "b", tree([""], each=10))
+    both = run.arguments("p1 --data", tmp_path / "b", "--pretrain-data", tmp_path / "b")
+    inputs = make_plan(parse(both)).jobs[0].inputs
+    assert len(inputs.unlabelled) == 16 and not {*inputs.unlabelled.files} & {*inputs.test.files}
+
+
+def test_a_scan_with_no_suffix_is_not_skipped(tmp_path):
+    write_folder(tmp_path, tree())
+    (tmp_path / "train/cat/IM0001").write_bytes(bytes(128) + b"DICM")
+    with pytest.raises(UserError, match="IM0001"):
+        load(tmp_path)
+
+
 def test_a_flat_folder_is_unlabelled(tmp_path):
     write_folder(tmp_path, [f"{i}.png" for i in range(5)])
     for purpose in ("pre-training", "OOD"):
@@ -85,6 +109,10 @@ def test_a_flat_folder_is_unlabelled(tmp_path):
         (tree(("val", "test")), "no train split"),
         (tree(classes=("cat",)), "one class, 'cat'"),
         ([*tree(), "train/cat/IMG_1.HEIC"], "IMG_1.HEIC"),
+        ([*tree([""]), "test/0.png"], "'test' looks like a split"),
+        ([*tree([""]), "unlabelled/0.png"], "'unlabelled' looks like a split"),
+        (tree([""], ("test_tube", "train_station")), "found the splits test and train"),
+        ([*tree(), "train/cat/1.RAF"], "1.RAF"),
         ([".DS_Store"], "holds no images"),
     ],
 )

@@ -15,6 +15,7 @@ from ssl_harness import files
 from ssl_harness.experiments import BBYOL, EXPERIMENTS
 from ssl_harness.pretrain import Loop
 from ssl_harness.settings import Settings
+from ssl_harness.sources import fingerprint
 from ssl_harness.specs import key
 from ssl_harness.store import Store
 
@@ -161,7 +162,8 @@ def test_every_setting_changes_the_key_of_some_work():
 
 def test_keys_stay_as_released():
     """A changed key would orphan everyone's stored work."""
-    job = make_job(BBYOL, preset="paper")
+    job, pixels = make_job(BBYOL, preset="paper"), torch.arange(48).byte().view(1, 4, 4, 3)
+    assert fingerprint(pixels, torch.tensor([1])) == "4b8990eb1713d234e8f9f3af"
     assert [key(spec) for spec in (job.runs[0], *job.classifiers()[:2])] == [
         "9367c7787e76c6e0",
         "16fa26fb751eda3c",
