@@ -102,7 +102,7 @@ class CSGHMC(Optimizer):
                 grad_U = theta.add(theta.grad, alpha=n)
                 m.mul_(beta).sub_(grad_U, alpha=ell / 2)  # line 14, and line 12 up to its noise
                 if T > 0 and is_noisy(k, K, group["explore"]):  # line 10
-                    epsilon = torch.randn_like(theta)  # line 11
+                    epsilon = torch.randn(m.shape, dtype=m.dtype, device=m.device)  # line 11
                     # ℓ is printed outside the root. Only inside, as in Eq. 4, does it give T.
                     m.add_(epsilon, alpha=math.sqrt(T * (1 - beta) * ell))  # line 12
                 theta.add_(m)  # line 16

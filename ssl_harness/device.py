@@ -40,11 +40,11 @@ def pick_device(name: str | None) -> torch.device:
 def keep_freed_memory() -> None:
     """Linux's allocator returns each step's activations to the system, and pays to get them back.
 
-    Let it keep 256 MB instead.
+    Let it keep up to 1 GB instead.
     """
     if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(m_trim_threshold, 256 * 2**20)
+        ctypes.CDLL(None).mallopt(m_trim_threshold, 2**30)
         ctypes.CDLL(None).mallopt(m_mmap_threshold, 32 * 2**20)  # the most that it allows
 
 

@@ -35,7 +35,7 @@ from ssl_harness.pretrain import Loop
 from ssl_harness.training import Lab
 
 # name -> its preset, and on a CPU the steps in an epoch and the rounds
-ENCODERS = {"quick-cpu": ("quick-cpu", 20, 15), "resnet18": ("quick-gpu", 5, 3)}
+ENCODERS = {"quick-cpu": ("quick-cpu", 20, 15), "resnet18": ("quick-gpu", 5, 5)}
 METHODS = {
     "BBYOL": BBYOL,
     "ceiling": BBYOL,
@@ -63,7 +63,7 @@ def ours(name, encoder, device):
     """The product's own loop. Returns a function that trains an epoch, and counts its images."""
     run, pixels, folds = workload(name, encoder, device)
     loop, epochs = Loop(Lab(None, device), run, pixels, assemble, folds), itertools.count()
-    ready = [next(loop.views(0))] * loop.epoch_steps if name == "ceiling" else None
+    ready = list(loop.views(0)) if name == "ceiling" else None
 
     def train():
         epoch, seen = next(epochs), 0
