@@ -28,6 +28,7 @@ def render(plot: Callable[[Figure], None], title: str) -> bytes:
         "text.parse_math": False,
         "font.family": ["DejaVu Sans", *(name for name in CJK_FONTS if name in installed)],
         "font.size": 9,
+        "axes.titlesize": 9,
         "axes.spines.top": False,
         "axes.spines.right": False,
         "legend.frameon": False,
