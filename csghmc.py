@@ -53,8 +53,8 @@ class CSGHMC(Optimizer):
     cycle_steps  K. With K = 1 the rate is constant.
     beta         β, the momentum; 1 − β is the friction
     temperature  T: 1 is the posterior, less sharpens it, 0 removes the noise
-    explore      the share of each cycle that has no noise. A short cycle may have none at all:
-                 plain SGHMC is K = 1 with explore = 0.
+    explore      the share of each cycle that has no noise. A very short cycle may never reach
+                 its noise, so plain SGHMC is K = 1 with explore = 0.
 
     Each parameter group holds these six and "step", the number of steps done, so
     `state_dict()` resumes the chain. The noise comes from torch's global generator.
@@ -102,6 +102,7 @@ class CSGHMC(Optimizer):
                 grad_U = theta.add(theta.grad, alpha=n)
                 m.mul_(beta).sub_(grad_U, alpha=ell / 2)  # line 14, and line 12 up to its noise
                 if T > 0 and is_noisy(k, K, group["explore"]):  # line 10
+                    # Not randn_like, which is five times slower on channels-last CPU weights.
                     epsilon = torch.randn(m.shape, dtype=m.dtype, device=m.device)  # line 11
                     # ℓ is printed outside the root. Only inside, as in Eq. 4, does it give T.
                     m.add_(epsilon, alpha=math.sqrt(T * (1 - beta) * ell))  # line 12
