@@ -78,3 +78,16 @@ def flat(module):
 
 def values(rows, **keys):
     return [row["value"] for row in rows if all(row.get(k) == v for k, v in keys.items())]
+
+
+def steps_taken(monkeypatch):
+    """A list that grows with each step of any optimiser, in any kind of training."""
+    steps, backward = [], torch.Tensor.backward
+
+    def counted(loss):
+        if loss.dtype != torch.float64:
+            steps.append(loss.item())
+        backward(loss)
+
+    monkeypatch.setattr(torch.Tensor, "backward", counted)
+    return steps

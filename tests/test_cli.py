@@ -1,6 +1,7 @@
 """The command line: help, mistakes, presets and the dry run."""
 
 import io
+import re
 import sys
 from dataclasses import fields
 
@@ -15,12 +16,11 @@ from ssl_harness.settings import Settings, flag
 
 
 def test_no_arguments_print_the_help(capsys):
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit) as stop:
         evaluate.main([])
-    printed = capsys.readouterr().out
-    assert all(
-        name in printed for name in (*EXPERIMENTS, *(flag(f.name) for f in fields(Settings)))
-    )
+    assert stop.value.code == 0
+    entries = re.findall(r"^  ([\w-]+)", capsys.readouterr().out, re.MULTILINE)
+    assert set(entries) >= {*EXPERIMENTS, *(flag(entry.name) for entry in fields(Settings))}
 
 
 def test_the_first_line_names_the_device_the_preset_and_the_data(run):

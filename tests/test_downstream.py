@@ -45,12 +45,14 @@ def test_evaluation_returns_every_row(trained):
 
 def test_classifiers_learn_and_leave_the_snapshot_as_it_was(trained):
     lab, job, member, train = trained
-    before = lab.store.encoder_path(member).read_bytes()
-    probe(lab, job.probe(member), train)
+    before = embed(lab, member, train.pixels)
     finetune(lab, job.finetuning(member, 1.0), "", train)
+    probe(lab, job.probe(member), train)
     for classifier in (job.probe(member), job.finetuning(member, 1.0)):
         assert (predict(lab, classifier, train).argmax(dim=1) == train.y).float().mean() > 0.9
-    assert lab.store.encoder_path(member).read_bytes() == before
+    head = lab.store.load(lab.store.path(job.probe(member)))["head"]
+    expected = before @ head["weight"].T + head["bias"]
+    torch.testing.assert_close(predict(lab, job.probe(member), train).float(), expected)
 
 
 def test_fine_tuning_keeps_the_epoch_with_the_best_held_out_loss(trained, monkeypatch):

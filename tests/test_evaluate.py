@@ -9,9 +9,11 @@ import torch
 from helpers import values, write_npz
 from PIL import Image
 
+from crosssiam import stratified_folds
 from ssl_harness import downstream
 from ssl_harness.experiments import EXPERIMENTS
 from ssl_harness.networks import build_encoder
+from ssl_harness.training import generator_for
 
 
 def with_ensembles(*names):
@@ -59,7 +61,8 @@ def test_each_experiment(run, tmp_path, name):
         assert (row["experiment"], row["data"], row["seed"]) == (name, "toy", 0)
         share = re.search("accuracy|auroc|ece|agreement", row["metric"])
         assert -1e-9 <= row["value"] <= (1 if share else math.inf) and math.isfinite(row["value"])
-    assert all(method in run.printed for method in methods if name not in ("p2", "crosssiam"))
+    lines_with_numbers = re.findall(r"^(\S.*?)  .*\d\.\d", run.printed, re.MULTILINE)
+    assert set(lines_with_numbers) == methods
     assert "no reproduction" in run.printed
 
 
@@ -106,12 +109,12 @@ def test_ratios_divide_by_the_train_test_distance(run):
 
 
 def test_a_folds_probe_sees_only_its_training_folds(run, monkeypatch):
-    sizes, fit = [], downstream.fit_head
-    monkeypatch.setattr(
-        downstream, "fit_head", lambda x, *rest: sizes.append(len(x)) or fit(x, *rest)
-    )
+    seen, fit = [], downstream.fit_head
+    monkeypatch.setattr(downstream, "fit_head", lambda *given: seen.append(given[1]) or fit(*given))
     run("p2 --methods CrossSiam --folds 4")
-    assert sizes == [36] * 4
+    y = torch.arange(48) % 3
+    folds = stratified_folds(y, 4, generator_for("folds", 0))
+    assert [labels.tolist() for labels in seen] == [y[folds != i].tolist() for i in range(4)]
 
 
 def test_a_seed_fixes_the_numbers_and_another_changes_them(run):

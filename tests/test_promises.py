@@ -1,0 +1,126 @@
+"""What a release offered still works, and what it stored still opens. See release/record.py."""
+
+import json
+import pkgutil
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, steps_taken
+from release.record import CUT_SHORT, FINISHED, FLAGS, parameters
+
+import evaluate
+from ssl_harness import figures
+from ssl_harness.cli import build_parser, parse
+from ssl_harness.plan import make_plan
+
+*NAMES, RELEASED_FLAGS = (ROOT / "tests/release/names.txt").read_text("utf-8").splitlines()
+
+
+def test_every_released_name_takes_its_released_arguments():
+    for name, *released in map(str.split, NAMES):
+        value = pkgutil.resolve_name(name)
+        if released:
+            now = list(parameters(value))
+            for old, new in zip(released, now, strict=False):
+                assert old in (new, new.partition("=")[0]), name
+            assert len(now) >= len(released), name
+            assert all("=" in added for added in now[len(released) :]), name
+
+
+def test_every_released_flag_exists():
+    assert set(RELEASED_FLAGS.split()) <= set(build_parser()._option_string_actions)
+
+
+def test_a_program_written_against_the_release(run):
+    """It does by hand what the command does, and must get the command's numbers."""
+    import ssl_harness.store
+    from crosssiam import stratified_folds
+    from evaluate import assemble, distances, experiment, judge, score
+    from ssl_harness.downstream import finetune, predict, probe
+    from ssl_harness.pretrain import Loop, pretrain, train
+    from ssl_harness.report import write_report
+    from ssl_harness.results import Findings, save_findings
+    from ssl_harness.runner import run_plan
+    from ssl_harness.training import Lab, generator_for
+
+    line = "p1 p2 --methods BBYOL CrossSiam --batch-size 8"
+    rows, plan = run(line), make_plan(parse(run.arguments(line)))
+    p1, p2 = plan.jobs
+    images, test = p1.inputs.train, p1.inputs.test
+    lab = Lab(ssl_harness.store.Store(run.out.with_name("by-hand")), torch.device("cpu"))
+
+    found = Findings(p1)
+    found.trace(pretrain(lab, p1.runs[0], "BBYOL", images.pixels, assemble))
+    members = [p1.finetuning(member, 1.0) for member in p1.members]
+    for member in members:
+        finetune(lab, member, "a member", images)
+    score(lab, found, members, "accuracy", labels=1.0)
+    assert found.rows == [row for row in rows if row["method"] == "BBYOL ENS"]
+    logits = torch.stack([predict(lab, member, test) for member in members])
+    assert judge(logits).entropy.equal(found.verdicts[0].entropy)
+    save_findings(lab.store, plan, found)
+    write_report(lab.store, plan, found)
+    assert json.loads((lab.store.root / "results.json").read_bytes())["rows"] == found.rows
+
+    folds, member = stratified_folds(images.y, 2, generator_for("folds", 0)), p2.members[1]
+    train(lab, Loop(lab, p2.runs[0], images.pixels, assemble, folds), "CrossSiam")
+    probe(lab, p2.probe(member), images, allowed=folds != 1)
+    found = Findings(p2)
+    score(lab, found, [p2.probe(member)], "linear_accuracy", fold=1)
+    found.add(distances(lab, p2, member, folds), members=1, fold=1)
+    assert found.rows == [row for row in rows if row.get("fold") == 1]
+
+    stored, called = run.saved(), []
+    run_plan(plan, lambda lab, job: called.append(job) or experiment(lab, job), [])
+    assert called == plan.jobs and run.saved() == stored
+    command = ssl_harness.store.Store(run.out)
+    assert all(command.done(spec) for job in plan.jobs for spec in job.classifiers())
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """Runs a command on the store that the release wrote, and returns the rows of its report."""
+    shutil.unpack_archive(ROOT / "tests/release/store.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(figures, "render", lambda *_: b"")
+    (findings,) = Path("out/work").glob("results-*")  # its name depends on where toy.npz lay
+    findings.rename(f"out/work/results-{make_plan(parse(FLAGS.split())).group}")
+
+    def run(line):
+        evaluate.main(f"{line} {FLAGS}".split())
+        return json.loads(Path("out/results.json").read_bytes())["rows"]
+
+    return run
+
+
+def assert_released_numbers(rows, methods):
+    """Another CPU rounds differently, which can swap a pair of images in a rank."""
+    whole = json.loads(Path("whole.json").read_bytes())["rows"]
+    expected = [row for row in whole if row["method"].removesuffix(" ENS") in methods]
+    assert rows == [row | {"value": pytest.approx(row["value"], rel=1e-3)} for row in expected]
+
+
+def test_a_finished_run_of_the_release_is_not_trained_again(released, monkeypatch):
+    before = {path: path.read_bytes() for path in Path("out").glob("*/**/*.pt")}
+    steps = steps_taken(monkeypatch)
+    assert_released_numbers(released(FINISHED), FINISHED.split())
+    assert not steps
+    assert {path: path.read_bytes() for path in Path("out").glob("*/**/*.pt")} == before
+
+
+@pytest.mark.parametrize(
+    "method, steps_left",  # of pre-training, of the probes, and of each member's fine-tuning
+    [
+        ("BBYOL", [5, 6, 9, 9]),
+        ("SnapBYOL", [10, 6, 9, 9]),
+        ("CrossSiam", [5, 12]),
+        ("BSimCLR", [0, 0, 6, 9]),
+    ],
+)
+def test_a_run_of_the_release_that_was_cut_short_goes_on(released, monkeypatch, method, steps_left):
+    steps = steps_taken(monkeypatch)
+    rows = released(f"{CUT_SHORT[method][0]} --methods {method}")
+    assert_released_numbers(rows, [*FINISHED.split(), method])  # its report joins the release's
+    assert len(steps) == sum(steps_left)
