@@ -19,18 +19,18 @@ import csghmc
 import frechet
 import ood
 import simclr
-from ssl_harness.cli import parse
-from ssl_harness.downstream import embed, finetune, predict, probe
-from ssl_harness.dryrun import dry_run
 from ssl_harness.errors import clear_failures
-from ssl_harness.jobs import Job
 from ssl_harness.networks import Parts
-from ssl_harness.plan import make_plan
-from ssl_harness.pretrain import Learner, pretrain
-from ssl_harness.results import Findings, Verdict
-from ssl_harness.runner import run_plan
-from ssl_harness.specs import Distances, Finetuning, Member, Pretraining, Probe
-from ssl_harness.training import Lab, generator_for
+from ssl_harness.options.cli import parse
+from ssl_harness.report.results import Findings, Verdict
+from ssl_harness.work.downstream import embed, finetune, predict, probe
+from ssl_harness.work.dryrun import dry_run
+from ssl_harness.work.jobs import Job
+from ssl_harness.work.plan import make_plan
+from ssl_harness.work.pretrain import Learner, pretrain
+from ssl_harness.work.runner import run_plan
+from ssl_harness.work.specs import Distances, Finetuning, Member, Pretraining, Probe
+from ssl_harness.work.training import Lab, generator_for
 
 
 def assemble(run: Pretraining, parts: list[Parts], n: int, cycle_steps: int) -> Learner:

@@ -80,7 +80,7 @@ def blank(source: str, tasks: list[str]) -> str:
 def build(out: Path, assignments: list[str]) -> None:
     """Only what is listed here is copied. Idea files that are not assigned come complete."""
     files = ["evaluate.py", "requirements.txt", *(f"{name}.py" for name in TASKS)]
-    files += [f"ssl_harness/{path.name}" for path in (ROOT / "ssl_harness").glob("*.py")]
+    files += [path.relative_to(ROOT).as_posix() for path in ROOT.glob("ssl_harness/**/*.py")]
     files += [
         file for name in assignments for file in (f"course/{name}.md", f"tests/test_{name}.py")
     ]

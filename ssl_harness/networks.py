@@ -9,9 +9,9 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
+from .data.weights import check_weights, read_weights
 from .device import autocast_dtype, memory_format
-from .specs import Pretraining, seed_for
-from .weights import check_weights, read_weights
+from .work.specs import Pretraining, seed_for
 
 
 class Pool(nn.Module):

@@ -24,15 +24,15 @@ from torch import nn
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from evaluate import assemble
+from ssl_harness.data.images import Images
 from ssl_harness.device import autocast_dtype, describe_device, pick_device
 from ssl_harness.errors import UserError, clear_failures
-from ssl_harness.experiments import BBYOL, CROSSSIAM, MATCHED, PARASIAM
-from ssl_harness.images import Images
-from ssl_harness.jobs import Inputs, Job
 from ssl_harness.networks import build_encoder
-from ssl_harness.presets import resolve_settings
-from ssl_harness.pretrain import Loop
-from ssl_harness.training import Lab
+from ssl_harness.options.experiments import BBYOL, CROSSSIAM, MATCHED, PARASIAM
+from ssl_harness.options.presets import resolve_settings
+from ssl_harness.work.jobs import Inputs, Job
+from ssl_harness.work.pretrain import Loop
+from ssl_harness.work.training import Lab
 
 # name -> its preset, and on a CPU the steps in an epoch and the rounds
 ENCODERS = {"quick-cpu": ("quick-cpu", 20, 15), "resnet18": ("quick-gpu", 5, 5)}

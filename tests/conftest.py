@@ -8,7 +8,7 @@ import torch
 from helpers import TINY, write_npz
 
 import evaluate
-from ssl_harness import figures
+from ssl_harness.report import figures
 
 torch.set_num_threads(1)  # tiny tensors gain nothing from more
 

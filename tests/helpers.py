@@ -7,13 +7,13 @@ import torch
 from PIL import Image
 
 from evaluate import assemble
-from ssl_harness.cli import parse
-from ssl_harness.images import Images
-from ssl_harness.jobs import Inputs, Job
-from ssl_harness.presets import resolve_settings
-from ssl_harness.pretrain import Loop
-from ssl_harness.sources import Sources
-from ssl_harness.training import Lab
+from ssl_harness.data.images import Images
+from ssl_harness.data.sources import Sources
+from ssl_harness.options.cli import parse
+from ssl_harness.options.presets import resolve_settings
+from ssl_harness.work.jobs import Inputs, Job
+from ssl_harness.work.pretrain import Loop
+from ssl_harness.work.training import Lab
 
 ROOT = Path(__file__).resolve().parents[1]
 CPU = torch.device("cpu")

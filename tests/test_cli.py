@@ -9,10 +9,10 @@ import pytest
 from helpers import make_job, write_npz
 
 import evaluate
-from ssl_harness.cli import parse
-from ssl_harness.experiments import BBYOL, EXPERIMENTS
-from ssl_harness.presets import PRESETS, resolve_settings, table_2_lr
-from ssl_harness.settings import Settings, flag
+from ssl_harness.options.cli import parse
+from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
+from ssl_harness.options.presets import PRESETS, resolve_settings, table_2_lr
+from ssl_harness.options.settings import Settings, flag
 
 
 def test_no_arguments_print_the_help(capsys):

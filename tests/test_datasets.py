@@ -17,9 +17,9 @@ import scipy.io
 from helpers import pictures, write_folder
 from torchvision.datasets import CIFAR10, CIFAR100, STL10, SVHN
 
-from ssl_harness import datasets, downloads
+from ssl_harness.data import datasets, downloads
+from ssl_harness.data.sources import Sources
 from ssl_harness.errors import UserError
-from ssl_harness.sources import Sources
 
 X, Y = pictures(24, size=32)
 BIG = pictures(24, size=96)[0]

@@ -7,10 +7,10 @@ from helpers import CPU, flat, make_job, make_loop, train_epoch
 from csghmc import CSGHMC
 from ssl_harness import device as devices
 from ssl_harness.device import Shelf, Stepper, autocast_dtype, memory_format, pick_device
-from ssl_harness.downstream import Finetuner, apply
-from ssl_harness.experiments import BBYOL, EXPERIMENTS
 from ssl_harness.networks import build_encoder
-from ssl_harness.pretrain import Loop
+from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
+from ssl_harness.work.downstream import Finetuner, apply
+from ssl_harness.work.pretrain import Loop
 
 META = torch.device("meta")
 KINDS = {

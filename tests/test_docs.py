@@ -14,11 +14,11 @@ from helpers import CPU, ROOT, pictures
 from PIL import Image
 
 from course.assignments import TASKS
-from ssl_harness.cli import build_parser
-from ssl_harness.downstream import apply
-from ssl_harness.experiments import EXPERIMENTS
+from ssl_harness.data.pictures import square
 from ssl_harness.networks import build_encoder, load_encoder
-from ssl_harness.pictures import square
+from ssl_harness.options.cli import build_parser
+from ssl_harness.options.experiments import EXPERIMENTS
+from ssl_harness.work.downstream import apply
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("course/*.md"))]
 TESTS = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/test_*.py"))
@@ -97,5 +97,5 @@ def test_ideas_and_plumbing_stay_apart():
     for name in TASKS:
         allowed = {"torch", "matplotlib"} | ({"byol"} if name == "crosssiam" else set())
         assert imports(ROOT / f"{name}.py") <= allowed
-    for path in ROOT.glob("ssl_harness/*.py"):
+    for path in ROOT.glob("ssl_harness/**/*.py"):
         assert not imports(path) & {*TASKS, "evaluate"}

@@ -3,8 +3,9 @@ import torch
 from helpers import CPU, make_job, values, write_npz
 
 from evaluate import assemble
-from ssl_harness import downstream
-from ssl_harness.downstream import (
+from ssl_harness.options.experiments import BBYOL, BYOL
+from ssl_harness.work import downstream
+from ssl_harness.work.downstream import (
     apply,
     embed,
     finetune,
@@ -14,10 +15,9 @@ from ssl_harness.downstream import (
     saved_encoder,
     spread,
 )
-from ssl_harness.experiments import BBYOL, BYOL
-from ssl_harness.pretrain import pretrain
-from ssl_harness.store import Store
-from ssl_harness.training import Lab
+from ssl_harness.work.pretrain import pretrain
+from ssl_harness.work.store import Store
+from ssl_harness.work.training import Lab
 
 
 @pytest.fixture

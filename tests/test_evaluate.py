@@ -10,10 +10,10 @@ from helpers import values, write_npz
 from PIL import Image
 
 from crosssiam import stratified_folds
-from ssl_harness import downstream
-from ssl_harness.experiments import EXPERIMENTS
 from ssl_harness.networks import build_encoder
-from ssl_harness.training import generator_for
+from ssl_harness.options.experiments import EXPERIMENTS
+from ssl_harness.work import downstream
+from ssl_harness.work.training import generator_for
 
 
 def with_ensembles(*names):

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from helpers import load, write_folder
 
-from ssl_harness.cli import parse
+from ssl_harness.data.sources import Sources
 from ssl_harness.errors import UserError
-from ssl_harness.plan import make_plan
-from ssl_harness.sources import Sources
+from ssl_harness.options.cli import parse
+from ssl_harness.work.plan import make_plan
 
 JUNK = [".DS_Store", "._a.jpg", "Thumbs.db", ".ipynb_checkpoints/a.png", "__MACOSX/a/b.png"]
 

@@ -5,10 +5,10 @@ import torch
 import torchvision
 from helpers import flat, make_job, make_loop
 
+from ssl_harness.data.weights import read_weights
 from ssl_harness.errors import UserError
-from ssl_harness.experiments import BBYOL, BSIMCLR, CROSSSIAM
 from ssl_harness.networks import build_encoder, load_encoder
-from ssl_harness.weights import read_weights
+from ssl_harness.options.experiments import BBYOL, BSIMCLR, CROSSSIAM
 
 
 @pytest.mark.parametrize("name, side", [("resnet18", 1), ("resnet18-cifar", 4)])

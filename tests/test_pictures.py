@@ -12,8 +12,8 @@ import pytest
 from helpers import ROOT, write_folder
 from PIL import Image
 
+from ssl_harness.data.pictures import read_picture
 from ssl_harness.errors import UserError
-from ssl_harness.pictures import read_picture
 
 GRAY = np.kron([[40, 120], [200, 240]], np.ones((16, 16))).astype(np.uint8)
 COLOUR = np.stack([GRAY, GRAY.T, GRAY[::-1]], axis=2)

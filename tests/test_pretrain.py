@@ -5,11 +5,11 @@ import torch
 from helpers import CPU, flat, make_job, make_loop, train_epoch, values
 
 from evaluate import assemble
-from ssl_harness.experiments import BBYOL, BYOL, CROSSSIAM, ENSEMBLE, MATCHED, RANDOM, SNAP
 from ssl_harness.networks import build_parts
-from ssl_harness.pretrain import pretrain
-from ssl_harness.store import Store
-from ssl_harness.training import Lab, batches
+from ssl_harness.options.experiments import BBYOL, BYOL, CROSSSIAM, ENSEMBLE, MATCHED, RANDOM, SNAP
+from ssl_harness.work.pretrain import pretrain
+from ssl_harness.work.store import Store
+from ssl_harness.work.training import Lab, batches
 
 
 def test_snapshots_are_saved_at_the_ends_of_the_last_cycles_and_differ(tmp_path):

@@ -5,7 +5,7 @@ import csv
 from helpers import write_npz
 
 from ssl_harness import progress
-from ssl_harness.tables import align, build_table, contrast_table
+from ssl_harness.report.tables import align, build_table, contrast_table
 
 
 def rows_of(method, by_seed, metric="linear_accuracy", **keys):

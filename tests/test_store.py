@@ -11,19 +11,19 @@ import pytest
 import torch
 from helpers import ROOT, make_job, write_npz
 
-from ssl_harness import files
-from ssl_harness.experiments import BBYOL, EXPERIMENTS
-from ssl_harness.pretrain import Loop
-from ssl_harness.settings import Settings
-from ssl_harness.sources import fingerprint
-from ssl_harness.specs import key
-from ssl_harness.store import Store
+from ssl_harness.data.sources import fingerprint
+from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
+from ssl_harness.options.settings import Settings
+from ssl_harness.work import files
+from ssl_harness.work.pretrain import Loop
+from ssl_harness.work.specs import key
+from ssl_harness.work.store import Store
 
 BBYOL_ONLY = "p1 --methods BBYOL --epochs 3 --finetune-epochs 2"
 # The command in a process of its own, which is killed outright at its nth write to the disk.
 KILLED = """
 import os, sys, torch, evaluate
-from ssl_harness import figures
+from ssl_harness.report import figures
 torch.set_num_threads(1)
 figures.render = lambda *_: b""
 writes, sync = iter(range(int(sys.argv[1]))), os.fsync

@@ -12,7 +12,7 @@ import torch
 from literal import SAMPLES, byol_loss, simclr_loss
 
 import evaluate
-from ssl_harness import figures
+from ssl_harness.report import figures
 
 K = 5  # 80 images in batches of 16, so that the last step of each cycle has noise
 

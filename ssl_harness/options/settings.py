@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from .errors import UserError, unknown
+from ..errors import UserError, unknown
 
 CODE, US = "the code of P1's authors", "us"
 ENCODERS = ("resnet18", "resnet18-cifar", "small")

@@ -13,10 +13,10 @@ from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .augment import MEAN, STD, Augmenter, draw
+from ..augment import MEAN, STD, Augmenter, draw
+from ..work.training import generator_for
 from .results import Findings, Row
 from .tables import METRICS, by_seed, distinct, mean_and_error, one_line, select
-from .training import generator_for
 
 CJK_FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Malgun Gothic", "Arial Unicode MS")
 

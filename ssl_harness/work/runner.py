@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ..report.results import Findings, gather, save_findings
+from ..report.writer import write_report
 from .jobs import Job
 from .plan import Plan
-from .report import write_report
-from .results import Findings, gather, save_findings
 from .specs import Distances, Logits
 from .store import Store
 from .training import Lab

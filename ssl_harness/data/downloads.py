@@ -12,8 +12,8 @@ from pathlib import Path
 
 from torchvision.datasets.utils import check_integrity, download_url
 
-from .errors import UserError
-from .files import locked
+from ..errors import UserError
+from ..work.files import locked
 
 START_SECONDS, STALL_SECONDS = 15.0, 60.0
 

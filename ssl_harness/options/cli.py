@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from .device import describe_device, pick_device
-from .errors import UserError, unknown
+from ..device import describe_device, pick_device
+from ..errors import UserError, unknown
 from .experiments import EXPERIMENTS, STUDY, TOUR
 from .presets import PRESETS, resolve_settings
 from .settings import Settings, flag

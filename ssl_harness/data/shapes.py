@@ -10,9 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..work.training import generator_for
 from .arrays import array_reader
 from .images import Collection, Split
-from .training import generator_for
 
 SIDE = 32
 Shape = Callable[[Tensor, Tensor], Tensor]  # is the point (x, y) inside? x is never negative

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .errors import UserError
+from ..errors import UserError
 from .files import locked, write_atomically
 from .specs import Member, Pretraining, describe, key
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .errors import UserError, unknown
+from ..errors import UserError, unknown
+from ..progress import progress
 from .images import Collection, Split
 from .layouts import Parts, Tree, find_classes, find_splits
 from .pictures import SUFFIXES, UNREADABLE, Opener, is_picture, opened, read_picture
-from .progress import progress
 
 Listing = dict[Parts, Opener]
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .device import Stepper
-from .errors import UserError
+from ..device import Stepper
+from ..errors import UserError
 from .specs import seed_for
 from .store import Store
 

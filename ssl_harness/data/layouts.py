@@ -8,7 +8,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection
 
-from .errors import UserError
+from ..errors import UserError
 
 Parts = tuple[str, ...]
 Tree = dict[Parts, Parts]  # each image's full path -> what is left of it below this level

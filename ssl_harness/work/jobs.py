@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .errors import UserError
-from .experiments import EXPERIMENTS, Method
-from .images import Images
-from .presets import table_2_lr
-from .settings import Settings
+from ..data.images import Images
+from ..errors import UserError
+from ..options.experiments import EXPERIMENTS, Method
+from ..options.presets import table_2_lr
+from ..options.settings import Settings
 from .specs import Finetuning, Member, Pretraining, Probe
 
 FEWEST_LABELS = 200

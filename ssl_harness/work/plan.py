@@ -8,18 +8,18 @@ from typing import TypeVar
 from torch import Tensor
 from torchvision.models import ResNet18_Weights
 
-from .cli import Request
-from .downloads import Download, Unreachable, fetch
-from .errors import UserError
-from .experiments import EXPERIMENTS, Experiment
-from .images import Images
+from ..data.downloads import Download, Unreachable, fetch
+from ..data.images import Images
+from ..data.sources import Sources, resolve, signature
+from ..data.weights import check_weights, read_weights
+from ..errors import UserError
+from ..networks import build_encoder
+from ..options.cli import Request
+from ..options.experiments import EXPERIMENTS, Experiment
+from ..options.presets import resolve_settings
+from ..options.settings import Settings
 from .jobs import Inputs, Job, enough_labels
-from .networks import build_encoder
-from .presets import resolve_settings
-from .settings import Settings
-from .sources import Sources, resolve, signature
 from .specs import key
-from .weights import check_weights, read_weights
 
 T = TypeVar("T")
 RESNET_URL = ResNet18_Weights.IMAGENET1K_V1.url

@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..errors import UserError, unknown
+from ..work.specs import key
+from ..work.training import generator_for
 from .arrays import read_npz
 from .datasets import NAMED, download_of, is_present, read_named
 from .downloads import Download
-from .errors import UserError, unknown
 from .folders import list_folder, read_folder
 from .images import Collection, Images, Split, require_memory, split_by_class
 from .shapes import read_shapes, read_unseen_shapes
-from .specs import key
-from .training import generator_for
 
 BUILT_IN = {"shapes": read_shapes, "unseen-shapes": read_unseen_shapes}
 LARGEST_OWN_SIZE, TEST_SHARE, NEARLY_BLACK = 96, 0.2, 32

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .augment import Augmenter
-from .device import Shelf, Stepper, autocast_dtype
-from .errors import UserError
-from .images import Images, split_by_class
-from .networks import Encoder, build_encoder
-from .progress import progress
+from ..augment import Augmenter
+from ..data.images import Images, split_by_class
+from ..device import Shelf, Stepper, autocast_dtype
+from ..errors import UserError
+from ..networks import Encoder, build_encoder
+from ..progress import progress
 from .specs import Finetuning, Logits, Member, Probe, seed_for
 from .store import Payload
 from .training import (

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torchvision import datasets
 
+from ..errors import UserError
+from ..work.files import locked
 from .arrays import array_reader
 from .downloads import Download, fetch
-from .errors import UserError
-from .files import locked
 from .folders import Listing, list_folder, read_folder, read_listing
 from .images import Collection, Split
 

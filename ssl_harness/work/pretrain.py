@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .augment import Augmenter, draw
-from .device import Shelf, Stepper, autocast_dtype
-from .networks import Parts, build_parts
-from .progress import progress
+from ..augment import Augmenter, draw
+from ..device import Shelf, Stepper, autocast_dtype
+from ..networks import Parts, build_parts
+from ..progress import progress
 from .specs import Member, Pretraining, seed_for
 from .store import Payload
 from .training import (

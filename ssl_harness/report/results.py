@@ -9,15 +9,15 @@ import torch
 import torchvision
 from torch import Tensor
 
-from .device import describe_device
-from .downstream import COLLAPSED
-from .experiments import EXPERIMENTS
-from .files import locked
-from .jobs import Job
-from .plan import Plan
-from .presets import resolve_settings
-from .specs import key
-from .store import Payload, Store, read_json, write_json
+from ..device import describe_device
+from ..options.experiments import EXPERIMENTS
+from ..options.presets import resolve_settings
+from ..work.downstream import COLLAPSED
+from ..work.files import locked
+from ..work.jobs import Job
+from ..work.plan import Plan
+from ..work.specs import key
+from ..work.store import Payload, Store, read_json, write_json
 
 Row = dict[str, Any]
 BINS = 30

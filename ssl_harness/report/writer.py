@@ -6,15 +6,15 @@ import textwrap
 from collections.abc import Iterator
 from functools import partial
 
+from ..options.experiments import EXPERIMENTS
+from ..options.settings import flag
+from ..work.files import locked, write_atomically
+from ..work.plan import Plan
+from ..work.specs import key
+from ..work.store import FORMAT, Payload, Store
 from . import figures
-from .experiments import EXPERIMENTS
-from .files import locked, write_atomically
-from .plan import Plan
 from .predictions import predictions_csv
 from .results import Findings, gather, results_file
-from .settings import flag
-from .specs import key
-from .store import FORMAT, Payload, Store
 from .tables import Table, build_table, contrast_table, distinct, escape, one_line, select
 
 NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."

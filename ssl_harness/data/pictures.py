@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps
 
-from .errors import UserError
+from ..errors import UserError
 from .images import require_memory
 
 MAX_PIXELS = 250_000_000  # above a 200-megapixel phone's

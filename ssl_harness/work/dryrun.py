@@ -4,11 +4,11 @@ from functools import cache
 
 import torch
 
-from .networks import build_encoder
+from ..networks import build_encoder
+from ..report.tables import align
 from .plan import Plan
 from .specs import Finetuning, Logits, Pretraining, Probe
 from .store import Store
-from .tables import align
 
 
 @cache

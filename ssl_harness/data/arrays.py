@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from .errors import UserError
+from ..errors import UserError
+from ..progress import progress
 from .images import Collection, Split, require_memory
 from .layouts import SPLIT_WORDS
 from .pictures import square
-from .progress import progress
 
 IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data"}
 LABEL_WORDS = {"y", "label", "labels", "target", "targets"}

@@ -1,0 +1,1 @@
+"""What a user can ask for: flags, settings, presets, methods and experiments."""
