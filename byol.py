@@ -26,6 +26,7 @@ def regression_loss(p: Tensor, z: Tensor) -> Tensor:
     No gradient reaches the target z. Half-precision rows are compared in float32, and a row of
     zeros gives a finite loss.
     """
+    check_rows(p, z)
     dtype = torch.promote_types(p.dtype, torch.float32)
     p = F.normalize(p.to(dtype), dim=-1)
     z = F.normalize(z.detach().to(dtype), dim=-1)  # the stop-gradient of Fig. 1
@@ -36,9 +37,11 @@ def regression_loss(p: Tensor, z: Tensor) -> Tensor:
 def ema_update(target: nn.Module, online: nn.Module, tau: float) -> None:
     """ξ ← τ ξ + (1 − τ) θ for every parameter, in place.
 
-    BatchNorm's running statistics are no parameters: the target gathers its own.
+    BatchNorm's running statistics are not parameters: the target gathers its own.
     """
     for xi, theta in zip(target.parameters(), online.parameters(), strict=True):
+        if xi.element_size() < 4:
+            raise ValueError(f"{xi.dtype} rounds the target's step away: keep weights in float32")
         xi.lerp_(theta, 1 - tau)  # line 17, as ξ + (1 − τ)(θ − ξ)
 
 
@@ -51,8 +54,12 @@ class BYOL(nn.Module):
         super().__init__()
         if not 0 <= tau <= 1:
             raise ValueError(f"tau must lie between 0 and 1, not {tau}")
-        self.encoder, self.projector, self.predictor, self.tau = encoder, projector, predictor, tau
-        self.target = copy.deepcopy(nn.Sequential(encoder, projector)).requires_grad_(False)
+        self.encoder = encoder  # φ
+        self.projector = projector  # g
+        self.predictor = predictor  # f
+        self.tau = tau
+        self.target = copy.deepcopy(nn.Sequential(encoder, projector))  # ξ starts as a copy of θ
+        self.target.requires_grad_(False)
 
     def predict(self, x: Tensor) -> Tensor:
         """f(g(φ(x))), the online network's guess at the target's output: [N, ...] -> [N, D]."""
@@ -68,33 +75,56 @@ class BYOL(nn.Module):
         """Move the target a little towards the online encoder and projector."""
         ema_update(self.target, nn.Sequential(self.encoder, self.projector), self.tau)
 
+    def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
+        """Calling the model gives its loss, as wrappers such as DistributedDataParallel expect."""
+        return self.loss(x1, x2)
 
-def demo() -> None:
-    """Train on noisy points, with and without the stop-gradient and the predictor."""
-    import matplotlib.pyplot as plt
+
+def check_rows(p: Tensor, z: Tensor) -> None:
+    """Refuse shapes in which the cosine would quietly run along the wrong axis."""
+    for x in (p, z):
+        if x.dim() > 3 or x.shape[2:] == (1,) or (x.dim() == 3 and p.shape != z.shape):
+            raise ValueError(f"expected rows [N, D], not {list(x.shape)}: end with nn.Flatten()")
+
+
+def spread_during_training(full_byol: bool) -> list[float]:
+    """Train on noisy points. A spread of 1 covers the sphere, and a spread of 0 is one point."""
 
     def mlp() -> nn.Module:
         return nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 16))
 
-    for name in ("BYOL", "no stop-gradient, no predictor"):
-        torch.manual_seed(0)
-        x, model, spreads = torch.randn(256, 16), BYOL(mlp(), mlp(), mlp(), tau=0.99), []
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-        for _ in range(500):
-            x1, x2 = x + 0.3 * torch.randn_like(x), x + 0.3 * torch.randn_like(x)
-            y1, y2 = (F.normalize(model.projector(model.encoder(view))) for view in (x1, x2))
-            loss = model.loss(x1, x2) if name == "BYOL" else 2 * (y1 - y2).square().sum(1).mean()
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            model.after_step()
-            spreads.append(y1.std(dim=0).norm().item())  # 1: all over the sphere; 0: one point
-        print(f"{name:>30}: loss {loss.item():.3f}, spread {spreads[-1]:.3f}")
+    torch.manual_seed(0)
+    x = torch.randn(256, 16)
+    model = BYOL(mlp(), mlp(), mlp(), tau=0.99)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    spreads = []
+    for _ in range(500):
+        x1 = x + 0.3 * torch.randn_like(x)  # a "view" is the point with some noise
+        x2 = x + 0.3 * torch.randn_like(x)
+        y1 = F.normalize(model.projector(model.encoder(x1)))
+        y2 = F.normalize(model.projector(model.encoder(x2)))
+        naive_loss = 2 * (y1 - y2).square().sum(dim=1).mean()  # just pull the two together
+        loss = model.loss(x1, x2) if full_byol else naive_loss
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        model.after_step()
+        spreads.append(y1.std(dim=0).norm().item())
+    return spreads
+
+
+def demo() -> None:
+    """Without the stop-gradient and the predictor, the representation collapses."""
+    import matplotlib.pyplot as plt
+
+    for name, full_byol in ("BYOL", True), ("no stop-gradient, no predictor", False):
+        spreads = spread_during_training(full_byol)
+        print(f"{name:>30}: spread {spreads[-1]:.3f}")
         plt.plot(spreads, label=name)
     plt.gca().set(xlabel="step", ylabel="spread of the projections", ylim=(0, 1.05))
     plt.legend()
     plt.savefig("byol_demo.png")
-    print("The lower loss is the collapsed one: every input has one output. See byol_demo.png.")
+    print("The easiest way to make views agree is one output for every input. See byol_demo.png.")
 
 
 if __name__ == "__main__":

@@ -29,11 +29,13 @@ def stratified_folds(labels: Tensor, k: int, generator: torch.Generator | None =
     The folds' sizes differ by at most one, within every class and in total. A k below 2 or above
     n is a ValueError.
     """
-    n = len(labels)
+    labels, n = torch.as_tensor(labels), len(labels)
+    if labels.dim() != 1:
+        raise ValueError(f"labels must be [n], one class an image, not {list(labels.shape)}")
     if not 2 <= k <= n:
         raise ValueError(f"k must lie between 2 and the number of images, {n}, not {k}")
     shuffled = torch.randperm(n, generator=generator).to(labels.device)
-    by_class = shuffled[labels[shuffled].argsort(stable=True)]
+    by_class = shuffled[labels[shuffled].argsort(stable=True)]  # still shuffled within a class
     folds = torch.empty_like(by_class)
     folds[by_class] = torch.arange(n, device=labels.device) % k  # deal them out like cards
     return folds
@@ -42,10 +44,10 @@ def stratified_folds(labels: Tensor, k: int, generator: torch.Generator | None =
 def four_pair_loss(p1: Tensor, p2: Tensor, z1: Tensor, z2: Tensor) -> Tensor:
     """−Σₐ Σ_b cos(pₐ, z_b), averaged over the batch: four of [N, D] -> [], from −4 to 4.
 
-    No gradient reaches z1 or z2. The paper prints +cos; minimising that would drive the views
-    apart. Unlike BYOL's loss, the sum also pairs each view with itself.
+    No gradient reaches z1 or z2. Unlike BYOL's loss, the sum also pairs each view with itself.
+    The paper prints +cos. The minus is the convention, in which a lower loss means more alike.
     """
-    cosines = [1 - regression_loss(p, z) / 2 for p in (p1, p2) for z in (z1, z2)]
+    cosines = [1 - regression_loss(p, z) / 2 for p in (p1, p2) for z in (z1, z2)]  # 4 of [N]
     return -torch.stack(cosines).sum(dim=0).mean()
 
 
@@ -73,6 +75,16 @@ class ParaSiam(nn.Module):
         for i, network in enumerate(networks):
             self.add_module(f"network{i}", network)
 
+    @property
+    def encoder(self) -> nn.ModuleList:
+        """The k online encoders, which are what `csghmc.sample` keeps of this model."""
+        return nn.ModuleList(network.encoder for network in self.networks)
+
+    @property
+    def n_folds(self) -> int:
+        """k, by the name under which `csghmc.sample` checks that the views have as many."""
+        return self.k
+
     def targets(self, folds: Sequence[Tensor]) -> list[Tensor]:
         """z′ for each network's training batch: k of [b, ...] -> k of [(k − 1) b, D]."""
         return [network.target(all_but(i, folds)) for i, network in enumerate(self.networks)]
@@ -90,7 +102,8 @@ class ParaSiam(nn.Module):
         z1, z2 = self.targets(folds1), self.targets(folds2)
         losses = []
         for i, network in enumerate(self.networks):
-            p1, p2 = network.predict(all_but(i, folds1)), network.predict(all_but(i, folds2))
+            p1 = network.predict(all_but(i, folds1))  # [(k − 1) b, D]
+            p2 = network.predict(all_but(i, folds2))
             losses.append(four_pair_loss(p1, p2, z1[i], z2[i]))
         return torch.stack(losses).sum()
 
@@ -98,6 +111,12 @@ class ParaSiam(nn.Module):
         """Each target follows its own online network."""
         for network in self.networks:
             network.after_step()
+
+    def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
+        """Calling the model gives its loss, as wrappers such as DistributedDataParallel expect."""
+        if self.networks[0] is not self.network0:  # a copy that nn.DataParallel has made
+            raise ValueError("DataParallel would mix up the folds: use DistributedDataParallel")
+        return self.loss(x1, x2)
 
 
 class CrossSiam(ParaSiam):
@@ -112,19 +131,28 @@ class CrossSiam(ParaSiam):
         return [all_but(i, z) for i in range(self.k)]
 
 
-def demo() -> None:
-    """Trace one image of each fold through both methods, with targets that sign their output."""
-    k, labels = 3, torch.tensor([0, 0, 0, 1, 1, 1, 1, 1, 1])
-    print("labels:", labels.tolist())
-    print("folds: ", stratified_folds(labels, k, torch.Generator().manual_seed(0)).tolist())
+def who_teaches(method: type[ParaSiam], k: int) -> list[list[list[int]]]:
+    """For each network, the pairs (fold, target) that it learns from.
+
+    An "image" is just its fold's number, and each target appends its own number to what it sees.
+    """
     networks = [BYOL(nn.Identity(), nn.Identity(), nn.Identity()) for _ in range(k)]
     for i, network in enumerate(networks):
-        network.target.append(nn.ConstantPad1d((0, 1), i))  # appends its own number, i
-    batch = torch.arange(k).view(k, 1).chunk(k)  # an "image" is just its fold's number
+        network.target.append(nn.ConstantPad1d((0, 1), value=i))
+    folds = [torch.tensor([[fold]]) for fold in range(k)]
+    return [z.tolist() for z in method(networks).targets(folds)]
+
+
+def demo() -> None:
+    """Deal nine images into three folds, and trace each fold through both methods."""
+    labels = torch.tensor([0, 0, 0, 1, 1, 1, 1, 1, 1])
+    folds = stratified_folds(labels, 3, torch.Generator().manual_seed(0))
+    print("labels:", labels.tolist())
+    print("folds: ", folds.tolist())
     for method in (ParaSiam, CrossSiam):
         print(f"\n{method.__name__}")
-        for i, z in enumerate(method(networks).targets(batch)):
-            lessons = [f"fold {fold} from target {teacher}" for fold, teacher in z.tolist()]
+        for i, pairs in enumerate(who_teaches(method, 3)):
+            lessons = [f"fold {fold} from target {teacher}" for fold, teacher in pairs]
             print(f"  network {i} learns {' and '.join(lessons)}")
     print("\nNetwork i never trains on fold i. In CrossSiam, its target teaches that fold.")
 

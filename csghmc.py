@@ -6,8 +6,8 @@ exp(−U(θ) / T). The step size falls and restarts in cycles. A cycle first exp
 steps and no noise, which can carry θ to another mode. Then it samples, with small steps and
 noise, and its last θ is kept.
 
-P1 (Bayesian self-supervised learning), Eq. 4 and 7, and lines 9-19 of Algorithm 1. With n
-images and the prior N(0, I):
+P1 (Bayesian self-supervised learning), Eq. 4 and 7. `sample` is the whole of Algorithm 1,
+and `CSGHMC.step` is its update. With n images and the prior N(0, I):
 
     U(θ) = n · (mean loss) + ½ ‖θ‖²
     m ← β m − (ℓ / 2) ∇U + √(T (1 − β) ℓ) ε,   ε ~ N(0, I)
@@ -18,12 +18,48 @@ and its target network moves, so there the draws come from a tempered, loss-base
 and only approximately.
 """
 
+import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
+
+
+def sample(
+    model: Any,
+    sampler: Optimizer,
+    views: Iterable[tuple[Tensor, Tensor]],
+    cycle_steps: int | None = None,
+    steps_done: int | None = None,
+    watch: Callable[[Tensor], Any] | None = None,
+) -> Iterator[nn.Module]:
+    """Algorithm 1: train the model, and yield a copy of its encoder at the end of each cycle.
+
+    model        BYOL, or any module with an `encoder`, a `loss(x1, x2)` and an `after_step()`
+    sampler      CSGHMC. With SGD in its place, this loop trains P1's baselines, and all of P2.
+    views        for each step, two random views of one batch of images
+    cycle_steps  K, and
+    steps_done   where the chain stands. By default both are the sampler's own.
+    watch        is shown each step's loss, to log it for example
+    """
+    check_fit(model, sampler, views, cycle_steps)
+    K = cycle_steps or sampler.param_groups[0]["cycle_steps"]
+    done = sampler.param_groups[0].get("step", 0) if steps_done is None else steps_done
+    model.train()
+
+    for k, (x1, x2) in enumerate(views, done + 1):  # lines 1-4: a batch, and two views of it
+        loss = model.loss(x1, x2)  # lines 5-8: the mean of lᵢ(θ)
+        if watch:
+            watch(loss)
+        sampler.zero_grad()
+        loss.backward()  # the gradient that lines 12 and 14 need
+        sampler.step()  # lines 9-16: ℓ ← C(k) ℓ₀;  m ← β m − (ℓ / 2) ∇U + noise;  θ ← θ + m
+        model.after_step()  # line 17: ξ ← τ ξ + (1 − τ) θ
+        if is_sample(k, K):  # lines 18-21: k mod K = 0
+            yield copy.deepcopy(model.encoder).eval()  # the heads are not needed downstream
 
 
 def cyclical_lr(step: int, cycle_steps: int, lr0: float) -> float:
@@ -42,7 +78,7 @@ def is_noisy(step: int, cycle_steps: int, explore: float) -> bool:
 
 def is_sample(steps_done: int, cycle_steps: int) -> bool:
     """Is θ a sample after this many steps? Yes if they have just completed a cycle; not at 0."""
-    return steps_done > 0 and steps_done % cycle_steps == 0  # lines 18-19
+    return steps_done > 0 and steps_done % cycle_steps == 0  # line 18
 
 
 class CSGHMC(Optimizer):
@@ -77,6 +113,12 @@ class CSGHMC(Optimizer):
         schedule = {"lr": lr, "cycle_steps": cycle_steps, "explore": explore, "step": 0}
         super().__init__(params, schedule | {"n": n, "beta": beta, "temperature": temperature})
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Parameters that are added later join the cycle where it stands."""
+        first = self.param_groups[0] if self.param_groups else self.defaults
+        cycle = {"step": first["step"], "cycle_steps": first["cycle_steps"]}
+        super().add_param_group(cycle | param_group if first["step"] else param_group)
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Lines 9-16. Each `.grad` holds the gradient of the MEAN loss; the prior is added here.
@@ -94,6 +136,8 @@ class CSGHMC(Optimizer):
             for theta in group["params"]:
                 if theta.grad is None:
                     continue
+                if theta.element_size() < 4:
+                    raise ValueError(f"{theta.dtype} rounds the noise away: use float32 weights")
                 if not self.state[theta]:
                     self.state[theta]["momentum"] = torch.zeros_like(theta)
                 m = self.state[theta]["momentum"]
@@ -102,7 +146,6 @@ class CSGHMC(Optimizer):
                 grad_U = theta.add(theta.grad, alpha=n)
                 m.mul_(beta).sub_(grad_U, alpha=ell / 2)  # line 14, and line 12 up to its noise
                 if T > 0 and is_noisy(k, K, group["explore"]):  # line 10
-                    # Not randn_like, which is five times slower on channels-last CPU weights.
                     epsilon = torch.randn(m.shape, dtype=m.dtype, device=m.device)  # line 11
                     # ℓ is printed outside the root. Only inside, as in Eq. 4, does it give T.
                     m.add_(epsilon, alpha=math.sqrt(T * (1 - beta) * ell))  # line 12
@@ -111,25 +154,70 @@ class CSGHMC(Optimizer):
         return loss
 
 
+class CyclicSGD(torch.optim.SGD):
+    """SGD under the same schedule, with no noise and no prior.
+
+    With several cycles it trains P1's SnapBYOL. With one long cycle it is P2's cosine decay.
+    """
+
+    def __init__(self, params: ParamsT, lr: float, cycle_steps: int, **sgd_options: Any) -> None:
+        super().__init__(params, lr, **sgd_options)
+        self.param_groups[0] |= {"cycle_steps": cycle_steps, "step": 0}  # all groups follow it
+        for group in self.param_groups:
+            group["lr0"] = group["lr"]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Set this step's rate, and take an ordinary step of SGD."""
+        cycle = self.param_groups[0]
+        for group in self.param_groups:
+            lr0 = group.setdefault("lr0", group["lr"])
+            group["lr"] = cyclical_lr(cycle["step"], cycle["cycle_steps"], lr0)
+        cycle["step"] += 1
+        return super().step(closure)
+
+
+def check_fit(model: Any, sampler: Optimizer, views: Any, cycle_steps: int | None) -> None:
+    """Refuse parts that would run together, and quietly train the wrong thing."""
+    moved = {theta for group in sampler.param_groups for theta in group["params"]}
+    if moved.isdisjoint(model.parameters()):
+        raise ValueError("the sampler holds none of this model's parameters: build it anew")
+    if not cycle_steps and "cycle_steps" not in sampler.param_groups[0]:
+        raise ValueError("this optimiser has no cycle of its own: pass cycle_steps")
+    folds = getattr(model, "n_folds", None)
+    if folds and folds != getattr(views, "n_folds", folds):
+        raise ValueError(f"this model needs views of {folds} folds: pass folds to two_views")
+
+
+def run_chains(modes: Tensor, lr: float, cycle_steps: int) -> Tensor:
+    """Sample a mixture of narrow Gaussians: [modes, 2] -> [20 chains, 80 samples, 2]."""
+    theta = torch.zeros(20, 1, 2, requires_grad=True)
+    sampler = CSGHMC([theta], lr, 1, cycle_steps, beta=0.5, temperature=1, explore=0)
+    samples = []
+    for k in range(1, 8001):
+        squared_distance = (theta - modes).square().sum(dim=-1)  # [chains, modes]
+        log_density = (-squared_distance / (2 * 0.03)).logsumexp(dim=-1)
+        prior = theta.square().sum() / 2  # the sampler adds this, and here it is not wanted
+        loss = -log_density.sum() - prior
+        sampler.zero_grad()
+        loss.backward()
+        sampler.step()
+        if is_sample(k, 100):
+            samples.append(theta.detach().clone())
+    return torch.cat(samples, dim=1)
+
+
 def demo() -> None:
-    """Twenty chains of each kind look for the modes of a mixture of 25 Gaussians."""
+    """Chains with a cyclical step and with a constant one look for 25 modes."""
     import matplotlib.pyplot as plt
 
     torch.manual_seed(0)
-    modes = torch.cartesian_prod(*2 * [torch.arange(-4.0, 5, 2)])  # [25, 2]
+    line = torch.arange(-4.0, 5, 2)
+    modes = torch.cartesian_prod(line, line)  # [25, 2]
+    chains = {"cyclical": run_chains(modes, 0.2, 100), "constant": run_chains(modes, 0.002, 1)}
     _, axes = plt.subplots(1, 2, figsize=(8, 4))
-    for ax, name, lr, K in zip(axes, ("cyclical", "constant"), (0.2, 0.002), (100, 1), strict=True):
-        theta, kept = torch.zeros(20, 1, 2, requires_grad=True), []
-        sampler = CSGHMC([theta], lr, n=1, cycle_steps=K, beta=0.5, temperature=1, explore=0)
-        for step in range(1, 8001):
-            log_density = (-(theta - modes).square().sum(-1) / (2 * 0.03)).logsumexp(-1)
-            sampler.zero_grad()
-            (-log_density.sum() - theta.square().sum() / 2).backward()  # less the built-in prior
-            sampler.step()
-            if is_sample(step, 100):
-                kept.append(theta.detach().clone())
-        samples = torch.cat(kept, dim=1)  # [20 chains, 80 samples, 2]
-        found = (torch.cdist(samples, modes) < 0.5).any(dim=1).sum(dim=1).float().mean()
+    for ax, (name, samples) in zip(axes, chains.items(), strict=True):
+        visited = (torch.cdist(samples, modes) < 0.5).any(dim=1)  # [chains, modes]
+        found = visited.sum() / len(visited)
         print(f"{name} step: a chain finds {found:.1f} of the 25 modes, on average")
         ax.scatter(*modes.T, s=400, color="0.9")
         ax.scatter(*samples[0].T, s=8)

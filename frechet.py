@@ -20,6 +20,9 @@ def sqrtm_psd(a: Tensor) -> Tensor:
 
     The result has the dtype and the device of `a`.
     """
+    a = torch.as_tensor(a)
+    if not a.is_floating_point():
+        raise ValueError(f"the root of a matrix needs a floating-point type, not {a.dtype}")
     values, vectors = torch.linalg.eigh(a.cpu().double())  # a = V Λ Vᵀ
     roots = values.clamp(min=0).sqrt()  # rounding can leave a zero slightly negative
     return ((vectors * roots) @ vectors.T).to(a)  # V Λ^½ Vᵀ
@@ -30,16 +33,17 @@ def frechet_distance(x: Tensor, y: Tensor) -> float:
 
     It is never negative. D may be 1; a set of fewer than two rows is a ValueError.
     """
+    x, y = as_rows(x), as_rows(y)
     if x.dim() != 2 or x.shape[1:] != y.shape[1:] or min(len(x), len(y)) < 2:
         raise ValueError("FD needs two sets of at least two rows each, of one width")
-    x, y = x.detach().cpu().double(), y.detach().cpu().double()
     sigma_x, sigma_y = torch.atleast_2d(x.T.cov(), y.T.cov())  # [D, D]
     # Σx Σy is not symmetric. Σx^½ Σy Σx^½ is, and has the same eigenvalues, so the same trace.
     root_x = sqrtm_psd(sigma_x)
     cross = sqrtm_psd(root_x @ sigma_y @ root_x)
+    between_means = (x.mean(dim=0) - y.mean(dim=0)).square().sum()
     # The paper prints +2, which would put a set at 4 Tr Σ from itself.
-    distance = (x.mean(0) - y.mean(0)).square().sum() + (sigma_x + sigma_y - 2 * cross).trace()
-    return max(distance.item(), 0.0)
+    between_covariances = (sigma_x + sigma_y - 2 * cross).trace()
+    return max((between_means + between_covariances).item(), 0.0)
 
 
 def noise_floor(
@@ -50,25 +54,37 @@ def noise_floor(
     Pool the rows, deal them out at random into sets as large as x and y, and average the FD
     over `draws` deals.
     """
-    pooled, total = torch.cat([x, y]), 0.0
+    pooled = torch.cat([as_rows(x), as_rows(y)])
+    total = 0.0
     for _ in range(draws):
         order = torch.randperm(len(pooled), generator=generator)
         total += frechet_distance(pooled[order[: len(x)]], pooled[order[len(x) :]])
     return total / draws
 
 
+def as_rows(x: Tensor) -> Tensor:
+    """A tensor or an array, from any device, in float64 on the CPU."""
+    return torch.as_tensor(x).detach().cpu().double()
+
+
+def distance_between_twins(n: int) -> float:
+    """The mean FD between two samples of n points from one Gaussian. The true distance is 0."""
+    pairs = torch.randn(20, 2, n, 16)
+    return sum(frechet_distance(x, y) for x, y in pairs) / len(pairs)
+
+
 def demo() -> None:
-    """Two samples of one Gaussian: the true distance is 0, and the measured one is c / n."""
+    """The measured distance between two samples of one distribution is c / n."""
     import matplotlib.pyplot as plt
 
     torch.manual_seed(0)
-    sizes, distances = [50, 200, 800, 3200, 12800], []
-    for n in sizes:
-        pairs = torch.randn(20, 2, n, 16)
-        distances.append(sum(frechet_distance(x, y) for x, y in pairs) / len(pairs))
-        print(f"n = {n:>5}: FD {distances[-1]:.4f}, n * FD {n * distances[-1]:.0f}")
+    sizes = [50, 200, 800, 3200, 12800]
+    distances = [distance_between_twins(n) for n in sizes]
+    for n, distance in zip(sizes, distances, strict=True):
+        print(f"n = {n:>5}: FD {distance:.4f}, n * FD {n * distance:.0f}")
+    c = sizes[-1] * distances[-1]
     plt.loglog(sizes, distances, "o", label="measured")
-    plt.loglog(sizes, [distances[-1] * sizes[-1] / n for n in sizes], label="c / n")
+    plt.loglog(sizes, [c / n for n in sizes], label="c / n")
     plt.gca().set(xlabel="n, the size of each sample", ylabel="Fréchet distance")
     plt.legend()
     plt.savefig("frechet_demo.png")

@@ -16,6 +16,7 @@ Logarithms are natural.
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -25,18 +26,22 @@ def marginalize(logits: Tensor) -> Tensor:
     Averaging the logits instead, as the authors' code does for its NLL, is a geometric mean,
     in which one confident member can veto a class. Staying in logs keeps tiny values from 0.
     """
-    if logits.dim() != 3:
-        raise ValueError(f"logits must be [members, images, classes], not {list(logits.shape)}")
+    logits = as_logits(logits)
     return logits.log_softmax(dim=-1).logsumexp(dim=0) - math.log(len(logits))
 
 
 def accuracy(log_probs: Tensor, y: Tensor) -> float:
     """The share of images whose likeliest class is their label: [N, C], [N] -> 0 to 1."""
-    return (log_probs.argmax(dim=-1) == y).sum().item() / len(y)
+    log_probs, y = as_floats(log_probs), as_labels(y, log_probs)
+    correct = log_probs.argmax(dim=-1) == y
+    return correct.sum().item() / len(y)
 
 
 def nll(log_probs: Tensor, y: Tensor) -> float:
     """The mean of −log p(label): [N, C], [N] -> 0 or more."""
+    log_probs, y = as_log_probs(log_probs), as_labels(y, log_probs)
+    if y.min() < 0 or y.max() >= log_probs.shape[1]:
+        raise ValueError(f"labels must lie between 0 and {log_probs.shape[1] - 1}")
     return -log_probs[torch.arange(len(y)), y].mean().item()
 
 
@@ -46,10 +51,12 @@ def reliability(log_probs: Tensor, y: Tensor, bins: int = 15) -> tuple[Tensor, T
     Confidence is the largest probability. Bin b covers (b / bins, (b + 1) / bins], so a
     confidence of exactly 1 belongs to the last bin, and not to one of its own.
     """
+    log_probs, y = as_log_probs(log_probs), as_labels(y, log_probs)
     top, predicted = log_probs.max(dim=-1)
-    confidence, correct = top.exp(), (predicted == y).to(top.dtype)
-    bin_of = ((confidence * bins).ceil() - 1).clamp(0, bins - 1)
-    inside = (bin_of == bin_of.unique()[:, None]).to(top.dtype)  # [occupied bins, N]
+    confidence = top.exp()  # [N]
+    correct = (predicted == y).to(top.dtype)  # [N]
+    bin_of = ((confidence * bins).ceil() - 1).clamp(0, bins - 1)  # [N]
+    inside = (bin_of == bin_of.unique()[:, None]).to(top.dtype)  # [occupied bins, N], 0 or 1
     count = inside.sum(dim=1)
     return count / len(y), inside @ confidence / count, inside @ correct / count
 
@@ -62,12 +69,14 @@ def ece(log_probs: Tensor, y: Tensor, bins: int = 15) -> float:
 
 def entropy(log_probs: Tensor) -> Tensor:
     """H for each image: [..., C] -> [...]. A class of probability 0 adds 0."""
+    log_probs = as_log_probs(log_probs)
     p = log_probs.exp()
     return -(p * log_probs.masked_fill(p == 0, 0)).sum(dim=-1)
 
 
 def mutual_information(logits: Tensor) -> Tensor:
     """The entropy of the average less the average entropy: [S, N, C] -> [N], never negative."""
+    logits = as_logits(logits)
     shared = entropy(logits.log_softmax(dim=-1)).mean(dim=0)
     return (entropy(marginalize(logits)) - shared).clamp(min=0)
 
@@ -78,13 +87,14 @@ def kl_from_uniform(log_probs: Tensor) -> float:
     It stands in for Table 1's NLL on OOD images, whose labels mean nothing to the classifier.
     It is the NLL that random labels would get, less log C.
     """
+    log_probs = as_log_probs(log_probs)
     return -log_probs.mean().item() - math.log(log_probs.shape[-1])
 
 
 def agreement(logits: Tensor) -> float:
     """How often two different members predict one class: [S, N, C] -> 0 to 1, for S ≥ 2."""
-    votes = logits.argmax(dim=-1)  # [S, N]
-    i, j = torch.triu_indices(len(votes), len(votes), offset=1)
+    votes = as_logits(logits).argmax(dim=-1)  # [S, N]
+    i, j = torch.triu_indices(len(votes), len(votes), offset=1)  # every pair of members, once
     return (votes[i] == votes[j]).float().mean().item()
 
 
@@ -93,36 +103,87 @@ def auroc(score_in: Tensor, score_out: Tensor) -> float:
 
     That is the area under the ROC curve: 0.5 is guessing. An empty side is a ValueError.
     """
-    if len(score_in) == 0 or len(score_out) == 0:
-        raise ValueError("AUROC needs at least one score on each side")
-    if score_in.isnan().any() or score_out.isnan().any():
-        raise ValueError("AUROC cannot rank NaN")
-    ranked, out = score_in.cpu().double().sort().values, score_out.cpu().double().contiguous()
-    below = torch.searchsorted(ranked, out, side="left")
+    ranked = as_scores(score_in).sort().values
+    out = as_scores(score_out)
+    below = torch.searchsorted(ranked, out, side="left")  # how many each OOD image outscores
     below_or_tied = torch.searchsorted(ranked, out, side="right")
     return (below + below_or_tied).sum().item() / (2 * len(ranked) * len(out))
 
 
+# Checks on the arguments. They take tensors or arrays, and refuse what would give a wrong answer.
+
+
+def as_floats(x: Tensor) -> Tensor:
+    """At least float32, since a sum over many images overflows in half precision."""
+    x = torch.as_tensor(x)
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def as_logits(logits: Tensor) -> Tensor:
+    logits = as_floats(logits)
+    if logits.dim() != 3:
+        raise ValueError(f"logits must be [members, images, classes], not {list(logits.shape)}")
+    return logits
+
+
+def as_log_probs(log_probs: Tensor) -> Tensor:
+    log_probs = as_floats(log_probs)
+    if not (log_probs.logsumexp(dim=-1).abs() < 0.05).all():  # room for bfloat16's rounding
+        raise ValueError("expected log-probabilities: use marginalize or log_softmax on logits")
+    return log_probs
+
+
+def as_labels(y: Tensor, log_probs: Tensor) -> Tensor:
+    y, log_probs = torch.as_tensor(y), torch.as_tensor(log_probs)
+    n = len(log_probs)
+    if log_probs.dim() != 2 or y.shape not in ((n,), (n, 1)) or (y != y.long()).any():
+        shapes = f"{list(log_probs.shape)} and {list(y.shape)}"
+        raise ValueError(f"expected predictions [N, C] and N whole labels, not {shapes}")
+    return y.long().reshape(n).to(log_probs.device)
+
+
+def as_scores(scores: Tensor) -> Tensor:
+    scores = torch.as_tensor(scores).cpu().double()
+    if not 0 < len(scores) == scores.numel() or scores.isnan().any():
+        raise ValueError("AUROC needs one score an image, at least one on each side, and no NaN")
+    return scores.flatten().contiguous()
+
+
+def toy_ensemble(x: Tensor, y: Tensor, points: Tensor) -> Tensor:
+    """Fit 20 classifiers, each on its own random features. Returns their logits at `points`."""
+    waves = 0.7 * torch.randn(20, 2, 32)
+    phases = 2 * math.pi * torch.rand(20, 1, 32)
+    weights = torch.randn(20, 32, 2, requires_grad=True)
+
+    def logits(at: Tensor) -> Tensor:
+        features = (at @ waves + phases).cos()  # [20, N, 32]
+        return features @ weights  # [20, N, 2]
+
+    optimizer = torch.optim.Adam([weights], lr=0.05)
+    for _ in range(400):
+        loss = F.cross_entropy(logits(x).flatten(0, 1), y.repeat(20))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return logits(points).detach()
+
+
 def demo() -> None:
-    """Twenty classifiers, each on its own random features, learn two overlapping classes."""
+    """Two overlapping classes in a plane: where is an ensemble unsure, and where does it argue?"""
     import matplotlib.pyplot as plt
 
     torch.manual_seed(0)
     y = torch.arange(400) % 2
-    x = 0.6 * torch.randn(400, 2) + torch.stack([2.0 * y - 1, 0 * y], dim=1)
-    waves, phase = 0.7 * torch.randn(20, 2, 32), 6.28 * torch.rand(20, 1, 32)
-    weights = torch.randn(20, 32, 2, requires_grad=True)
-    optimizer = torch.optim.Adam([weights], lr=0.05)
-    for _ in range(400):
-        optimizer.zero_grad()
-        (-((x @ waves + phase).cos() @ weights).log_softmax(-1)[:, range(400), y].mean()).backward()
-        optimizer.step()
-    grid = torch.cartesian_prod(*2 * [torch.linspace(-6, 6, 61)])
-    logits = (grid @ waves + phase).cos() @ weights.detach()  # [20, 61², 2]
+    centres = torch.tensor([[-1.0, 0], [1, 0]])
+    x = centres[y] + 0.6 * torch.randn(400, 2)
+    line = torch.linspace(-6, 6, 61)
+    grid = torch.cartesian_prod(line, line)  # [61², 2]
+    logits = toy_ensemble(x, y, grid)
     H, MI = entropy(marginalize(logits)), mutual_information(logits)
+
     for name, at in ("in a class", (1.4, 0)), ("between classes", (0, 0)), ("far away", (0, 5)):
-        i = (grid - torch.tensor(at)).norm(dim=1).argmin()
-        print(f"{name:>15}: entropy {H[i]:.2f}, mutual information {MI[i]:.2f}")
+        nearest = (grid - torch.tensor(at)).norm(dim=1).argmin()
+        print(f"{name:>15}: entropy {H[nearest]:.2f}, mutual information {MI[nearest]:.2f}")
     _, axes = plt.subplots(1, 2, figsize=(9, 4))
     for ax, name, score in zip(axes, ("entropy", "mutual information"), (H, MI), strict=True):
         shown = score.view(61, 61).T.numpy()

@@ -135,9 +135,7 @@ def test_another_solution_gets_full_marks_and_runs_the_tour(capsys, tmp_path, ru
         methods = [f"{task} = {task.replace('.', '_')}\n" for task in tasks if "." in task]
         with open(copy / f"{name}.py", "a", encoding="utf-8") as file:
             file.write(solution + "".join(methods))
-    quick = (
-        "import evaluate; from ssl_harness.report import figures as f; f.render = lambda *_: b''"
-    )
+    quick = "import evaluate, ssl_harness.report.figures as f; f.render = lambda *_: b''"
     command = [sys.executable, "-c", f"{quick}; evaluate.main()", *run.arguments("")]
     with subprocess.Popen(command, cwd=copy, stdout=subprocess.DEVNULL) as tour:
         assert [test["output"] for test in grade(capsys, copy)["tests"] if test["output"]] == []
