@@ -1,158 +1,180 @@
 """Both papers, end to end: `python evaluate.py --quick`.
 
-`assemble` builds a method from the idea files. `bayesian_ssl` and `cross_validation` follow
-the method sections of P1 and P2. Data, training loops and reports are in ssl_harness/.
+`bayesian_ssl` follows the method section of P1, and `cross_validation` that of P2. Each runs one
+job: one method, on one data set, at one seed.
+
+`work.sample` is `csghmc.sample`, and `work.finetune`, `work.probe` and `work.predict` are the plain
+functions of those names in ssl_harness. `work` only fills in the job's settings, and saves each
+result, so that a run can stop and go on. Edit freely: if an edit changes what is computed, the
+work that depends on it is done again.
 """
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-import byol
 import crosssiam
-import csghmc
 import frechet
 import ood
-import simclr
+from ssl_harness import embed, released
 from ssl_harness.errors import clear_failures
-from ssl_harness.networks import Parts
 from ssl_harness.options.cli import parse
+from ssl_harness.options.methods import OBJECTIVES, RULES
+from ssl_harness.randomness import generator_for
 from ssl_harness.report.results import Findings, Verdict
-from ssl_harness.work.downstream import embed, finetune, predict, probe
 from ssl_harness.work.dryrun import dry_run
 from ssl_harness.work.jobs import Job
+from ssl_harness.work.lab import Lab
 from ssl_harness.work.plan import make_plan
-from ssl_harness.work.pretrain import Learner, pretrain
 from ssl_harness.work.runner import run_plan
-from ssl_harness.work.specs import Distances, Finetuning, Member, Pretraining, Probe
-from ssl_harness.work.training import Lab, generator_for
-
-
-def assemble(run: Pretraining, parts: list[Parts], n: int, cycle_steps: int) -> Learner:
-    """A method is an objective crossed with an update rule. Each network trains on n images."""
-    objectives: dict[str, Any] = {
-        "BYOL": lambda: byol.BYOL(*parts[0], run.tau),
-        "SimCLR": lambda: simclr.SimCLR(*parts[0][:2], run.simclr_temperature),
-        "ParaSiam": lambda: crosssiam.ParaSiam([byol.BYOL(*p, run.tau) for p in parts]),
-        "CrossSiam": lambda: crosssiam.CrossSiam([byol.BYOL(*p, run.tau) for p in parts]),
-    }
-    objective = objectives[run.objective]()
-    theta = [parameter for parameter in objective.parameters() if parameter.requires_grad]
-
-    optimizer: torch.optim.Optimizer
-    if sampler := run.rule == "csghmc":
-        optimizer = csghmc.CSGHMC(
-            theta, run.lr, n, cycle_steps, run.momentum, run.temperature, run.explore
-        )
-    else:
-        decay = 1 / n if run.prior else run.weight_decay  # the prior N(0, I) of Eq. 7
-        optimizer = torch.optim.SGD(theta, run.lr, run.momentum, weight_decay=decay)
-
-    period = 1 if run.rule == "sgd" else cycle_steps  # a cycle of one step is a constant rate
-    rate = partial(csghmc.cyclical_lr, cycle_steps=period, lr0=run.lr)
-    ends = [k for k in range(run.cycles * cycle_steps + 1) if csghmc.is_sample(k, cycle_steps)]
-    return Learner(objective, optimizer, rate, sampler, ends)
+from ssl_harness.work.specs import Pretraining
+from ssl_harness.work.stored import Work
+from ssl_harness.work.versions import match_code
 
 
 def bayesian_ssl(lab: Lab, job: Job) -> Findings:
     """P1, section 4: sample encoders, fine-tune each one, and average their predictions."""
-    found, train, test = Findings(job), job.inputs.train, job.inputs.test
-    for run in job.runs:  # one, or EnsembleBYOL's several
-        history = pretrain(lab, run, job.name, job.inputs.unlabelled.pixels, assemble)
-    found.trace(history)
+    work = Work(lab, job)
+    train, test = job.inputs.train, job.inputs.test
 
-    if 1 in job.sizes:  # what the last encoder has learned by itself
-        frozen = job.probe(job.members[0])
-        found.check_spread(probe(lab, frozen, train))
-        found.add({"linear_accuracy": ood.accuracy(predict(lab, frozen, test), test.y)}, members=1)
+    # Without labels, draw S encoders from the posterior. The latest comes first.
+    encoders = []
+    for run in job.runs:  # one run, except for EnsembleBYOL, which takes an encoder from each
+        encoders += sample_encoders(work, run, job.inputs.unlabelled.x)
 
-    for labels in job.settings.labels:
-        classifiers = [job.finetuning(member, labels) for member in job.members]
-        for i, classifier in enumerate(classifiers, 1):
-            finetune(lab, classifier, f"{job.name}, member {i}", train)
-        for size in job.sizes:
-            score(lab, found, classifiers[:size], "accuracy", labels=labels)
-    return found
+    if 1 in job.sizes:  # our addition: what has the last encoder learned by itself?
+        classifier = work.probe(encoders[0], train.x, train.y)
+        logits = work.predict(classifier, test.x)  # [N, C]
+        work.found.add({"linear_accuracy": ood.accuracy(logits, test.y)}, members=1)
+
+    # Section 5.2: with a share of the labels, each encoder becomes one member of an ensemble.
+    for share in job.settings.labels:
+        members = [work.finetune(encoder, train.x, train.y, share) for encoder in encoders]
+        logits_by_set = predict_all(work, members)
+        for size in job.sizes:  # 1 is the paper's "BBYOL", and more are "BBYOL ENS"
+            ensemble = [logits[:size] for logits in logits_by_set]
+            assess(work.found, ensemble, "accuracy", labels=share)
+    return work.found
 
 
 def cross_validation(lab: Lab, job: Job) -> Findings:
     """P2, section 4: train k networks on k folds, probe each, and compare its embeddings."""
-    found, train, k = Findings(job), job.inputs.train, job.folds
-    folds = crosssiam.stratified_folds(train.y, k, generator_for("folds", job.seed))
-    found.trace(pretrain(lab, job.runs[0], job.name, train.pixels, assemble, folds))
+    work, k = Work(lab, job), job.folds
+    train, test = job.inputs.train, job.inputs.test
 
-    probes = [job.probe(member) for member in job.members]
-    for frozen in probes:  # section 4.1: a probe sees its own network's training folds
-        found.check_spread(probe(lab, frozen, train, allowed=folds != frozen.member.fold))
-    for i, frozen in enumerate(probes[:k]):  # each network as training left it
-        score(lab, found, [frozen], "linear_accuracy", fold=i)
-        if job.wants_distances:
-            compute = partial(distances, lab, job, frozen.member, folds)
-            spec = Distances(frozen.member, job.inputs.test.key)
-            found.add(lab.store.once(spec, compute), members=1, fold=i)
+    # Sections 4.3 and 3: deal the images into folds, and train the k networks together.
+    folds = crosssiam.stratified_folds(train.y, k, generator_for("folds", job.seed))
+    encoders = sample_encoders(work, job.runs[0], train.x, folds)  # k of them from each cycle
+
+    # Section 4.1: a linear probe for each encoder, on the folds that its network trained on.
+    members = []
+    for number, encoder in enumerate(encoders):
+        seen = folds != number % k
+        members.append(work.probe(encoder, train.x[seen], train.y[seen]))
+    logits_by_set = predict_all(work, members)
+
+    for i in range(k):  # each network by itself, as training left it
+        alone = [logits[i : i + 1] for logits in logits_by_set]
+        assess(work.found, alone, "linear_accuracy", fold=i)
+        if job.wants_distances:  # section 4.2: has its validation fold leaked into it?
+            sets = train.x[folds != i], train.x[folds == i], test.x
+            measure = partial(fold_distances, seed=job.seed)
+            work.found.add(work.distances(measure, encoders[i], *sets), members=1, fold=i)
 
     for size in job.sizes:  # section 6.2: the k networks as an ensemble, then their samples too
-        score(lab, found, probes[:size], "linear_accuracy")
-    return found
+        ensemble = [logits[:size] for logits in logits_by_set]
+        assess(work.found, ensemble, "linear_accuracy")
+    return work.found
 
 
-def distances(lab: Lab, job: Job, member: Member, folds: Tensor) -> dict[str, float]:
-    """P2, Tables 2 and 3, for one network, each figure with its noise floor."""
-    z, z_test = (
-        F.normalize(embed(lab, member, images.pixels), dim=1)
-        for images in (job.inputs.train, job.inputs.test)
-    )
-    sets = {"train": z[folds != member.fold], "val": z[folds == member.fold], "test": z_test}
-    floor = partial(frechet.noise_floor, generator=generator_for("floor", job.seed))
-    found = {}
-    for prefix, measure in (("", frechet.frechet_distance), ("floor_", floor)):
-        for a, b in (("train", "test"), ("train", "val"), ("val", "test")):
-            found[f"{prefix}fd_{a}_{b}"] = measure(sets[a], sets[b])
-        # Section 5.2 names FD(val, test) as the denominator; Table 3 uses FD(train, test).
-        denominator = max(found[f"{prefix}fd_train_test"], 1e-12)  # it is 0 after a collapse
-        for pair in ("train_val", "val_test"):
-            found[f"{prefix}ratio_{pair}"] = found[f"{prefix}fd_{pair}"] / denominator
-    return found
+def sample_encoders(
+    work: Work, run: Pretraining, x: Tensor, folds: Tensor | None = None
+) -> list[nn.Module]:
+    """Pre-train on the images x. A method is an objective crossed with an update rule.
+
+    P1's BBYOL is BYOL with cSGHMC, and keeps the encoders of its last few cycles. Its baselines
+    use SGD. P2 trains ParaSiam or CrossSiam with one long cycle of SGD, and keeps the end.
+    """
+    networks = work.networks(run)  # an encoder, a projector and a predictor; in P2, k of each
+    if run.objective == "Random":
+        return work.untrained(run, networks[0].encoder)
+
+    model = OBJECTIVES[run.objective].build(networks, run)  # BYOL, SimCLR, ParaSiam or CrossSiam
+    theta = [weight for weight in model.parameters() if weight.requires_grad]  # not the targets
+    views = work.two_views(run, x, folds)
+    K = len(views) // run.cycles  # the steps in a cycle
+    sampler = RULES[run.rule].build(theta, run, views.n, K)  # CSGHMC, CyclicSGD or plain SGD
+    return work.sample(run, model, sampler, views, K)  # Algorithm 1
 
 
-def score(
-    lab: Lab, found: Findings, members: Sequence[Finetuning | Probe], accuracy: str, **keys: Any
-) -> None:
-    """P1, sections 5.2 and 5.3: one ensemble on the test images, and against each OOD set."""
-    test, foreign = found.job.inputs.test, found.job.inputs.ood
-    keys["members"] = len(members)
-    logits = [
-        torch.stack([predict(lab, m, images) for m in members]) for images in (test, *foreign)
-    ]
-    inside, *outside = map(judge, logits)
-
-    p, y = inside.log_probs, test.y
-    found.add({accuracy: ood.accuracy(p, y), "nll": ood.nll(p, y), "ece": ood.ece(p, y)}, **keys)
-    found.add({"entropy": inside.entropy.mean().item()}, **keys)
-    if len(members) > 1:
-        found.add({"agreement": ood.agreement(logits[0])}, **keys)
-    for images, out in zip(foreign, outside, strict=True):
-        metrics = {
-            "auroc": ood.auroc(inside.entropy, out.entropy),
-            "auroc_max_prob": ood.auroc(-p.amax(dim=1), -out.log_probs.amax(dim=1)),
-            "ood_entropy": out.entropy.mean().item(),
-            "kl_from_uniform": ood.kl_from_uniform(out.log_probs),
-        }
-        if len(members) > 1:  # one member cannot disagree with itself
-            metrics["auroc_mutual_information"] = ood.auroc(inside.information, out.information)
-        found.add(metrics, ood=images.name, **keys)
-    found.keep([inside, *outside], ood.reliability(p, y), **keys)
+def predict_all(work: Work, members: Sequence[nn.Module]) -> list[Tensor]:
+    """The members' logits [S, N, C] for the test images, and then for each set of OOD images."""
+    sets = [work.job.inputs.test, *work.job.inputs.ood]
+    return [torch.stack([work.predict(member, images.x) for member in members]) for images in sets]
 
 
 def judge(logits: Tensor) -> Verdict:
-    """The model average and its two kinds of doubt: [S, N, C] -> [N, C], [N], [N]."""
+    """P1, section 4: the model average and its two kinds of doubt. [S, N, C] -> [N, C], [N], [N]"""
     log_probs = ood.marginalize(logits)
     return Verdict(log_probs, ood.entropy(log_probs), ood.mutual_information(logits))
+
+
+def assess(found: Findings, logits_by_set: list[Tensor], accuracy: str, **keys: Any) -> None:
+    """Report one ensemble's scores. `accuracy` names that metric, and `keys` label the rows."""
+    inputs, size = found.job.inputs, len(logits_by_set[0])
+    keys["members"] = size
+    inside, *outsides = [judge(logits) for logits in logits_by_set]
+
+    # P1, section 5.2: is it right on the test images, and does it know how often?
+    log_probs, y = inside.log_probs, inputs.test.y
+    scores = {
+        accuracy: ood.accuracy(log_probs, y),
+        "nll": ood.nll(log_probs, y),
+        "ece": ood.ece(log_probs, y),
+        "entropy": inside.entropy.mean().item(),
+    }
+    if size > 1:
+        scores["agreement"] = ood.agreement(logits_by_set[0])
+    found.add(scores, **keys)
+
+    # P1, section 5.3: is it less sure of foreign images than of the test images?
+    for images, outside in zip(inputs.ood, outsides, strict=True):
+        scores = {
+            "auroc": ood.auroc(inside.entropy, outside.entropy),
+            "auroc_max_prob": ood.auroc(-log_probs.amax(dim=1), -outside.log_probs.amax(dim=1)),
+            "ood_entropy": outside.entropy.mean().item(),
+            "kl_from_uniform": ood.kl_from_uniform(outside.log_probs),
+        }
+        if size > 1:  # one member cannot disagree with itself
+            scores["auroc_mutual_information"] = ood.auroc(inside.information, outside.information)
+        found.add(scores, ood=images.name, **keys)
+    found.keep([inside, *outsides], ood.reliability(log_probs, y), **keys)  # for the figures
+
+
+def fold_distances(
+    encoder: nn.Module, x_train: Tensor, x_val: Tensor, x_test: Tensor, seed: int
+) -> dict[str, float]:
+    """P2, Tables 2 and 3, for one network, each figure with its noise floor.
+
+    After a leak, the validation images would lie close to the training images, and far from the
+    test images: a low train-val ratio, and a high val-test ratio.
+    """
+    images = {"train": x_train, "val": x_val, "test": x_test}
+    z = {name: F.normalize(embed(encoder, x), dim=1) for name, x in images.items()}  # [n, D]
+    floor = partial(frechet.noise_floor, generator=generator_for("floor", seed))
+    scores = {}
+    for prefix, distance in ("", frechet.frechet_distance), ("floor_", floor):
+        for a, b in ("train", "test"), ("train", "val"), ("val", "test"):
+            scores[f"{prefix}fd_{a}_{b}"] = distance(z[a], z[b])
+        # Section 5.2 names FD(val, test) as the denominator; Table 3 uses FD(train, test).
+        denominator = max(scores[f"{prefix}fd_train_test"], 1e-12)  # it is 0 after a collapse
+        for pair in "train_val", "val_test":
+            scores[f"{prefix}ratio_{pair}"] = scores[f"{prefix}fd_{pair}"] / denominator
+    return scores
 
 
 def experiment(lab: Lab, job: Job) -> Findings:
@@ -163,14 +185,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     with clear_failures():
         request = parse(argv)
         print(request.headline())
-        plan = make_plan(request)
+        plan = make_plan(request)  # load and check the images, and list the jobs
+        plan = match_code(plan, experiment)  # find the stored work that this code would also make
         if request.dry_run:
             print(dry_run(plan))
         else:
-            cached = (byol, simclr, csghmc, crosssiam, frechet)  # saved work depends on these
-            run_plan(plan, experiment, [Path(str(module.__file__)) for module in cached])
+            run_plan(plan, experiment)  # run each job, and write the report
     return 0
 
+
+__getattr__ = partial(released.from_evaluate, globals())  # the names of earlier releases
 
 if __name__ == "__main__":
     raise SystemExit(main())

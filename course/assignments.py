@@ -81,6 +81,7 @@ def build(out: Path, assignments: list[str]) -> None:
     """Only what is listed here is copied. Idea files that are not assigned come complete."""
     files = ["evaluate.py", "requirements.txt", *(f"{name}.py" for name in TASKS)]
     files += [path.relative_to(ROOT).as_posix() for path in ROOT.glob("ssl_harness/**/*.py")]
+    files += ["ssl_harness/released/trials.json"]
     files += [
         file for name in assignments for file in (f"course/{name}.md", f"tests/test_{name}.py")
     ]

@@ -1,5 +1,31 @@
-"""The plumbing around the idea files: settings, data, training loops, saved runs, reports."""
+"""Plain training around the idea files: modules and tensors in, modules and tensors out.
+
+    from ssl_harness import load_images, two_views, finetune, probe, predict
+
+docs/python.md runs both papers with these. The files beside this one hold them. The folders are
+the command line's machinery, which a reader of the papers need not open.
+"""
 
 from . import released
+from .data.loading import load_images, load_unlabelled
+from .data.weights import load_encoder
+from .finetuning import finetune
+from .networks import build_encoder, mlp
+from .prediction import embed, predict
+from .probing import probe
+from .views import TwoViews as two_views
+
+__all__ = [
+    "build_encoder",
+    "embed",
+    "finetune",
+    "load_encoder",
+    "load_images",
+    "load_unlabelled",
+    "mlp",
+    "predict",
+    "probe",
+    "two_views",
+]
 
 released.install()

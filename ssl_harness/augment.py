@@ -64,12 +64,14 @@ class Augmenter:
     Its constants are put on the device once, so that a training step copies nothing there.
     """
 
-    def __init__(self, size: int, device: torch.device) -> None:
+    def __init__(
+        self, size: int, device: torch.device, layout: torch.memory_format | None = None
+    ) -> None:
         self.pixel = torch.arange(size, dtype=torch.float32, device=device)
         self.luma = torch.tensor(LUMA, device=device)
         mean, std = torch.tensor([MEAN, STD], device=device)[:, :, None]
         self.gain, self.black = 1 / (255 * std), -mean / std
-        self.layout = memory_format(device)
+        self.layout = memory_format(device) if layout is None else layout
 
     def plain(self, pixels: Tensor) -> Tensor:
         """No augmentation: the one path of all labelled, test and OOD images."""

@@ -1,17 +1,20 @@
-"""The encoders, and the projection and prediction heads of both papers."""
+"""The encoders, the heads, and the classifier that joins an encoder to a linear head."""
 
+import copy
+import inspect
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import torchvision
 from torch import Tensor, nn
 
-from .data.weights import check_weights, read_weights
-from .device import autocast_dtype, memory_format
-from .work.specs import Pretraining, seed_for
+from .device import device_of, memory_format
+from .errors import unknown
+from .randomness import seeded
 
 
 class Pool(nn.Module):
@@ -32,18 +35,50 @@ class Encoder(nn.Sequential):
     weights stay in float32, so the idea files need know nothing of it.
     """
 
+    layout = torch.preserve_format  # that of its weights, once it is placed
+
     def __init__(self, layers: "OrderedDict[str, nn.Module]", width: int) -> None:
         super().__init__(layers | {"pool": Pool()})
         self.width, self.precision = width, torch.float32
 
     def forward(self, input: Tensor) -> Tensor:
+        input = input.to(memory_format=self.layout)  # type: ignore[call-overload]
         if self.precision == torch.float32 or not self.training:
             return super().forward(input)
         with torch.autocast(input.device.type, self.precision):
             return super().forward(input).float()
 
     def place(self, device: torch.device) -> "Encoder":
-        return self.to(device, memory_format=memory_format(device))  # type: ignore[call-overload]
+        self.layout = memory_format(device)
+        return self.to(device, memory_format=self.layout)  # type: ignore[call-overload]
+
+    def __getitem__(self, index: Any) -> Any:
+        """A slice is an ordinary Sequential: `encoder[:-1]` gives the maps before pooling."""
+        layers = nn.Sequential(OrderedDict(self._modules))  # type: ignore[arg-type]
+        return layers[index]
+
+
+class Adapter(Encoder):
+    """Any module, as an Encoder. Its state dict has that module's own keys."""
+
+    layout = torch.contiguous_format  # many networks call .view, which channels-last would break
+
+    def __init__(self, net: nn.Module, size: int) -> None:
+        nn.Sequential.__init__(self, OrderedDict(net=net))
+        self.precision, self.width = torch.float32, feature_width(net, size)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return as_rows(super().forward(input), len(input))
+
+    def place(self, device: torch.device) -> "Encoder":
+        return self.to(device)
+
+    def state_dict(self, *arguments: Any, **named: Any) -> Any:
+        return self.get_submodule("net").state_dict(*arguments, **named)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        own = {name: state.pop(name) for name in list(state) if name.startswith(prefix)}
+        state.update({f"{prefix}net.{name[len(prefix) :]}": value for name, value in own.items()})
 
 
 def small_encoder(widths: tuple[int, ...]) -> Encoder:
@@ -63,32 +98,39 @@ def small_encoder(widths: tuple[int, ...]) -> Encoder:
     return Encoder(layers, widths[-1])
 
 
-def build_encoder(name: str, widths: tuple[int, ...] = ()) -> Encoder:
-    """The ResNets keep torchvision's layer names, so their state dicts load into its own."""
-    if name == "small":
-        return small_encoder(widths)
+def resnet18(cifar_stem: bool) -> Encoder:
+    """It keeps torchvision's layer names, so its state dict loads into torchvision's own."""
     layers = OrderedDict(list(torchvision.models.resnet18().named_children())[:-2])
-    if name == "resnet18-cifar":
+    if cifar_stem:
         # P2's Table 4 prints a 7×7 stride-2 stem, but a 32×32 output, which needs this one.
         layers["conv1"] = nn.Conv2d(3, 64, 3, 1, 1, bias=False)
         del layers["maxpool"]
     return Encoder(layers, 512)
 
 
-def load_encoder(path: str | Path) -> Encoder:
-    """A saved encoder of any of our kinds, on the CPU and in eval mode."""
-    state = read_weights(Path(path))
-    if "conv0.weight" in state:
-        count = sum(name.startswith("conv") for name in state)
-        encoder = small_encoder(tuple(len(state.get(f"conv{i}.weight", [0])) for i in range(count)))
-    else:
-        small_stem = "conv1.weight" in state and state["conv1.weight"].shape[-1] == 3
-        encoder = build_encoder("resnet18-cifar" if small_stem else "resnet18")
-    encoder.load_state_dict(check_weights(state, encoder, str(path)))
-    return encoder.eval()
+# Each row builds a module from images to features. If it has a parameter `widths`, it gets them.
+ENCODERS: dict[str, Callable[..., nn.Module]] = {
+    "resnet18": lambda: resnet18(cifar_stem=False),
+    "resnet18-cifar": lambda: resnet18(cifar_stem=True),
+    "small": small_encoder,
+}
+
+
+def takes_widths(name: str) -> bool:
+    if name not in ENCODERS:
+        raise unknown("encoder", name, ENCODERS)
+    return "widths" in inspect.signature(ENCODERS[name]).parameters
+
+
+def build_encoder(name: str, widths: tuple[int, ...] = (), size: int = 32) -> Encoder:
+    """A new encoder from the table, for images of `size` pixels. `.width` counts its features."""
+    given = {"widths": widths or (32, 64, 128, 256)} if takes_widths(name) else {}
+    net = ENCODERS[name](**given)
+    return net if isinstance(net, Encoder) else Adapter(net, size)
 
 
 def mlp(before: int, hidden: int, after: int) -> nn.Sequential:
+    """A projector or a predictor."""
     return nn.Sequential(
         nn.Linear(before, hidden, bias=False),
         nn.BatchNorm1d(hidden),
@@ -97,26 +139,59 @@ def mlp(before: int, hidden: int, after: int) -> nn.Sequential:
     )
 
 
-class Parts(NamedTuple):
-    encoder: Encoder
-    projector: nn.Module
-    predictor: nn.Module
+def new_classifier(
+    encoder: nn.Module,
+    size: int,
+    classes: int,
+    device: torch.device,
+    seed: int = 0,
+    precision: torch.dtype = torch.float32,
+) -> nn.Sequential:
+    """A float32 copy of the encoder, and then a new linear head."""
+    encoder = copy_to(encoder, device).float()
+    encoder = encoder if isinstance(encoder, Encoder) else Adapter(encoder, size)
+    encoder.precision, width = precision, feature_width(encoder, size)
+    with seeded(torch.device("cpu"), "head", seed):
+        classifier = nn.Sequential(encoder, nn.Linear(width, classes).to(device))
+    vars(classifier)["image_size"] = size  # which `predict` checks
+    return classifier
 
 
-def build_parts(
-    run: Pretraining, fold: int, device: torch.device, weights: dict[str, Tensor] | None = None
-) -> Parts:
-    """One network. With one seed, every method starts from the encoder that Random keeps."""
-    torch.manual_seed(seed_for("weights", run.seed, run.restart, 0 if run.same_start else fold))
-    encoder = build_encoder(run.encoder, run.widths)
-    if run.weights:
-        assert weights is not None
-        encoder.load_state_dict(weights)
-    encoder.precision = autocast_dtype(device, run.precision)
-    heads = nn.Sequential(), nn.Sequential()
-    if run.folds > 1:  # P2, Tables 5 and 6
-        projector = mlp(encoder.width, run.output, run.output).append(nn.BatchNorm1d(run.output))
-        heads = projector, mlp(run.output, run.hidden, run.output)
-    elif run.epochs:
-        heads = mlp(encoder.width, run.hidden, run.output), mlp(run.output, run.hidden, run.output)
-    return Parts(encoder.place(device), heads[0].to(device), heads[1].to(device))
+def copy_to(module: nn.Module, device: torch.device) -> nn.Module:
+    module = copy.deepcopy(module).to(device)
+    for part in module.modules():
+        if isinstance(part, Encoder):
+            part.place(device)
+    return module
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode inside the block. Afterwards, each layer is back in the mode that it had."""
+    modes = {layer: layer.training for layer in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
+
+
+@torch.no_grad()
+def feature_width(encoder: nn.Module, size: int) -> int:
+    with evaluating(encoder):
+        images = torch.zeros(2, 3, size, size, device=device_of(encoder))
+        return as_rows(encoder(images), 2).shape[1]
+
+
+def as_rows(outputs: Any, n: int) -> Tensor:
+    """[n, D] or [n, D, 1, 1] -> float32 [n, D]."""
+    shape = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+    if n == 1 and isinstance(outputs, Tensor) and outputs.dim() == 1:  # it ends with .squeeze()
+        outputs = outputs[None]
+    if not isinstance(outputs, Tensor) or outputs.shape[0] != n or set(outputs.shape[2:]) - {1}:
+        raise ValueError(
+            f"a network must give one row [N, D] for each image, not {shape}. After "
+            "convolutions, end with nn.AdaptiveAvgPool2d(1) and nn.Flatten()."
+        )
+    return outputs.reshape(n, -1).float()

@@ -13,7 +13,6 @@ import os
 import statistics
 import sys
 import time
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,16 +22,16 @@ from torch import nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from evaluate import assemble
+from helpers import Chain
+
 from ssl_harness.data.images import Images
-from ssl_harness.device import autocast_dtype, describe_device, pick_device
 from ssl_harness.errors import UserError, clear_failures
 from ssl_harness.networks import build_encoder
 from ssl_harness.options.experiments import BBYOL, CROSSSIAM, MATCHED, PARASIAM
+from ssl_harness.options.hardware import describe_device, pick_device
 from ssl_harness.options.presets import resolve_settings
+from ssl_harness.precision import autocast_dtype
 from ssl_harness.work.jobs import Inputs, Job
-from ssl_harness.work.pretrain import Loop
-from ssl_harness.work.training import Lab
 
 # name -> its preset, and on a CPU the steps in an epoch and the rounds
 ENCODERS = {"quick-cpu": ("quick-cpu", 20, 15), "resnet18": ("quick-gpu", 5, 5)}
@@ -49,30 +48,23 @@ def workload(name, encoder, device):
     """A preset's own pre-training on noise, with one epoch to a cycle. Speed ignores content."""
     preset, steps, _ = ENCODERS[encoder]
     steps = steps if device.type == "cpu" else 50
-    overrides = {"epochs": 4, "cycle_epochs": 1, "min_steps": 3}
+    overrides = {"epochs": 10_000, "fold_epochs": 5_000, "cycle_epochs": 1, "min_steps": 3}
     settings, _ = resolve_settings(preset, None, overrides)
     method = METHODS.get(name, BBYOL)
     k, n = 2 if method.cross_validated else 1, steps * settings.batch_size
     pixels = torch.randint(256, (n, 32, 32, 3), dtype=torch.uint8)
     images = Images("noise", "", pixels)
-    run = Job("p1", method, 0, settings, Inputs(images, images, images), k).runs[0]
-    return replace(run, epochs=10_000, cycles=10_000), pixels, torch.arange(n) % k
+    return Job("p1", method, 0, settings, Inputs(images, images, images), k)
 
 
 def ours(name, encoder, device):
     """The product's own loop. Returns a function that trains an epoch, and counts its images."""
-    run, pixels, folds = workload(name, encoder, device)
-    loop, epochs = Loop(Lab(None, device), run, pixels, assemble, folds), itertools.count()
-    ready = list(loop.views(0)) if name == "ceiling" else None
-
-    def train():
-        epoch, seen = next(epochs), 0
-        for step, (x1, x2) in enumerate(ready or loop.views(epoch), epoch * loop.epoch_steps):
-            loop.step(step, x1, x2)
-            seen += len(x1)
-        return seen
-
-    return train
+    chain, epochs = Chain(workload(name, encoder, device), device), itertools.count()
+    views = chain.views
+    ready = list(views.epoch(0)) if name == "ceiling" else None
+    return lambda: (
+        len(chain.train(ready or views.epoch(next(epochs)))) * views.share * views.n_folds
+    )
 
 
 class Pictures(torch.utils.data.Dataset):
@@ -96,7 +88,8 @@ def peer(encoder, device, workers):
     from lightly.models.utils import deactivate_requires_grad, update_momentum
     from lightly.transforms import BYOLTransform, BYOLView1Transform, BYOLView2Transform
 
-    run, pixels, _ = workload("lightly", encoder, device)
+    job = workload("lightly", encoder, device)
+    run, pixels = job.runs[0], job.inputs.train.x
     kinds = {"input_size": 32, "min_scale": run.min_crop, "cj_strength": run.jitter}
     kinds |= {"cj_bright": 0.8, "cj_contrast": 0.8, "cj_sat": 0.8, "cj_hue": 0.2}
     kinds |= {"gaussian_blur": 0.0, "solarization_prob": 0.0}

@@ -6,14 +6,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from evaluate import assemble
+import csghmc
+from evaluate import sample_encoders
 from ssl_harness.data.images import Images
 from ssl_harness.data.sources import Sources
 from ssl_harness.options.cli import parse
 from ssl_harness.options.presets import resolve_settings
+from ssl_harness.precision import LossScaler, autocast_dtype
 from ssl_harness.work.jobs import Inputs, Job
-from ssl_harness.work.pretrain import Loop
-from ssl_harness.work.training import Lab
+from ssl_harness.work.lab import Lab
+from ssl_harness.work.stored import Work
 
 ROOT = Path(__file__).resolve().parents[1]
 CPU = torch.device("cpu")
@@ -62,14 +64,32 @@ def make_job(method, n=48, size=8, folds=2, preset=None, **changes):
     return Job("p1", method, 0, settings, Inputs(images, images, images), k)
 
 
-def make_loop(job, device=CPU):
-    pixels = job.inputs.train.pixels
-    folds = torch.arange(len(pixels)) % job.folds
-    return Loop(Lab(None, device), job.runs[0], pixels, assemble, folds)
+class Chain(Work):
+    """A job's pre-training as evaluate.py sets it up, to be taken a few steps at a time."""
 
+    def __init__(self, job, device=CPU):
+        super().__init__(Lab(None, device), job)
+        x = job.inputs.train.x
+        sample_encoders(self, job.runs[0], x, torch.arange(len(x)) % job.folds)
 
-def train_epoch(loop):
-    return torch.stack([loop.step(step, *views) for step, views in enumerate(loop.views(0))])
+    def sample(self, run, model, sampler, views, K):
+        self.model, self.sampler, self.views, self.K, self.done = model, sampler, views, K, 0
+        self.encoder = model.encoder[0] if run.folds > 1 else model.encoder
+        device = self.lab.device
+        self.scaler = LossScaler(sampler, device, autocast_dtype(device, run.precision))
+
+    def train(self, views=None):
+        """Returns the losses. By default it takes the first step."""
+        views, losses = views or [next(iter(self.views))], []
+
+        def watch(loss):
+            losses.append(loss.detach())
+            self.scaler.attach(loss)
+
+        for _ in csghmc.sample(self.model, self.sampler, views, self.K, self.done, watch):
+            pass
+        self.done += len(losses)
+        return torch.stack(losses)
 
 
 def flat(module):
@@ -80,14 +100,16 @@ def values(rows, **keys):
     return [row["value"] for row in rows if all(row.get(k) == v for k, v in keys.items())]
 
 
-def steps_taken(monkeypatch):
-    """A list that grows with each step of any optimiser, in any kind of training."""
+def steps_taken(monkeypatch, stop_at=None):
+    """A list that grows with each step of any kind of training. Ctrl-C comes after `stop_at`."""
     steps, backward = [], torch.Tensor.backward
 
-    def counted(loss):
-        if loss.dtype != torch.float64:
+    def counted(loss, **options):
+        if loss.dtype != torch.float64:  # or it is a trial's
             steps.append(loss.item())
-        backward(loss)
+            if len(steps) - 1 == stop_at:
+                raise KeyboardInterrupt
+        backward(loss, **options)
 
     monkeypatch.setattr(torch.Tensor, "backward", counted)
     return steps

@@ -14,8 +14,7 @@ import torch
 from torch import nn
 
 from ssl_harness.augment import MEAN, STD, Augmenter, draw
-from ssl_harness.work.specs import seed_for
-from ssl_harness.work.training import generator_for
+from ssl_harness.randomness import generator_for, seed_for
 
 SEED, TAU, BETA, T, CROP, JITTER = 3, 0.7, 0.8, 0.5, 0.4, 0.6
 CYCLES, SAMPLES, NT_XENT = 3, 2, 0.3

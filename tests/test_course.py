@@ -183,7 +183,7 @@ def test_a_missing_file_earns_nothing(capsys, tmp_path):
 def test_the_copy_keeps_the_docstrings_and_holds_no_solution(tmp_path):
     build(tmp_path, [*TASKS])
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert {path.suffix for path in files} == {".py", ".md", ".txt", ".ini"}
+    assert {path.suffix for path in files} == {".py", ".md", ".txt", ".ini", ".json"}
     assert {path.stem for path in (tmp_path / "course").iterdir()} == set(TASKS)
     everything = "".join(path.read_text("utf-8") for path in files)
     for name, tasks in TASKS.items():

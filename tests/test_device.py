@@ -2,15 +2,18 @@
 
 import pytest
 import torch
-from helpers import CPU, flat, make_job, make_loop, train_epoch
+from helpers import CPU, Chain, flat, make_job, pictures
 
-from csghmc import CSGHMC
-from ssl_harness import device as devices
-from ssl_harness.device import Shelf, Stepper, autocast_dtype, memory_format, pick_device
-from ssl_harness.networks import build_encoder
-from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
-from ssl_harness.work.downstream import Finetuner, apply
-from ssl_harness.work.pretrain import Loop
+from csghmc import CSGHMC, CyclicSGD
+from ssl_harness import build_encoder, embed, finetune, predict, probe
+from ssl_harness.device import DeviceImages, memory_format
+from ssl_harness.finetuning import train_epoch
+from ssl_harness.networks import new_classifier
+from ssl_harness.options.experiments import EXPERIMENTS
+from ssl_harness.options.hardware import pick_device
+from ssl_harness.options.methods import BBYOL
+from ssl_harness.precision import GROWTH_STEPS, LossScaler, autocast_dtype
+from ssl_harness.prediction import apply
 
 META = torch.device("meta")
 KINDS = {
@@ -22,60 +25,86 @@ KINDS = {
 every_kind = pytest.mark.parametrize("method", KINDS.values(), ids=KINDS)
 
 
-def steady_loop(method, precision, device=CPU):
+def steady_chain(method, precision, device=CPU):
     """Wide enough, and slow enough, that rounding errors stay small."""
     sizes = {"widths": (16, 32), "hidden": 64, "output": 32, "fold_width": 64}
     rates = {"lr": 0.02, "simclr_lr": 0.001, "fold_lr": 0.005}
     batch = {"batch_size": 48, "fold_batch_size": 48}
-    return make_loop(
-        make_job(method, size=16, precision=precision, **sizes | rates | batch), device
-    )
+    return Chain(make_job(method, size=16, precision=precision, **sizes | rates | batch), device)
 
 
 @every_kind
 def test_a_pre_training_step_never_needs_the_host(method):
     """`meta` has no values, so .item(), a boolean index or a stray CPU tensor would raise."""
-    loop = make_loop(make_job(method, explore=0.0), META)
-    assert loop.step(0, *next(loop.views(0))).device == META
+    assert Chain(make_job(method, explore=0.0), META).train().device == META
 
 
-def test_fine_tuning_and_prediction_never_need_the_host():
-    job = make_job(BBYOL)
-    encoder, train = build_encoder("small", (4, 8)).place(META), job.inputs.train
-    tuner = Finetuner(job.finetuning(job.members[0], 1.0), encoder, train, META)
-    assert tuner.epoch(0).device == META
-    assert apply(tuner.model, train.pixels, META).shape == (48, 3)
+def test_fine_tuning_loss_scaling_and_prediction_never_need_the_host():
+    x, y = map(torch.from_numpy, pictures(48))
+    model = new_classifier(build_encoder("small", (4, 8)), 8, 3, META)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scaler, order = LossScaler(optimizer, META, torch.float16), torch.arange(48).view(2, 24)
+    losses = train_epoch(model, optimizer, scaler, DeviceImages(x, META), y, order, [0.1, 0.1])
+    assert losses.device == META and apply(model, x, META).shape == (48, 3)
 
 
 def test_images_too_large_for_the_card_stay_on_the_host(monkeypatch):
-    monkeypatch.setattr(Shelf, "fits", lambda self, size: False)
-    loop = make_loop(make_job(BBYOL), META)
-    assert loop.shelf.pixels.device == CPU and loop.shelf.pixels.dtype == torch.uint8
-    assert loop.step(0, *next(loop.views(0))).device == META
+    monkeypatch.setattr(DeviceImages, "fits", lambda self, size: False)
+    chain = Chain(make_job(BBYOL), META)
+    assert chain.train().device == META
+    assert (chain.views.images.pixels.device, chain.views.images.pixels.dtype) == (CPU, torch.uint8)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize("kind", ["BYOL-csghmc", "SimCLR-sgd", "CrossSiam-cyclic"])
 def test_mixed_precision_tracks_float32(kind, precision):
-    full, half = steady_loop(KINDS[kind], "float32"), steady_loop(KINDS[kind], precision)
-    start, seen = flat(full.parts[0].encoder), set()
-    half.parts[0].encoder.conv0.register_forward_hook(lambda _, x, y: seen.add(y.dtype))
-    torch.testing.assert_close(train_epoch(half), train_epoch(full), atol=0.05, rtol=0.02)
-    moved, expected = (flat(loop.parts[0].encoder) - start for loop in (half, full))
+    full, half = steady_chain(KINDS[kind], "float32"), steady_chain(KINDS[kind], precision)
+    start, seen = flat(full.encoder), set()
+    half.encoder.conv0.register_forward_hook(lambda _, x, y: seen.add(y.dtype))
+    losses = [chain.train(chain.views.epoch(0)) for chain in (half, full)]
+    torch.testing.assert_close(*losses, atol=0.05, rtol=0.02)
+    moved, expected = (flat(chain.encoder) - start for chain in (half, full))
     assert seen == {getattr(torch, precision)} and moved.dtype == torch.float32
     assert (moved - expected).norm() < 0.3 * expected.norm()
-    assert half.stepper.scaler.is_enabled() == (precision == "float16")
+    assert half.scaler.enabled == (precision == "float16")
+
+
+def descend(rule, dtype, slopes, sound_steps=0):
+    """Returns the gradients that the loop saw, and the loss scale."""
+    theta, seen = torch.ones(2, requires_grad=True), []
+    optimizer = CSGHMC([theta], 0.1, 10, 4, 0.9, 0) if rule else CyclicSGD([theta], 0.1, 4)
+    scaler = LossScaler(optimizer, CPU, dtype)
+    scaler.load_state_dict({"scale": 2.0**12, "_growth_tracker": sound_steps})
+    for slope in slopes:
+        loss = theta.half().float() @ torch.tensor([slope, 1.0]) * 2**-30
+        scaler.attach(loss)
+        optimizer.zero_grad()
+        loss.backward()
+        seen.append(theta.grad[0].item() * 2**30)
+        optimizer.step()
+    return seen, scaler.scale
+
+
+@pytest.mark.parametrize("sampler", [True, False])
+def test_loss_scaling_saves_small_gradients_and_the_loop_sees_true_ones(sampler):
+    torch.optim.SGD([torch.ones(1)])  # from now on, torch runs a subclass's hooks twice
+    assert descend(sampler, torch.float32, [1, 3])[0] == [0, 0]
+    assert descend(sampler, torch.float16, [1, 3], GROWTH_STEPS - 3) == ([1, 3], 2**12)
+    assert descend(sampler, torch.float16, [1, 3], GROWTH_STEPS - 1) == ([1, 3], 2**13)
 
 
 def test_an_overflow_counts_as_a_step_with_no_gradient():
     def chain(dtype, slopes):
         theta = torch.ones(2, requires_grad=True)
         sampler = CSGHMC([theta], 0.1, n=10, cycle_steps=4, temperature=0)
-        stepper = Stepper(sampler, CPU, dtype)
+        scaler = LossScaler(sampler, CPU, dtype)
         for slope in slopes:
-            stepper((theta * torch.tensor(slope)).sum())
+            scaler.attach(loss := theta @ torch.tensor(slope))
+            sampler.zero_grad()
+            loss.backward()
+            sampler.step()
         assert sampler.param_groups[0]["step"] == 3
-        return [theta, sampler.state[theta]["momentum"]], stepper.scaler.get_scale()
+        return [theta, sampler.state[theta]["momentum"]], scaler.scale
 
     scaled, scale = chain(torch.float16, [(1.0, 2.0), (torch.inf, 1.0), (3.0, 1.0)])
     plain, _ = chain(torch.float32, [(1.0, 2.0), (0.0, 0.0), (3.0, 1.0)])
@@ -96,7 +125,7 @@ def test_the_best_device_is_picked(monkeypatch, cuda, mps, best):
 
 @pytest.mark.parametrize("capability, dtype", [((7, 5), torch.float16), ((8, 6), torch.bfloat16)])
 def test_bfloat16_is_used_only_where_it_is_native(monkeypatch, capability, dtype):
-    monkeypatch.setattr(devices.torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert autocast_dtype(torch.device("cuda"), "auto") == dtype
 
 
@@ -109,7 +138,7 @@ def test_running_out_of_memory_names_the_setting_to_lower(run, monkeypatch):
     def step(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
-    monkeypatch.setattr(Loop, "step", step)
+    monkeypatch.setattr(torch.Tensor, "backward", step)
     assert "Lower --batch-size" in run.fails("p1")
 
 
@@ -117,11 +146,11 @@ def test_running_out_of_memory_names_the_setting_to_lower(run, monkeypatch):
 @pytest.mark.parametrize("precision", ["float32", "auto", "float16"])
 @every_kind
 def test_a_gpu_step_matches_the_cpus(method, precision):
-    loops = steady_loop(method, "float32"), steady_loop(method, precision, pick_device("cuda"))
-    start = flat(loops[0].parts[0].encoder)
-    expected, loss = (loop.step(0, *next(loop.views(0))).item() for loop in loops)
+    chains = steady_chain(method, "float32"), steady_chain(method, precision, pick_device("cuda"))
+    start = flat(chains[0].encoder)
+    expected, loss = (chain.train().item() for chain in chains)
     assert loss == pytest.approx(expected, abs=0.05, rel=0.02)
-    expected, moved = (flat(loop.parts[0].encoder) - start for loop in loops)
+    expected, moved = (flat(chain.encoder) - start for chain in chains)
     assert (moved - expected).norm() < 0.3 * expected.norm()
 
 
@@ -129,12 +158,12 @@ def test_a_gpu_step_matches_the_cpus(method, precision):
 @pytest.mark.parametrize("precision", ["auto", "float16"])
 @every_kind
 def test_a_gpu_step_does_not_synchronise(method, precision):
-    loop = make_loop(make_job(method, precision=precision, explore=0.0), pick_device("cuda"))
-    views = loop.views(0)
-    loop.step(0, *next(views))  # autotuning, and the epoch's draws
+    chain = Chain(make_job(method, precision=precision, explore=0.0), pick_device("cuda"))
+    views = chain.views.epoch(0)
+    chain.train([next(views)])  # autotuning, and the epoch's draws
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = loop.step(1, *next(views))
+        loss = chain.train([next(views)])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
@@ -142,4 +171,19 @@ def test_a_gpu_step_does_not_synchronise(method, precision):
 
 @pytest.mark.cuda
 def test_the_tour_runs_on_a_gpu(run):
+    run.trials = True
     assert len(run("--device cuda")) == len(run("", out=run.out.with_name("cpu")))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("fit", [finetune, probe])
+def test_the_plain_functions_take_images_and_networks_from_any_device(fit):
+    x, y = map(torch.from_numpy, pictures(48))
+    encoder = build_encoder("small", (4, 8))
+    expected = predict(fit(encoder, x, y, epochs=1), x)
+    for found in (
+        predict(fit(encoder, x, y, epochs=1, device="cuda"), x.cuda(), "cpu"),
+        predict(fit(encoder.cuda(), x.cuda(), y.cuda(), epochs=1), x),
+    ):
+        torch.testing.assert_close(found, expected, atol=0.05, rtol=0.05)
+    assert embed(encoder, x).device == CPU

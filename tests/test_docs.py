@@ -10,15 +10,14 @@ import sys
 import matplotlib
 import pytest
 import torch
-from helpers import CPU, ROOT, pictures
+from helpers import ROOT, pictures
 from PIL import Image
 
 from course.assignments import TASKS
+from ssl_harness import build_encoder, embed, load_encoder
 from ssl_harness.data.pictures import square
-from ssl_harness.networks import build_encoder, load_encoder
 from ssl_harness.options.cli import build_parser
 from ssl_harness.options.experiments import EXPERIMENTS
-from ssl_harness.work.downstream import apply
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("course/*.md"))]
 TESTS = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/test_*.py"))
@@ -60,7 +59,7 @@ def test_the_lines_that_load_an_encoder(run, tmp_path, monkeypatch):
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     pixels = torch.tensor(square(image, 32))[None]
     for preset, found in ("cpu", names["features"]), ("gpu", names["resnet"](names["x"][None])):
-        expected = apply(load_encoder(f"runs/quick-{preset}/encoder.pt"), pixels, CPU)
+        expected = embed(load_encoder(f"runs/quick-{preset}/encoder.pt"), pixels)
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -92,10 +91,27 @@ def imports(path):
     return {name.split(".")[0] for name in names} - sys.stdlib_module_names
 
 
-def test_ideas_and_plumbing_stay_apart():
-    assert {path.stem for path in ROOT.glob("*.py")} == {*TASKS, "evaluate"}
+def test_the_three_layers_stay_apart():
     for name in TASKS:
         allowed = {"torch", "matplotlib"} | ({"byol"} if name == "crosssiam" else set())
         assert imports(ROOT / f"{name}.py") <= allowed
     for path in ROOT.glob("ssl_harness/**/*.py"):
-        assert not imports(path) & {*TASKS, "evaluate"}
+        assert "evaluate" not in imports(path)
+    for path in ROOT.glob("ssl_harness/[a-z]*.py"):  # the plain layer
+        machinery = re.search(
+            r"from \.(options|data|work|report|released)", path.read_text("utf-8")
+        )
+        assert not machinery and not imports(path) & set(TASKS), path
+
+
+def test_both_papers_from_python(run, tmp_path, monkeypatch, capsys):
+    """The page's own code, on a few tiny images."""
+    monkeypatch.chdir(tmp_path)
+    before, page = set(tmp_path.iterdir()), (ROOT / "docs/python.md").read_text("utf-8")
+    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    code = code.replace('"shapes"', '"toy.npz", 16').replace('"unseen-shapes"', '"odd.npz", 16')
+    exec(code.replace("labels=0.02", "labels=0.5"), names := {})
+    assert len(names["members"]) == 4 and len(names["encoders"]) == 2
+    accuracies = re.findall(r"accuracy ([\d.]+)", capsys.readouterr().out)
+    assert len(accuracies) == 3 and min(map(float, accuracies)) > 0.9
+    assert set(tmp_path.iterdir()) == before

@@ -10,10 +10,10 @@ from helpers import values, write_npz
 from PIL import Image
 
 from crosssiam import stratified_folds
+from ssl_harness import probing
 from ssl_harness.networks import build_encoder
 from ssl_harness.options.experiments import EXPERIMENTS
-from ssl_harness.work import downstream
-from ssl_harness.work.training import generator_for
+from ssl_harness.randomness import generator_for
 
 
 def with_ensembles(*names):
@@ -109,8 +109,8 @@ def test_ratios_divide_by_the_train_test_distance(run):
 
 
 def test_a_folds_probe_sees_only_its_training_folds(run, monkeypatch):
-    seen, fit = [], downstream.fit_head
-    monkeypatch.setattr(downstream, "fit_head", lambda *given: seen.append(given[1]) or fit(*given))
+    seen, fit = [], probing.fit_head
+    monkeypatch.setattr(probing, "fit_head", lambda *given: seen.append(given[1]) or fit(*given))
     run("p2 --methods CrossSiam --folds 4")
     y = torch.arange(48) % 3
     folds = stratified_folds(y, 4, generator_for("folds", 0))
@@ -121,3 +121,27 @@ def test_a_seed_fixes_the_numbers_and_another_changes_them(run):
     rows = run("p1 --methods BBYOL --seeds 0 1")
     again = run("p1 --methods BBYOL --seeds 1", out=run.out.with_name("again"))
     assert values(again) == values(rows, seed=1) != values(rows, seed=0)
+
+
+def test_test_labels_choose_nothing(run, tmp_path):
+    run("p1 --methods BBYOL --finetune-epochs 3")
+    before = run.saved("finetuning-*")
+    write_npz(run.data, y_test=[0] * 12)
+    run("p1 --methods BBYOL --finetune-epochs 3")
+    assert len(before) == 2 and run.saved("finetuning-*") == before
+
+
+def test_collapse_gets_a_warning(run, monkeypatch):
+    run("p2 --methods CrossSiam")
+    assert "collapsed" not in run.printed
+    monkeypatch.setattr(probing, "embed", lambda encoder, pixels: torch.ones(len(pixels), 8))
+    run("p2 --methods ParaSiam")
+    assert "warning: ParaSiam, k = 2, seed 0 has collapsed" in run.printed
+    assert "has collapsed" in (run.out / "report.md").read_text("utf-8")
+
+
+def test_the_test_images_given_as_ood_score_one_half(run, tmp_path):
+    copy = write_npz(tmp_path / "copy.npz")
+    rows = run("p1 --methods BBYOL --image-size 12", "--ood", copy)
+    assert [row["value"] for row in rows if row["metric"].startswith("auroc")] == [0.5] * 5
+    assert values(rows, metric="entropy") == values(rows, metric="ood_entropy")

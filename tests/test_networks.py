@@ -3,11 +3,11 @@ import json
 import pytest
 import torch
 import torchvision
-from helpers import flat, make_job, make_loop
+from helpers import Chain, flat, make_job
 
+from ssl_harness import build_encoder, load_encoder
 from ssl_harness.data.weights import read_weights
 from ssl_harness.errors import UserError
-from ssl_harness.networks import build_encoder, load_encoder
 from ssl_harness.options.experiments import BBYOL, BSIMCLR, CROSSSIAM
 
 
@@ -21,10 +21,10 @@ def test_each_paper_gets_its_own_stem(name, side):
 
 @pytest.mark.parametrize("method", [BBYOL, BSIMCLR, CROSSSIAM], ids=lambda method: method.name)
 def test_the_networks_of_the_paper_preset_take_a_real_step(method):
-    loop = make_loop(make_job(method, n=4, size=32, preset="paper"))
-    before = flat(loop.parts[0].encoder)
-    assert loop.step(0, *next(loop.views(0))).isfinite()
-    after = flat(loop.parts[0].encoder)
+    chain = Chain(make_job(method, n=4, size=32, preset="paper"))
+    before = flat(chain.encoder)
+    assert chain.train().isfinite()
+    after = flat(chain.encoder)
     assert len(after) > 11e6 and after.isfinite().all() and not after.equal(before)
 
 

@@ -1,52 +1,56 @@
-"""The loop, and what evaluate.py assembles for it."""
+"""Pre-training as evaluate.py sets it up, and the snapshots that are kept of it."""
 
 import pytest
 import torch
-from helpers import CPU, flat, make_job, make_loop, train_epoch, values
+from helpers import CPU, Chain, flat, make_job, values
 
-from evaluate import assemble
-from ssl_harness.networks import build_parts
-from ssl_harness.options.experiments import BBYOL, BYOL, CROSSSIAM, ENSEMBLE, MATCHED, RANDOM, SNAP
-from ssl_harness.work.pretrain import pretrain
+from evaluate import sample_encoders
+from ssl_harness.options.methods import BBYOL, BYOL, CROSSSIAM, ENSEMBLE, MATCHED, RANDOM, SNAP
+from ssl_harness.randomness import batches
+from ssl_harness.work.journal import due_after
+from ssl_harness.work.lab import Lab, build_parts
 from ssl_harness.work.store import Store
-from ssl_harness.work.training import Lab, batches
+from ssl_harness.work.stored import Work
 
 
 def test_snapshots_are_saved_at_the_ends_of_the_last_cycles_and_differ(tmp_path):
-    job, lab = make_job(BBYOL, epochs=6, cycle_epochs=2), Lab(Store(tmp_path), CPU)
-    history = pretrain(lab, job.runs[0], "", job.inputs.train.pixels, assemble)
+    job, store = make_job(BBYOL, epochs=6, cycle_epochs=2), Store(tmp_path)
+    encoders = sample_encoders(Work(Lab(store, CPU), job), job.runs[0], job.inputs.train.x)
+    history = store.load(store.path(job.runs[0]))
     assert history["samples"] == [12, 18]
     assert history["rate"][::6] == [0.2] * 3 and history["rate"][11] == min(history["rate"])
-    states = [lab.store.load_encoder(member) for member in job.runs[0].members()]
+    states = [store.load_encoder(member) for member in job.runs[0].members()]
     assert len(torch.stack([state["conv0.weight"] for state in states]).unique(dim=0)) == 6
     assert [int(s["bn0.num_batches_tracked"]) // 2 for s in states] == [18, 12, 17, 11, 16, 10]
+    assert [int(encoder.bn0.num_batches_tracked) // 2 for encoder in encoders] == [18, 12]
 
 
 def test_the_twelve_members_of_the_paper_preset_are_epoch_ends():
     job = make_job(BBYOL, n=1024, preset="paper", encoder="small")
-    loop = make_loop(job)
-    epochs = sorted(loop.due(member) / loop.epoch_steps for member in job.runs[0].members())
+    chain = Chain(job)
+    ends = range(chain.K, len(chain.views) + 1, chain.K)
+    steps = sorted(due_after(member, ends, chain.K) for member in job.runs[0].members())
+    epochs = [step / chain.views.epoch_steps for step in steps]
     assert epochs == [end - back for end in (850, 900, 950, 1000) for back in (2, 1, 0)]
 
 
 def test_step_matched_sgd_takes_the_samplers_first_step_but_for_the_prior():
-    sampler, control = (make_loop(make_job(method)) for method in (BBYOL, MATCHED))
-    start = flat(sampler.parts[0].encoder)
-    for loop in (sampler, control):
-        loop.step(0, *next(loop.views(0)))
-    expected = flat(control.parts[0].encoder) - 0.2 / 2 * start / 48
-    torch.testing.assert_close(flat(sampler.parts[0].encoder), expected)
+    sampler, control = (Chain(make_job(method)) for method in (BBYOL, MATCHED))
+    start = flat(sampler.encoder)
+    for chain in (sampler, control):
+        chain.train()
+    torch.testing.assert_close(flat(sampler.encoder), flat(control.encoder) - 0.2 / 2 * start / 48)
 
 
 def test_methods_share_their_start_their_views_and_their_budget():
-    loops = [make_loop(make_job(method)) for method in (BYOL, SNAP, BBYOL)]
+    chains = [Chain(make_job(method)) for method in (BYOL, SNAP, BBYOL)]
     untrained = flat(build_parts(make_job(RANDOM).runs[0], 0, CPU).encoder)
-    for loop in loops:
-        assert flat(loop.parts[0].encoder).equal(untrained) and loop.steps == 6
-        assert next(loop.views(1))[0].equal(next(loops[0].views(1))[0])
-    assert not next(loops[0].views(0))[0].equal(next(loops[0].views(1))[0])
+    first, second = (next(chains[0].views.epoch(epoch))[0] for epoch in (0, 1))
+    for chain in chains:
+        assert flat(chain.encoder).equal(untrained) and len(chain.views) == 6
+        assert next(chain.views.epoch(1))[0].equal(second)
+    assert not first.equal(second)
     assert [run.epochs for run in make_job(ENSEMBLE).runs] == [1, 1]
-    assert {loops[0].learner.rate(step) for step in range(6)} == {0.003}
 
 
 @pytest.mark.parametrize("k", [2, 3, 5])
@@ -55,22 +59,23 @@ def test_the_loop_shows_a_network_nothing_of_its_own_fold(k):
         job = make_job(CROSSSIAM, folds=k)
         if replaced is not None:
             job.inputs.train.pixels[replaced::k] //= 2
-        loop = make_loop(job)
-        loop.step(0, *next(loop.views(0)))
-        return torch.cat([v.flatten() for v in loop.parts[0].encoder.state_dict().values()])
+        chain = Chain(job)
+        chain.train()
+        return torch.cat([value.flatten() for value in chain.encoder.state_dict().values()])
 
     assert network_0_after_a_step(0).equal(network_0_after_a_step(None))
     assert not network_0_after_a_step(1).equal(network_0_after_a_step(None))
 
 
 def test_every_k_gets_the_same_steps_and_the_same_batch_for_each_network():
-    jobs = [make_job(CROSSSIAM, n=320, folds=k, fold_epochs=4) for k in (2, 5)]
-    assert [(loop.steps, loop.share) for loop in map(make_loop, jobs)] == [(80, 16), (80, 4)]
+    views = [Chain(make_job(CROSSSIAM, n=320, folds=k, fold_epochs=4)).views for k in (2, 5)]
+    assert [(len(each), each.share) for each in views] == [(80, 16), (80, 4)]
 
 
 @pytest.mark.parametrize("n, batch_size", [(9, 4), (3, 256), (2, 2)])
 def test_few_images_still_train(n, batch_size):
-    losses = train_epoch(make_loop(make_job(BBYOL, n=n, batch_size=batch_size)))
+    chain = Chain(make_job(BBYOL, n=n, batch_size=batch_size))
+    losses = chain.train(chain.views.epoch(0))
     assert len(losses) == 3 and losses.isfinite().all()
 
 

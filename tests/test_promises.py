@@ -1,5 +1,6 @@
 """What a release offered still works, and what it stored still opens. See release/record.py."""
 
+import inspect
 import json
 import pkgutil
 import shutil
@@ -7,13 +8,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, steps_taken
+from helpers import ROOT, steps_taken, values
 from release.record import CUT_SHORT, FINISHED, FLAGS, parameters
-
-import evaluate
-from ssl_harness import figures
+from release.trials import trial
 from ssl_harness.cli import build_parser, parse
+from ssl_harness.experiments import EXPERIMENTS
 from ssl_harness.plan import make_plan
+from ssl_harness.settings import Settings
+
+import byol
+import evaluate
+import ood
+from ssl_harness import figures
+from ssl_harness.work.trial import try_encoder
+from ssl_harness.work.versions import RELEASED, agree
 
 *NAMES, RELEASED_FLAGS = (ROOT / "tests/release/names.txt").read_text("utf-8").splitlines()
 
@@ -26,7 +34,8 @@ def test_every_released_name_takes_its_released_arguments():
             for old, new in zip(released, now, strict=False):
                 assert old in (new, new.partition("=")[0]), name
             assert len(now) >= len(released), name
-            assert all("=" in added for added in now[len(released) :]), name
+            added = list(inspect.signature(value).parameters.values())[len(released) :]
+            assert all(parameter.default is not parameter.empty for parameter in added), name
 
 
 def test_every_released_flag_exists():
@@ -36,16 +45,18 @@ def test_every_released_flag_exists():
 def test_a_program_written_against_the_release(run):
     """It does by hand what the command does, and must get the command's numbers."""
     import ssl_harness.store
-    from crosssiam import stratified_folds
-    from evaluate import assemble, distances, experiment, judge, score
     from ssl_harness.downstream import finetune, predict, probe
     from ssl_harness.pretrain import Loop, pretrain, train
-    from ssl_harness.report import write_report
     from ssl_harness.results import Findings, save_findings
     from ssl_harness.runner import run_plan
     from ssl_harness.training import Lab, generator_for
 
+    from crosssiam import stratified_folds
+    from evaluate import assemble, distances, experiment, judge, score
+    from ssl_harness.report import write_report
+
     line = "p1 p2 --methods BBYOL CrossSiam --batch-size 8"
+    run.trials = True
     rows, plan = run(line), make_plan(parse(run.arguments(line)))
     p1, p2 = plan.jobs
     images, test = p1.inputs.train, p1.inputs.test
@@ -124,3 +135,45 @@ def test_a_run_of_the_release_that_was_cut_short_goes_on(released, monkeypatch, 
     rows = released(f"{CUT_SHORT[method][0]} --methods {method}")
     assert_released_numbers(rows, [*FINISHED.split(), method])  # its report joins the release's
     assert len(steps) == sum(steps_left)
+
+
+@pytest.mark.parametrize("module, name", [(byol, "regression_loss"), (ood, "nll")])
+def test_an_edit_after_the_upgrade_is_told_from_the_release(released, monkeypatch, module, name):
+    function, steps = getattr(module, name), steps_taken(monkeypatch)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, name, lambda *given: 2 * function(*given))
+        edited = released("p1 --methods BYOL")
+    assert bool(steps) == (module is byol)
+    steps.clear()
+    rows = released("p1 --methods BYOL")
+    assert_released_numbers(rows, FINISHED.split())
+    assert not steps and values(edited, method="BYOL") != values(rows, method="BYOL")
+
+
+@pytest.mark.parametrize("flag", ["", "--adopt"])
+def test_work_of_an_edited_release_is_reused_only_on_request(released, monkeypatch, capsys, flag):
+    marker = json.loads(Path("out/work/store.json").read_bytes())
+    marker["code"]["byol.py"] = "the hash of an edited file"
+    Path("out/work/store.json").write_text(json.dumps(marker), "utf-8")
+    released("p1 --methods BYOL --dry-run")
+    assert "an edited byol.py" in capsys.readouterr().out
+    steps = steps_taken(monkeypatch)
+    released(f"p1 --methods BYOL {flag}")
+    released("p1 --methods BYOL")
+    assert len(steps) == (0 if flag else 15 + 6 + 9 + 9)
+
+
+def test_the_trials_of_every_released_method_and_encoder_are_as_on_record():
+    """Or all the work that the release stored of it would be done again."""
+    record = json.loads(RELEASED.read_bytes())
+    methods = {method.name: method for entry in EXPERIMENTS.values() for method in entry.methods}
+    for name, stages in record["methods"].items():
+        now = trial(methods[name])
+        assert all(agree(now[stage], numbers) for stage, numbers in stages.items()), name
+    for name, numbers in record["encoders"].items():
+        assert agree(try_encoder(name, Settings().widths, 32), numbers), name
+
+
+def test_reports_are_grouped_as_released():
+    request = parse(["p2", "--preset", "paper", "--data", "shapes", "--dry-run", "--tau", "0.5"])
+    assert make_plan(request).group == "fb248c16b54d42c6"

@@ -9,17 +9,17 @@ from dataclasses import fields, replace
 
 import pytest
 import torch
-from helpers import ROOT, make_job, write_npz
+from filelock import FileLock, Timeout
+from helpers import ROOT, make_job, steps_taken, write_npz
 
 from ssl_harness.data.sources import fingerprint
 from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
 from ssl_harness.options.settings import Settings
 from ssl_harness.work import files
-from ssl_harness.work.pretrain import Loop
 from ssl_harness.work.specs import key
 from ssl_harness.work.store import Store
 
-BBYOL_ONLY = "p1 --methods BBYOL --epochs 3 --finetune-epochs 2"
+BBYOL_ONLY = "p1 --methods BBYOL --epochs 3 --finetune-epochs 2 --explore 0.5"  # so it samples
 # The command in a process of its own, which is killed outright at its nth write to the disk.
 KILLED = """
 import os, sys, torch, evaluate
@@ -37,40 +37,29 @@ def start(arguments, writes=10**6):
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL)
 
 
-def count_steps(monkeypatch, stop_at=None):
-    steps, step = [], Loop.step
-
-    def counted(self, number, *views):
-        if len(steps) == stop_at:
-            steps.append("stopped")
-            raise KeyboardInterrupt
-        steps.append(number)
-        return step(self, number, *views)
-
-    monkeypatch.setattr(Loop, "step", counted)
-    return steps
-
-
 @pytest.mark.parametrize(
     "command",
     [
         f"{BBYOL_ONLY} --explore 0",
-        f"{BBYOL_ONLY} --precision float16",
+        f"{BBYOL_ONLY} --explore 0 --precision float16",
         "p1 --methods SnapBYOL --epochs 3",
         "p2 --methods CrossSiam --folds 3 --fold-epochs 2",
+        "bayesian-crosssiam --methods BCrossSiam --folds 3 --fold-epochs 2 --explore 0.5",
     ],
 )
 def test_ctrl_c_costs_only_the_epoch_in_hand(run, monkeypatch, command):
-    expected = run(command, out=run.out.with_name("whole"))
-    steps = count_steps(monkeypatch, stop_at=7)
+    with pytest.MonkeyPatch.context() as patch:
+        whole = steps_taken(patch)
+        expected = run(command, out=run.out.with_name("whole"))
+    steps = steps_taken(monkeypatch, stop_at=7)
     with pytest.raises(SystemExit, match="130"):
         run(command)
     assert run(command) == expected
-    assert steps == [*range(7), "stopped", 6, 7, 8]
+    assert steps == whole[:8] + whole[6:]
 
 
 def test_kill_9_in_the_middle_of_a_write(run):
-    job = start(run.arguments(BBYOL_ONLY), writes=11)
+    job = start(run.arguments(BBYOL_ONLY), writes=12)
     expected = run(BBYOL_ONLY, out=run.out.with_name("whole"))
     assert job.wait() != 0 and run.saved("pretraining-*.checkpoint.pt")
     assert run(BBYOL_ONLY) == expected
@@ -103,19 +92,20 @@ def test_jobs_that_share_a_folder_merge_into_one_report(run):
 
 
 def test_a_lock_admits_one_holder(tmp_path):
-    with files.locked(tmp_path / "a"), open(tmp_path / ".locks/a", "ab") as second:
-        assert not files.try_lock(second.fileno())
-    with open(tmp_path / ".locks/a", "ab") as later:
-        assert files.try_lock(later.fileno())
+    second = FileLock(tmp_path / ".locks/a")
+    with files.locked(tmp_path / "a"), pytest.raises(Timeout):
+        second.acquire(timeout=0)
+    with second.acquire(timeout=0):
+        assert second.is_locked
 
 
 def test_experiments_reuse_each_others_work(run, monkeypatch):
     run("p1 --methods BBYOL")
-    before, steps = run.saved(), count_steps(monkeypatch)
+    before, steps = run.saved(), steps_taken(monkeypatch)
     run("ensemble-size controls --methods BBYOL")
-    assert run.saved() == before
+    assert run.saved() == before and not steps
     run("ood semi-supervised --methods BBYOL")
-    assert not steps and run.saved().items() > before.items()
+    assert run.saved().items() > before.items() and len(run.saved("pretraining-*")) == 1
 
 
 def test_new_ood_images_are_scored_without_training(run, tmp_path):
@@ -185,6 +175,7 @@ def test_a_damaged_file_is_named_and_only_its_work_is_redone(run, pattern):
 
 
 def test_stored_files_carry_a_format_and_a_later_one_is_refused(run):
+    run.trials = True
     run("p2 --methods CrossSiam")
     for file in (run.out / "work").glob("*.pt"):
         assert torch.load(file, weights_only=True)["format"] == 1
@@ -200,7 +191,7 @@ def test_someone_elses_report_is_not_replaced(run):
     assert "would be replaced" in run.fails()
 
 
-def test_an_edited_idea_file_gets_a_warning(tmp_path, capsys):
+def test_a_caller_that_keeps_no_versions_is_warned_of_an_edit(tmp_path, capsys):
     idea = tmp_path / "byol.py"
     for text, warned in (b"a", False), (b"a", False), (b"b", True):
         idea.write_bytes(text)

@@ -35,6 +35,7 @@ def command(data, tmp_path, monkeypatch):
     np.savez(tmp_path / "ood.npz", x_test=x_ood)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(figures, "render", lambda *_: b"")
+    monkeypatch.setattr(evaluate, "match_code", lambda plan, _: plan)  # nothing is stored yet
 
     def run(line, method):
         line += f" {literal.FLAGS} --data data.npz --ood ood.npz --out out --methods"

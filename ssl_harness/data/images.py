@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from ..errors import UserError
@@ -26,6 +25,10 @@ class Images:
 
     def __len__(self) -> int:
         return len(self.pixels)
+
+    @property
+    def x(self) -> Tensor:
+        return self.pixels
 
     @property
     def y(self) -> Tensor:
@@ -54,21 +57,6 @@ class Collection:
 
     splits: dict[str, Callable[[bool], Split]]
     notes: list[str] = field(default_factory=list)
-
-
-def split_by_class(
-    labels: Tensor, share: float, generator: torch.Generator
-) -> tuple[Tensor, Tensor]:
-    """The indices of a random `share` of each class, never less than one image, and of the rest.
-
-    With one seed, a smaller share is a subset of a larger one.
-    """
-    order = torch.randperm(len(labels), generator=generator)
-    chosen = torch.zeros(len(labels), dtype=torch.bool)
-    for label in labels.unique():
-        members = order[labels[order] == label]
-        chosen[members[: max(1, round(share * len(members)))]] = True
-    return chosen.nonzero()[:, 0], (~chosen).nonzero()[:, 0]
 
 
 def memory_limit() -> int:

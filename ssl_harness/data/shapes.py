@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..work.training import generator_for
+from ..randomness import generator_for
 from .arrays import array_reader
 from .images import Collection, Split
 

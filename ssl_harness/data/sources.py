@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError, unknown
+from ..randomness import generator_for, split_by_class
 from ..work.specs import key
-from ..work.training import generator_for
 from .arrays import read_npz
 from .datasets import NAMED, download_of, is_present, read_named
 from .downloads import Download
 from .folders import list_folder, read_folder
-from .images import Collection, Images, Split, require_memory, split_by_class
+from .images import Collection, Images, Split, require_memory
 from .shapes import read_shapes, read_unseen_shapes
 
 BUILT_IN = {"shapes": read_shapes, "unseen-shapes": read_unseen_shapes}

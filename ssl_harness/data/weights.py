@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
+from ..networks import Encoder, build_encoder, small_encoder
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64}
 
@@ -56,3 +57,16 @@ def check_weights(state: dict[str, Tensor], encoder: nn.Module, name: str) -> di
     if found:
         raise UserError(f"{name} does not fit the encoder: it {'; it '.join(found)}.")
     return state
+
+
+def load_encoder(path: str | Path) -> Encoder:
+    """A saved encoder of any of our kinds, on the CPU and in eval mode."""
+    state = read_weights(Path(path))
+    if "conv0.weight" in state:
+        count = sum(name.startswith("conv") for name in state)
+        encoder = small_encoder(tuple(len(state.get(f"conv{i}.weight", [0])) for i in range(count)))
+    else:
+        small_stem = "conv1.weight" in state and state["conv1.weight"].shape[-1] == 3
+        encoder = build_encoder("resnet18-cifar" if small_stem else "resnet18")
+    encoder.load_state_dict(check_weights(state, encoder, str(path)))
+    return encoder.eval()

@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..device import describe_device, pick_device
+from ..data.loading import DATA_DIR
 from ..errors import UserError, unknown
 from .experiments import EXPERIMENTS, STUDY, TOUR
+from .hardware import describe_device, pick_device
 from .presets import PRESETS, resolve_settings
 from .settings import Settings, flag
 
@@ -36,6 +37,8 @@ class Request:
     imagenet: Path | None
     weights: Path | None
     dry_run: bool
+    retrain: bool = False
+    adopt: bool = False
 
     def headline(self) -> str:
         named = self.data or ("the papers'" if self.preset == "paper" else "cifar10")
@@ -69,8 +72,10 @@ def build_parser() -> Parser:
     add("--out", metavar="DIR", type=user_path, help="where all is saved (default: runs/PRESET)")
     add("--device", help="cuda, cuda:N, mps or cpu (default: the best there is)")
     add("--dry-run", action="store_true", help="list the work, downloads and disk; train nothing")
-    add("--methods", metavar="NAME", nargs="+", default=[], help="only these, as one job of many")
-    cache = "~/.cache/bayesiam"
+    add("--methods", metavar="NAME", nargs="+", default=[], help="only these, or OBJECTIVE+RULE")
+    add("--retrain", action="store_true", help="do the work again, even if it is stored")
+    add("--adopt", action="store_true", help="take the work that version 1.0 stored as this code's")
+    cache = DATA_DIR
     add("--data-dir", metavar="DIR", type=user_path, default=cache, help=f"downloads ({cache})")
     add("--imagenet", metavar="DIR", type=user_path, help="your ImageNet folder, for imagenet10")
     add(
@@ -91,7 +96,7 @@ def build_parser() -> Parser:
         }
         if isinstance(entry.default, bool):
             how = {"action": argparse.BooleanOptionalAction}
-        about += f": {', '.join(allowed)}" if isinstance(allowed, tuple) else ""
+        about += f": {', '.join(allowed)}" if not isinstance(allowed, str) else ""
         group.add_argument(
             flag(entry.name), help=f"{about} [{' '.join(map(str, values))}; {origin}]", **how
         )
@@ -125,7 +130,9 @@ def parse(argv: Sequence[str] | None = None) -> Request:
     experiments = list(dict.fromkeys(args.experiments or (STUDY if preset == "study" else TOUR)))
     known = [method.name for name in experiments for method in EXPERIMENTS[name].methods]
     for name in args.methods:
-        if name not in known:
+        if not any(EXPERIMENTS[experiment].chosen([name]) for experiment in experiments):
+            if "+" in name:
+                raise UserError(f"'{name}' belongs to the other paper's experiments.")
             raise unknown("method", name, known)
     plain = (
         "data",
@@ -136,6 +143,8 @@ def parse(argv: Sequence[str] | None = None) -> Request:
         "imagenet",
         "weights",
         "dry_run",
+        "retrain",
+        "adopt",
     )
     out = args.out or Path("runs", preset)
     return Request(

@@ -1,43 +1,31 @@
-"""The methods and the experiments, as tables.
+"""The experiments, as a table.
 
-A method is an objective, an update rule and a choice of snapshots. An experiment is a list of
-methods, with the settings in which it differs, and the tables and figures that it reports.
+An experiment is a list of methods, with the settings in which it differs, and the tables and
+figures that it reports.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-
-@dataclass(frozen=True)
-class Method:
-    name: str
-    objective: str
-    rule: str  # sgd: a constant rate; cyclic: SGD under the cosine; csghmc
-    lr: str = ""  # the setting that holds its rate ...
-    scale: float = 1.0  # ... and a factor on that
-    temperature: float | None = None  # if not the setting's
-    restarts: bool = False  # members come from independent runs, which share the budget
-    dense: bool = False  # three snapshots a cycle are evaluated as well
-
-    @property
-    def cross_validated(self) -> bool:
-        return self.objective in ("ParaSiam", "CrossSiam")
-
-
-RANDOM = Method("Random", "Random", "none")
-BYOL = Method("BYOL", "BYOL", "sgd", "sgd_lr")
-SNAP = Method("SnapBYOL", "BYOL", "cyclic", "snap_lr")
-BBYOL = Method("BBYOL", "BYOL", "csghmc", "lr")
-ENSEMBLE = Method("EnsembleBYOL", "BYOL", "sgd", "sgd_lr", restarts=True)
-MATCHED = Method("Step-matched SGD", "BYOL", "cyclic", "lr", 0.5)  # cSGHMC moves by lr / 2
-SIMCLR = Method("SimCLR", "SimCLR", "sgd", "simclr_lr")
-SNAP_SIMCLR = Method("SnapSimCLR", "SimCLR", "cyclic", "simclr_lr")
-BSIMCLR = Method("BSimCLR", "SimCLR", "csghmc", "simclr_lr")
-PARASIAM = Method("ParaSiam", "ParaSiam", "cyclic", "fold_lr")
-CROSSSIAM = Method("CrossSiam", "CrossSiam", "cyclic", "fold_lr")
-BCROSSSIAM = Method("BCrossSiam", "CrossSiam", "csghmc", "fold_lr", 2.0)  # CrossSiam's own step
-RESTARTS = [replace(BBYOL, name=f"BBYOL lr x{scale}", scale=scale) for scale in (0.5, 1.5)]
-TEMPERATURES = [replace(BBYOL, name=f"BBYOL T={t:g}", temperature=t) for t in (0.0, 0.01, 1.0)]
+from .methods import (
+    BBYOL,
+    BCROSSSIAM,
+    BSIMCLR,
+    BYOL,
+    CROSSSIAM,
+    ENSEMBLE,
+    MATCHED,
+    PARASIAM,
+    RANDOM,
+    RESTARTS,
+    SIMCLR,
+    SNAP,
+    SNAP_SIMCLR,
+    TEMPERATURES,
+    Method,
+    crossed,
+)
 
 Changes = dict[str, tuple[Any, str]]  # setting -> its value, and where that comes from
 
@@ -54,6 +42,14 @@ class Experiment:
     data: tuple[str, ...] = ("cifar10",)  # at paper settings
     pretrain_data: str = "stl10"  # at paper settings
     imagenet_weights: bool = False
+
+    def chosen(self, names: Sequence[str]) -> list[Method]:
+        """All its methods, or those that are named, with any OBJECTIVE+RULE that suits it."""
+        own = {method.name: method.check() for method in self.methods}
+        added = [crossed(name) for name in dict.fromkeys(names) if "+" in name and name not in own]
+        return [method for name, method in own.items() if not names or name in names] + [
+            method for method in added if method.cross_validated == self.methods[0].cross_validated
+        ]
 
 
 FOUR_SETS = ("cifar10", "cifar100", "stl10", "imagenet10")

@@ -4,17 +4,18 @@ Each is also a flag: `cycle_epochs` is `--cycle-epochs`.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from .. import networks
 from ..errors import UserError, unknown
+from ..precision import PRECISIONS
 
 CODE, US = "the code of P1's authors", "us"
-ENCODERS = ("resnet18", "resnet18-cifar", "small")
-PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 
 
-def setting(value: Any, origin: str, about: str, allowed: str | tuple[str, ...] = "") -> Any:
+def setting(value: Any, origin: str, about: str, allowed: str | Collection[str] = "") -> Any:
     """`allowed` is an interval such as "(0, 1]", or the choices."""
     return field(default=value, metadata={"origin": origin, "about": about, "allowed": allowed})
 
@@ -42,7 +43,7 @@ class Settings:
     min_steps: int = setting(3, US, "few images repeat until an epoch has these steps", "[3, 1e6]")
 
     # Pre-training in P1
-    encoder: str = setting("resnet18", "P1 5.1", "the encoder", ENCODERS)
+    encoder: str = setting("resnet18", "P1 5.1", "the encoder", networks.ENCODERS)
     hidden: int = setting(512, CODE, "the heads' hidden width", "[1, 65536]")
     output: int = setting(128, CODE, "the heads' output width", "[1, 65536]")
     jitter: float = setting(1.0, CODE, "colour jitter; 1 is 0.8/0.8/0.8/0.2", "[0, 1.25]")
@@ -68,7 +69,7 @@ class Settings:
 
     # Pre-training in P2
     folds: tuple[int, ...] = setting((2, 5), "P2 4.4", "values of k", "[2, 100]")
-    fold_encoder: str = setting("resnet18-cifar", "P2 Table 4", "the encoder", ENCODERS)
+    fold_encoder: str = setting("resnet18-cifar", "P2 Table 4", "the encoder", networks.ENCODERS)
     fold_width: int = setting(2048, "P2 Tables 5, 6", "the projector's width", "[4, 65536]")
     fold_jitter: float = setting(0.5, US, "colour jitter", "[0, 1.25]")
     fold_tau: float = setting(0.99, US, "the targets' decay rate", SHARE)
@@ -114,8 +115,8 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def check(name: str, value: Any, allowed: str | tuple[str, ...]) -> None:
-    if isinstance(allowed, tuple):
+def check(name: str, value: Any, allowed: str | Collection[str]) -> None:
+    if not isinstance(allowed, str):
         if value not in allowed:
             raise unknown(name, value, allowed)
     elif allowed:

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..augment import MEAN, STD, Augmenter, draw
-from ..work.training import generator_for
+from ..randomness import generator_for
 from .results import Findings, Row
 from .tables import METRICS, by_seed, distinct, mean_and_error, one_line, select
 

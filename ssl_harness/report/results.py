@@ -9,14 +9,15 @@ import torch
 import torchvision
 from torch import Tensor
 
-from ..device import describe_device
+from ..health import COLLAPSED
 from ..options.experiments import EXPERIMENTS
+from ..options.hardware import describe_device
+from ..options.methods import RULES
 from ..options.presets import resolve_settings
-from ..work.downstream import COLLAPSED
 from ..work.files import locked
 from ..work.jobs import Job
 from ..work.plan import Plan
-from ..work.specs import key
+from ..work.specs import Member, describe, key
 from ..work.store import Payload, Store, read_json, write_json
 
 Row = dict[str, Any]
@@ -41,6 +42,7 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     verdicts: list[Verdict] = field(default_factory=list)  # of its last ensemble: test, then OOD
     verdicts_of: str = ""
+    last_encoder: Member | None = None  # if not the job's first member
 
     def where(self, **keys: Any) -> Row:
         job = self.job
@@ -65,12 +67,13 @@ class Findings:
         loss, rate = torch.tensor(history["loss"]), torch.tensor(history["rate"])
         width, method = max(1, len(loss) // 150), self.job.method
         last = list(range(len(loss) - 1, -1, -width))[::-1]
-        halved = 0.5 if method.rule == "csghmc" else 1  # the sampler moves by lr / 2
+        step_over_rate = RULES[method.rule].step if method.rule in RULES else 1
         values = {
             "step": [step + 1 for step in last],
             "loss": [loss[max(step + 1 - width, 0) : step + 1].mean().item() for step in last],
-            "step_size": (halved * rate[last]).tolist(),
+            "step_size": (step_over_rate * rate[last]).tolist(),
         }
+        self.curves = [curve for curve in self.curves if curve["kind"] != "training"]
         self.curve("training", values | {"samples": history["samples"]}, objective=method.objective)
 
     def keep(self, verdicts: list[Verdict], reliability: tuple[Tensor, ...], **keys: Any) -> None:
@@ -107,10 +110,11 @@ def save_findings(store: Store, plan: Plan, found: Findings) -> None:
     job, request = found.job, plan.request
     experiment = EXPERIMENTS[job.experiment]
     rank = [list(EXPERIMENTS).index(job.experiment), job.inputs.train.name, job.folds]
-    rank += [experiment.methods.index(job.method), job.seed]
-    last = job.members[0]
+    rank += [[*experiment.methods, job.method].index(job.method), job.seed, job.method.name]
+    last, code = found.last_encoder or job.members[0], describe(job.code)
     content = {
         "rank": rank,
+        "code": code,
         **found.where(),
         "pretrain_data": job.inputs.unlabelled.name,
         "encoder": store.encoder_path(last).relative_to(store.root).as_posix(),
@@ -120,15 +124,31 @@ def save_findings(store: Store, plan: Plan, found: Findings) -> None:
         **{"rows": found.rows, "curves": found.curves, "warnings": found.warnings},
     }
     name = key([job.experiment, job.method.name, job.inputs.train.name, job.folds, job.seed])
+    name += f"-{key(code)}" if code else ""
     path = store.work / f"results-{plan.group}" / f"{name}.json"
     with locked(path):
         write_json(path, content)
 
 
-def gather(store: Store, plan: Plan) -> list[Payload]:
-    """The findings of every job so far with this command's settings and sources."""
+def sort_findings(store: Store, plan: Plan) -> tuple[list[Payload], list[Payload]]:
+    """The findings of every job so far with this command's settings and sources.
+
+    First come those that this code made, and then those that only other code has made.
+    """
+
+    def job_of(piece: Payload) -> list[Any]:
+        return [piece.get(name) for name in ("experiment", "method", "data", "folds", "seed")]
+
     paths = (store.work / f"results-{plan.group}").glob("*.json")
-    return sorted(map(read_json, paths), key=lambda piece: piece["rank"])
+    pieces = sorted(map(read_json, paths), key=lambda piece: piece["rank"])
+    is_current = plan.is_current or (lambda piece: not piece.get("code"))
+    current = [piece for piece in pieces if is_current(piece)]
+    jobs = [job_of(piece) for piece in current]
+    return current, [piece for piece in pieces if job_of(piece) not in jobs]
+
+
+def gather(store: Store, plan: Plan) -> list[Payload]:
+    return sort_findings(store, plan)[0]
 
 
 def results_file(plan: Plan, pieces: list[Payload]) -> Payload:

@@ -14,7 +14,7 @@ from ..work.specs import key
 from ..work.store import FORMAT, Payload, Store
 from . import figures
 from .predictions import predictions_csv
-from .results import Findings, gather, results_file
+from .results import Findings, results_file, sort_findings
 from .tables import Table, build_table, contrast_table, distinct, escape, one_line, select
 
 NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."
@@ -134,9 +134,15 @@ def publish(store: Store, files: dict[str, bytes]) -> None:
 def write_report(store: Store, plan: Plan, lead: Findings) -> None:
     """Report on this command's jobs, and on all others that share its --out and its settings."""
     with locked(store.work / "report"):
-        report = Report(plan, gather(store, plan), lead)
+        current, others = sort_findings(store, plan)
+        if others:
+            jobs = dict.fromkeys(f"{piece['method']} at seed {piece['seed']}" for piece in others)
+            plan.sources.note(f"left out, because other code computed them: {', '.join(jobs)}")
+        report = Report(plan, current, lead)
         publish(store, report.build())
-        encoder = store.encoder_path(lead.job.members[0])
+        encoder = store.encoder_path(lead.last_encoder or lead.job.members[0])
         write_atomically(store.root / "encoder.pt", encoder.read_bytes())
     print("", *report.console, sep="\n")
+    if others:
+        print(f"note: {plan.sources.notes[-1]}")
     print(f"Wrote report.md, results.json, predictions.csv and encoder.pt to {store.root}")

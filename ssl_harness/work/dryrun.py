@@ -2,19 +2,16 @@
 
 from functools import cache
 
-import torch
-
 from ..networks import build_encoder
 from ..report.tables import align
 from .plan import Plan
-from .specs import Finetuning, Logits, Pretraining, Probe
+from .specs import Finetuning, Pretraining, Probe
 from .store import Store
 
 
 @cache
-def encoder_bytes(name: str, widths: tuple[int, ...]) -> int:
-    with torch.device("meta"):
-        return sum(value.nbytes for value in build_encoder(name, widths).state_dict().values())
+def encoder_bytes(name: str, widths: tuple[int, ...], size: int = 32) -> int:
+    return sum(value.nbytes for value in build_encoder(name, widths, size).state_dict().values())
 
 
 def dry_run(plan: Plan) -> str:
@@ -24,12 +21,12 @@ def dry_run(plan: Plan) -> str:
     table = [["experiment", "job", "pre-trained on", "data", *kinds.values()]]
     for job in plan.jobs:
         inputs, run = job.inputs, job.runs[0]
-        encoder = encoder_bytes(run.encoder, run.widths)
+        encoder = encoder_bytes(run.encoder, run.widths, inputs.unlabelled.x.shape[1])
         sizes: dict[object, int] = {run: encoder * len(run.members()) for run in job.runs}
         for spec in job.classifiers():
             sizes[spec] = encoder if isinstance(spec, Finetuning) else 4 * 512 * spec.classes
             for images in (inputs.test, *inputs.ood):
-                sizes[Logits(spec, images.key)] = 4 * len(images) * spec.classes
+                sizes[job.logits(spec, images.key)] = 4 * len(images) * spec.classes
         new = [spec for spec in sizes if spec not in seen]
         disk += sum(sizes[spec] for spec in new if not store.done(spec))
         checkpoint = max(checkpoint, 2 * 4 * encoder * job.folds)  # the old one and the new one

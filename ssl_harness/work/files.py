@@ -1,12 +1,12 @@
 """Writing files so that a crash, a full disk or a second job leaves each one whole."""
 
-import errno
 import os
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -25,31 +25,17 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def try_lock(descriptor: int) -> bool:
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            return False
-        raise
-    return True
-
-
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """One process at a time works on `path`. The system frees the lock of one that dies."""
-    lock = path.parent / ".locks" / path.name
-    lock.parent.mkdir(parents=True, exist_ok=True)
-    with lock.open("ab") as file:
-        if not try_lock(file.fileno()):
-            print(f"  waiting for another job to finish {path.name}", file=sys.stderr)
-            while not try_lock(file.fileno()):
-                time.sleep(0.2)
+    lock = FileLock(path.parent / ".locks" / path.name)
+    Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        print(f"  waiting for another job to finish {path.name}", file=sys.stderr)
+        lock.acquire(poll_interval=0.2)
+    try:
         yield
+    finally:
+        lock.release()

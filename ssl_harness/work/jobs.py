@@ -6,10 +6,12 @@ from typing import Any
 
 from ..data.images import Images
 from ..errors import UserError
-from ..options.experiments import EXPERIMENTS, Method
+from ..networks import takes_widths
+from ..options.experiments import EXPERIMENTS
+from ..options.methods import OBJECTIVES, Method
 from ..options.presets import table_2_lr
 from ..options.settings import Settings
-from .specs import Finetuning, Member, Pretraining, Probe
+from .specs import Code, Distances, Finetuning, Logits, Member, Pretraining, Probe
 
 FEWEST_LABELS = 200
 
@@ -33,6 +35,8 @@ class Job:
     settings: Settings
     inputs: Inputs
     folds: int = 1
+    code: Code = Code()
+    attempt: int = 0  # how often --retrain has asked for it anew
 
     @property
     def name(self) -> str:
@@ -42,27 +46,31 @@ class Job:
     @property
     def runs(self) -> list[Pretraining]:
         """Its pre-trainings. A setting that the method does not use stays out of their specs."""
-        s, method = self.settings, self.method
+        s, method = self.settings, self.method.check()
         encoder = s.fold_encoder if method.cross_validated else s.encoder
-        widths = s.widths if encoder == "small" else ()
         run = Pretraining(
-            seed=self.seed, encoder=encoder, widths=widths, weights=self.inputs.weights
+            seed=self.seed,
+            encoder=encoder,
+            widths=s.widths if takes_widths(encoder) else (),
+            weights=self.inputs.weights,
+            code=self.code.pretraining + (f"+{self.attempt}" if self.attempt else ""),
         )
         if method.rule == "none":
             return [run]
+        rate = method.lr or ("fold_lr" if method.cross_validated else "lr")
         run = replace(
             run,
             images=self.inputs.unlabelled.key,
             objective=method.objective,
             rule=method.rule,
-            lr=getattr(s, method.lr) * method.scale,
+            lr=getattr(s, rate) * method.scale,
             momentum=s.momentum,
             min_crop=s.min_crop,
             min_steps=s.min_steps,
             precision=s.precision,
             **(self.for_p2() if method.cross_validated else self.for_p1()),
         )
-        if method.rule == "csghmc":
+        if method.sampled:
             temperature = s.temperature if method.temperature is None else method.temperature
             run = replace(run, temperature=temperature, explore=s.explore)
         if method.restarts:  # P1 5.1 and C.1: a quarter of the budget each, and the prior
@@ -71,25 +79,26 @@ class Job:
         return [run]
 
     def for_p1(self) -> dict[str, Any]:
-        s, simclr = self.settings, self.method.objective == "SimCLR"
+        s, objective = self.settings, OBJECTIVES[self.method.objective]
         return {
-            **({"simclr_temperature": s.simclr_temperature} if simclr else {"tau": s.tau}),
+            **{name: getattr(s, name) for name in objective.settings},
             **{"hidden": s.hidden, "output": s.output, "jitter": s.jitter},
             **{"batch_size": s.batch_size, "epochs": s.epochs, "cycles": s.cycles()},
             "samples": s.samples,
             # Always kept, so that `ood` shares its pre-training with the other experiments.
-            "per_cycle": 3 if self.method.rule == "csghmc" and not simclr else 1,
+            "per_cycle": objective.per_cycle if self.method.sampled else 1,
         }
 
     def for_p2(self) -> dict[str, Any]:
         s, k = self.settings, self.folds
         epochs = round(s.fold_epochs * k / (k - 1))  # the same steps for every k
         shared = {
+            **{name: getattr(s, name) for name in OBJECTIVES[self.method.objective].settings},
             **{"folds": k, "same_start": s.same_start, "tau": s.fold_tau, "jitter": s.fold_jitter},
             **{"hidden": s.fold_width // 4, "output": s.fold_width},
             **{"batch_size": s.fold_batch_size, "epochs": epochs},
         }
-        if self.method.rule != "csghmc":  # a cosine decay is one cycle
+        if not self.method.sampled:  # a cosine decay is one cycle
             return shared | {"cycles": 1, "weight_decay": s.fold_weight_decay}
         if epochs * s.min_steps < s.cycles():
             raise UserError(f"--fold-epochs {s.fold_epochs} is too few for {s.cycles()} cycles.")
@@ -129,6 +138,7 @@ class Job:
             batch_size=s.finetune_batch_size,
             min_steps=s.min_steps,
             precision=s.precision,
+            code=self.code.finetuning,
         )
 
     def probe(self, member: Member) -> Probe:
@@ -142,7 +152,14 @@ class Job:
             batch_size=s.probe_batch_size,
             min_steps=s.min_steps,
             standardise=s.probe_standardise,
+            code=self.code.probe,
         )
+
+    def logits(self, classifier: Finetuning | Probe, images: str) -> Logits:
+        return Logits(classifier, images, self.code.logits)
+
+    def distances(self, member: Member) -> Distances:
+        return Distances(member, self.inputs.test.key, self.code.distances)
 
     def classifiers(self) -> list[Finetuning | Probe]:
         """All that it trains after pre-training."""

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torchvision.models import ResNet18_Weights
@@ -33,6 +33,7 @@ class Plan:
     sources: Sources
     weights: dict[str, Tensor] | None
     group: str  # commands with the same settings and sources share this, and a report
+    is_current: Callable[[dict[str, Any]], bool] | None = None  # did this code make a finding?
 
 
 class Planner:
@@ -121,12 +122,13 @@ class Planner:
         state, digest = read_weights(path), hashlib.sha256(path.read_bytes()).hexdigest()
         if not self.request.weights and f"-{digest[:8]}." not in path.name:  # torchvision's scheme
             raise UserError(f"{path} is damaged. Delete it, and run again.")
-        self.weights = check_weights(state, build_encoder(s.encoder, s.widths), str(path))
+        encoder = build_encoder(s.encoder, s.widths, s.image_size or 32)
+        self.weights = check_weights(state, encoder, str(path))
         return digest[:24] if self.request.weights else name
 
     def jobs(self, name: str, s: Settings) -> Iterator[Job]:
-        experiment, only = EXPERIMENTS[name], self.request.methods
-        methods = [method for method in experiment.methods if not only or method.name in only]
+        experiment = EXPERIMENTS[name]
+        methods = experiment.chosen(self.request.methods)
         if not methods:
             return
         p2 = methods[0].cross_validated
@@ -158,7 +160,7 @@ def make_plan(request: Request) -> Plan:
         for name in request.experiments
     }
     for name, s in settings.items():  # before any image is loaded
-        if any(m.rule == "csghmc" for m in EXPERIMENTS[name].methods):
+        if any(method.sampled for method in EXPERIMENTS[name].methods):
             s.cycles()
     planner = Planner(request)
     jobs = [job for name, s in settings.items() for job in planner.jobs(name, s)]

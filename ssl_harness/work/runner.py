@@ -9,18 +9,17 @@ from tqdm import tqdm
 from ..report.results import Findings, gather, save_findings
 from ..report.writer import write_report
 from .jobs import Job
+from .lab import Lab
 from .plan import Plan
-from .specs import Distances, Logits
 from .store import Store
-from .training import Lab
 
 
 def stored_work(job: Job) -> Iterable[object]:
     yield from job.runs
     for spec in job.classifiers():
         yield spec
-        yield from (Logits(spec, images.key) for images in (job.inputs.test, *job.inputs.ood))
-    yield from (Distances(member, job.inputs.test.key) for member in job.members[: job.folds])
+        yield from (job.logits(spec, images.key) for images in (job.inputs.test, *job.inputs.ood))
+    yield from map(job.distances, job.members[: job.folds])
 
 
 def run_plan(

@@ -3,6 +3,8 @@
 A unit is trained from its spec and its images alone, never from the settings, so no setting can
 change a result without changing its key. Fields at their default stay out of the key: a field
 that is added with a default leaves the keys of stored work as they are.
+
+`code` tells apart the results of code that computes differently: see versions.py.
 """
 
 import hashlib
@@ -22,7 +24,7 @@ class Pretraining:
     restart: int = 0  # which of EnsembleBYOL's independent runs
     images: str = ""  # the fingerprint of the images
 
-    objective: str = "Random"  # BYOL, SimCLR, ParaSiam or CrossSiam
+    objective: str = "Random"  # or a row of OBJECTIVES
     folds: int = 1
     same_start: bool = True
     hidden: int = 0
@@ -32,7 +34,7 @@ class Pretraining:
     min_crop: float = 1.0
     jitter: float = 0.0
 
-    rule: str = "none"  # sgd, cyclic or csghmc
+    rule: str = "none"  # or a row of RULES
     lr: float = 0.0
     momentum: float = 0.0
     weight_decay: float = 0.0
@@ -47,6 +49,7 @@ class Pretraining:
     batch_size: int = 0  # for each network
     min_steps: int = 0
     precision: str = "auto"
+    code: str = ""
 
     def members(self) -> list["Member"]:
         """Every encoder that it leaves: cycle ends, latest first, then the earlier snapshots."""
@@ -83,6 +86,7 @@ class Finetuning:
     batch_size: int
     min_steps: int
     precision: str
+    code: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +101,7 @@ class Probe:
     batch_size: int
     min_steps: int
     standardise: bool
+    code: str = ""
 
 
 @dataclass(frozen=True)
@@ -105,6 +110,7 @@ class Logits:
 
     classifier: Finetuning | Probe
     images: str
+    code: str = ""
 
 
 @dataclass(frozen=True)
@@ -113,6 +119,19 @@ class Distances:
 
     member: Member
     test: str
+    code: str = ""
+
+
+@dataclass(frozen=True)
+class Code:
+    """Which version of the code stands behind each stage of a job. "" is release 1.0's."""
+
+    pretraining: str = ""
+    finetuning: str = ""
+    probe: str = ""
+    logits: str = ""
+    distances: str = ""
+    results: str = ""
 
 
 def describe(value: Any) -> Any:
@@ -125,8 +144,3 @@ def describe(value: Any) -> Any:
 
 def key(value: Any) -> str:
     return hashlib.sha256(json.dumps(describe(value), sort_keys=True).encode()).hexdigest()[:16]
-
-
-def seed_for(*purpose: str | int) -> int:
-    """A seed of its own for each purpose, such as ("noise", seed, epoch)."""
-    return int(key(purpose), 16) >> 1

@@ -74,8 +74,11 @@ class Store:
     def __init__(self, root: Path) -> None:
         self.root, self.work = root, root / "work"
 
-    def open(self, idea_files: Iterable[Path] = ()) -> None:
-        """Make sure that we can write here, and that doing so destroys nothing of the user's."""
+    def open(self, idea_files: Iterable[Path] = (), versioned: bool = False) -> None:
+        """Make sure that we can write here, and that doing so destroys nothing of the user's.
+
+        A caller that does not keep versions of its work is warned if `idea_files` have changed.
+        """
         marker = self.work / "store.json"
         code = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in idea_files}
         try:
@@ -86,11 +89,11 @@ class Store:
                 )
             with locked(marker), tempfile.TemporaryFile(dir=self.root):
                 if not marker.exists():
-                    write_json(marker, {"code": code})
+                    write_json(marker, {"code": code, "versioned": versioned})
         except OSError as error:
             raise UserError(f"cannot write to --out {self.root}: {error.strerror}.") from None
         for name, digest in read_json(marker)["code"].items():
-            if code.get(name, digest) != digest:
+            if code.get(name, digest) != digest and not versioned:
                 print(
                     f"warning: {name} has changed since {self.root} was begun, and work saved "
                     "there is reused. To train with your change, choose a new --out."

@@ -1,0 +1,132 @@
+"""P1, appendix C.2: train an encoder and a new linear head together, on labelled images."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .augment import Augmenter
+from .device import DeviceImages, device_of
+from .health import check_health
+from .inputs import as_labels, as_pixels, count_classes, require
+from .networks import new_classifier
+from .precision import LossScaler, autocast_dtype
+from .prediction import apply
+from .progress import progress
+from .randomness import batches, epoch_shape, generator_for, seeded, split_by_class
+
+State = dict[str, Any]
+
+
+def finetune(
+    encoder: nn.Module,
+    x: Any,
+    y: Any,
+    *,
+    labels: float = 1.0,
+    holdout: float = 0.1,
+    epochs: int = 8,
+    lr: float = 0.02,
+    schedule: str = "cosine",
+    batch_size: int = 80,
+    min_steps: int = 10,
+    classes: int | None = None,
+    seed: int = 0,
+    precision: str = "float32",
+    device: torch.device | str | None = None,
+    name: str = "fine-tuning",
+    state: State | None = None,
+    save: Callable[[State], None] | None = None,
+) -> nn.Sequential:
+    """A copy of the encoder with a linear head, trained as a whole by SGD, with no augmentation.
+
+    labels   the share of each class's images to use
+    holdout  the share of those that picks the best epoch. With 0, the last epoch is kept.
+    seed     fixes the labelled images, the new head and the batches. With one seed, the members
+             of an ensemble differ through their encoders alone.
+    save     is given the state after each epoch. Pass that back as `state` to go on from there.
+    """
+    pixels = as_pixels(x)
+    y = as_labels(y, len(pixels))
+    require(0 < labels <= 1 and 0 <= holdout < 1, "0 < labels <= 1 and 0 <= holdout < 1")
+    require(epochs >= 1 and lr > 0 and batch_size >= 1, "epochs, lr and batch_size above 0")
+    require(schedule in ("cosine", "constant"), "the schedule 'cosine' or 'constant'")
+    device = torch.device(device or device_of(encoder))
+    dtype = autocast_dtype(device, precision)
+
+    model = new_classifier(encoder, pixels.shape[1], count_classes(y, classes), device, seed, dtype)
+    optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9, nesterov=True)
+    scaler = LossScaler(optimizer, device, dtype)
+    parts: State = {"model": model, "optimizer": optimizer, "scaler": scaler}
+    state = state or {"epochs": 0, "best": {"loss": math.inf}}
+    for part in parts.keys() & state.keys():
+        parts[part].load_state_dict(copy.deepcopy(state[part]))
+
+    fit, held = labelled_subset(y, labels, holdout, seed)
+    images, best = DeviceImages(pixels[fit], device), state["best"]
+    steps, size = epoch_shape(len(fit), batch_size, min_steps)
+    rates = learning_rates(lr, schedule, epochs * steps)
+    for epoch in progress(range(state["epochs"], epochs), name, epochs, state["epochs"]):
+        order = batches(len(fit), steps, size, generator_for("fit", seed, epoch))
+        with seeded(device, "dropout", seed, epoch):
+            its_rates = rates[epoch * steps : (epoch + 1) * steps]
+            losses = train_epoch(model, optimizer, scaler, images, y[fit], order, its_rates)
+        check_health(name, losses.cpu(), model, epoch * steps)
+
+        loss = 0.0
+        if len(held):
+            logits = apply(model, pixels[held], device).cpu()
+            loss = F.cross_entropy(logits, y[held]).nan_to_num(1e30).item()
+        if loss <= best["loss"]:
+            best = {"loss": loss, "epoch": epoch, "model": copy.deepcopy(model.state_dict())}
+        if save:
+            states = {part: parts[part].state_dict() for part in parts}
+            save(copy.deepcopy(states) | {"best": best, "epochs": epoch + 1})
+
+    model.load_state_dict(best["model"])
+    model.zero_grad()
+    return copy.deepcopy(model).eval()  # a copy has none of the loss scaler's hooks
+
+
+def train_epoch(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    scaler: LossScaler,
+    images: DeviceImages,
+    y: Tensor,
+    order: Tensor,
+    rates: Iterable[float],
+) -> Tensor:
+    """One step for each row of `order`. Returns the steps' losses, still on the device."""
+    prepare = Augmenter(images.pixels.shape[1], images.device, torch.contiguous_format)
+    steps = zip(order.to(images.home), y[order].to(images.device), rates, strict=True)
+    losses = []
+    model.train()
+    for index, labels, rate in steps:
+        optimizer.param_groups[0]["lr"] = rate
+        loss = F.cross_entropy(model(prepare.plain(images[index])), labels)
+        scaler.attach(loss)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+    return torch.stack(losses)
+
+
+def labelled_subset(y: Tensor, labels: float, holdout: float, seed: int) -> tuple[Tensor, Tensor]:
+    """Which images train, and which validate. Only the seed and the shares decide."""
+    chosen, _ = split_by_class(y, labels, generator_for("labels", seed))
+    fit, held = split_by_class(y[chosen], 1 - holdout, generator_for("holdout", seed))
+    return chosen[fit], chosen[held]
+
+
+def cosine(step: int, steps: int) -> float:
+    return (1 + math.cos(math.pi * step / steps)) / 2
+
+
+def learning_rates(lr: float, schedule: str, steps: int) -> list[float]:
+    return [lr * cosine(step, steps) if schedule == "cosine" else lr for step in range(steps)]

@@ -1,0 +1,76 @@
+"""Mixed precision: which type an encoder trains in, and the loss scaling that float16 needs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .inputs import require
+
+PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+GROWTH_STEPS = 2000
+
+
+def autocast_dtype(device: torch.device, precision: str) -> torch.dtype:
+    """'auto' is bfloat16 where native (Ampere on), float16 on older CUDA GPUs, else float32."""
+    require(precision in PRECISIONS, f"a precision among {PRECISIONS}, not {precision!r}")
+    if precision != "auto":
+        return getattr(torch, precision)
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+class LossScaler:
+    """Keeps small gradients from vanishing in float16. For other types it does nothing.
+
+    Call `attach(loss)` before `loss.backward()`. Hooks scale the gradient up at the loss and down
+    again at each weight, so a training loop stays ordinary, and sees true gradients.
+
+    torch's GradScaler asks the host whether the gradient overflowed, and if so skips the update,
+    which would leave the sampler a step behind its cycle. Here an overflowed gradient is zeroed
+    on the device instead: the schedule advances, and the momentum coasts for that step.
+    """
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.enabled, self.attached = dtype == torch.float16, False
+        self.scale = scale = torch.full((), 2.0**12, device=device)
+        self.sound_steps = torch.zeros((), device=device)  # since the scale last changed
+        if self.enabled:
+            for group in optimizer.param_groups:
+                for weight in (weight for weight in group["params"] if weight.requires_grad):
+                    weight.register_hook(lambda gradient: gradient / scale)
+            optimizer.register_step_pre_hook(self.before_step)
+
+    def attach(self, loss: Tensor) -> None:
+        if self.enabled:
+            loss.register_hook(lambda gradient: gradient * self.scale)
+            self.attached = True
+
+    def before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """Halve the scale after an overflow, and double it after a long time without one."""
+        if not self.attached:  # torch runs the hook again when a step calls its parent's
+            return
+        self.attached = False
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        overflowed = ~torch.nn.utils.get_total_norm(gradients).isfinite()
+        for gradient in gradients:
+            gradient.masked_fill_(overflowed, 0)
+        self.sound_steps.add_(1).masked_fill_(overflowed, 0)
+        growth = torch.where(self.sound_steps == GROWTH_STEPS, 2.0, 1.0)
+        self.scale.mul_(growth.masked_fill_(overflowed, 0.5))
+        self.sound_steps.remainder_(GROWTH_STEPS)
+
+    def state_dict(self) -> dict[str, Any]:
+        """GradScaler's keys, which the stored checkpoints use."""
+        state = {"scale": float(self.scale), "_growth_tracker": int(self.sound_steps)}
+        fixed = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": GROWTH_STEPS}
+        return state | fixed if self.enabled else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state:  # empty if it was saved on a device that needs no loss scaling
+            self.scale.fill_(state["scale"])
+            self.sound_steps.fill_(state["_growth_tracker"])

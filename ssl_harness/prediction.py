@@ -1,0 +1,52 @@
+"""A network's outputs for a set of images: an encoder's features, or a classifier's logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .augment import Augmenter
+from .device import device_of
+from .errors import UserError
+from .inputs import as_pixels
+from .networks import as_rows, copy_to, evaluating
+from .progress import progress
+
+
+def embed(encoder: nn.Module, x: Any, device: torch.device | str | None = None) -> Tensor:
+    """The encoder's features for the images x, on the CPU: [N, D].
+
+    It runs in eval mode, on `device` or else where it lies, and is left as it was.
+    """
+    pixels, device = as_pixels(x), torch.device(device or device_of(encoder))
+    if device != device_of(encoder):
+        encoder = copy_to(encoder, device)
+    outputs = apply(encoder, pixels, device).cpu()
+    if not outputs.isfinite().all():
+        raise UserError("a network has diverged: its outputs are not finite. Lower its rates.")
+    return outputs
+
+
+def predict(classifier: nn.Module, x: Any, device: torch.device | str | None = None) -> Tensor:
+    """The logits of what `finetune` or `probe` returned, for the images x, on the CPU: [N, C]."""
+    pixels = as_pixels(x)
+    size, trained_at = pixels.shape[1], getattr(classifier, "image_size", None)
+    if trained_at not in (None, size):  # the size alone would make images look foreign
+        raise ValueError(f"this classifier takes images of {trained_at} pixels a side, not {size}")
+    return embed(classifier, pixels, device)
+
+
+def apply(model: nn.Module, pixels: Tensor, device: torch.device) -> Tensor:
+    """The model's outputs in eval mode, one row an image, still on the device."""
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    with evaluating(model):
+        return in_chunks(lambda x: as_rows(model(x.to(dtype)), len(x)), pixels, device)
+
+
+@torch.no_grad()
+def in_chunks(network: Callable[[Tensor], Tensor], pixels: Tensor, device: torch.device) -> Tensor:
+    prepare = Augmenter(pixels.shape[1], device, torch.contiguous_format)
+    chunks = pixels.split(max(1, 256 * 32**2 // pixels.shape[1] ** 2))
+    shown = progress(chunks, "encoding images", len(chunks))
+    return torch.cat([network(prepare.plain(chunk.to(device))) for chunk in shown])

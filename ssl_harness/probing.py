@@ -1,0 +1,94 @@
+"""P2, section 4.1: linear evaluation, which trains only a linear head on a frozen encoder."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .device import device_of
+from .errors import UserError
+from .finetuning import State, cosine
+from .health import spread
+from .inputs import as_labels, as_pixels, count_classes, require
+from .networks import new_classifier
+from .prediction import embed
+from .progress import progress
+from .randomness import batches, epoch_shape, generator_for
+
+
+def probe(
+    encoder: nn.Module,
+    x: Any,
+    y: Any,
+    *,
+    epochs: int = 20,
+    lr: float = 0.05,
+    batch_size: int = 256,
+    min_steps: int = 10,
+    standardise: bool = True,
+    classes: int | None = None,
+    seed: int = 0,
+    device: torch.device | str | None = None,
+    state: State | None = None,
+    save: Callable[[State], None] | None = None,
+) -> nn.Sequential:
+    """A copy of the encoder, untouched, with a linear head that is fitted to its features.
+
+    `save` is given the fitted head and the features' spread. Pass that back as `state` to get
+    the same classifier without fitting it again.
+    """
+    pixels = as_pixels(x)
+    y = as_labels(y, len(pixels))
+    require(epochs >= 1 and lr > 0 and batch_size >= 1, "epochs, lr and batch_size above 0")
+    classes = count_classes(y, classes)
+    device = torch.device(device or device_of(encoder))
+    model = new_classifier(encoder, pixels.shape[1], classes, device)
+    if state is None:
+        features = embed(model[0], pixels)
+        state = {"spread": spread(features)}
+        settings = lr, epochs, batch_size, min_steps, standardise, seed
+        state["head"] = fit_head(features, y, classes, *settings)
+    if save:
+        save(state)
+    model[-1].load_state_dict(state["head"])
+    return model.eval()
+
+
+def fit_head(
+    x: Tensor,
+    y: Tensor,
+    classes: int,
+    lr: float,
+    epochs: int,
+    batch_size: int,
+    min_steps: int,
+    standardise: bool,
+    seed: int,
+) -> dict[str, Tensor]:
+    """Logistic regression by SGD with momentum and a cosine decay: P2, Table 8.
+
+    The features are standardised in place, and that is folded into the result.
+    """
+    mean, scale = torch.zeros(x.shape[1]), torch.ones(x.shape[1])
+    if standardise:
+        mean, scale = x.mean(dim=0), x.std(dim=0)
+        scale = scale + 0.01 * scale.mean() + 1e-8  # or a nearly dead feature would be blown up
+        x = x.sub_(mean).div_(scale)
+    weight = torch.zeros(classes, x.shape[1], requires_grad=True)
+    bias = torch.zeros(classes, requires_grad=True)
+    optimizer = torch.optim.SGD([weight, bias], lr, momentum=0.9)
+    steps, size = epoch_shape(len(x), batch_size, min_steps)
+    random = generator_for("probe", seed)
+    for epoch in progress(range(epochs), "linear probe", epochs):
+        for step, index in enumerate(batches(len(x), steps, size, random), epoch * steps):
+            optimizer.param_groups[0]["lr"] = lr * cosine(step, epochs * steps)
+            loss = F.cross_entropy(F.linear(x[index], weight, bias), y[index])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        if not weight.isfinite().all():
+            raise UserError(f"a linear probe diverged by step {step + 1}. Lower the probe's lr.")
+    folded = weight.detach() / scale
+    return {"weight": folded, "bias": bias.detach() - folded @ mean}

@@ -1,0 +1,66 @@
+"""Seeds, and the random choices of batches and of subsets that follow from them."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+def seed_for(*purpose: str | int) -> int:
+    """A seed of its own for each purpose, such as ("noise", seed, epoch)."""
+    return int(hashlib.sha256(json.dumps(purpose).encode()).hexdigest()[:16], 16) >> 1
+
+
+def generator_for(*purpose: str | int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed_for(*purpose))
+
+
+@contextmanager
+def seeded(device: torch.device, *purpose: str | int) -> Iterator[None]:
+    """Seed torch's global generators inside the block, and leave the caller's as they were."""
+    on_gpu = device.type in ("cuda", "mps")
+    kind = device.type if on_gpu else "cuda"
+    with torch.random.fork_rng([device] if on_gpu else [], device_type=kind):
+        torch.default_generator.manual_seed(seed_for(*purpose))
+        if on_gpu:
+            state = torch.Generator(device).manual_seed(seed_for(*purpose)).get_state()
+            getattr(torch, kind).set_rng_state(state, device)
+        yield
+
+
+def epoch_shape(n: int, batch_size: int, min_steps: int) -> tuple[int, int]:
+    """Steps in an epoch of n images, and images in a step. Neither is ever 0."""
+    batch_size = min(batch_size, n)
+    return max(n // batch_size, min_steps), batch_size
+
+
+def batches(n: int, steps: int, size: int, generator: torch.Generator) -> Tensor:
+    """[steps, size] indices: whole batches of a shuffle, and of further ones if they run out.
+
+    The few images left over by one epoch's shuffle have their turn in another's.
+    """
+    per_pass = n // size
+    passes = [
+        torch.randperm(n, generator=generator)[: per_pass * size]
+        for _ in range(math.ceil(steps / per_pass))
+    ]
+    return torch.cat(passes).view(-1, size)[:steps]
+
+
+def split_by_class(
+    labels: Tensor, share: float, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """The indices of a random `share` of each class, never less than one image, and of the rest.
+
+    With one seed, a smaller share is a subset of a larger one.
+    """
+    order = torch.randperm(len(labels), generator=generator)
+    chosen = torch.zeros(len(labels), dtype=torch.bool)
+    for label in labels.unique():
+        members = order[labels[order] == label]
+        chosen[members[: max(1, round(share * len(members)))]] = True
+    return chosen.nonzero()[:, 0], (~chosen).nonzero()[:, 0]

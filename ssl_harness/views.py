@@ -1,0 +1,80 @@
+"""Lines 2-4 of Algorithm 1: batches of images, and two random views of each image."""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .augment import Augmenter, draw
+from .device import DeviceImages
+from .inputs import as_labels, as_pixels, require
+from .randomness import batches, epoch_shape, generator_for
+
+
+@dataclass(eq=False)
+class TwoViews:
+    """Iterate over it to get each step's (x1, x2), two normalised batches [B, 3, S, S].
+
+    `len(views)` is the number of steps, `views.epoch_steps` the number in an epoch, and `views.n`
+    the number of images that a network trains on. One seed always gives the same views.
+    """
+
+    x: Any  # the images
+    epochs: int = 1
+    _: KW_ONLY
+    batch_size: int = 128  # for each network
+    folds: Any = None  # each image's fold, for P2: a batch then draws equally from each in turn
+    min_crop: float = 0.3  # a crop's least share of the area
+    jitter: float = 0.5  # the strength of the colour changes; P1 uses 1
+    min_steps: int = 1  # few images repeat until an epoch has this many steps
+    seed: int = 0
+    stream: int = 0  # another number gives other views under the same seed
+    device: torch.device | str | None = None  # where the views are made; by default where x is
+    layout: torch.memory_format = torch.contiguous_format
+
+    def __post_init__(self) -> None:
+        self.pixels = as_pixels(self.x)
+        n = len(self.pixels)
+        require(self.epochs >= 1 and self.batch_size >= 2, "epochs >= 1 and batch_size >= 2")
+        require(0 < self.min_crop <= 1, "0 < min_crop <= 1")
+        require(0 <= self.jitter <= 1.25, "0 <= jitter <= 1.25")
+        folds = as_labels(torch.zeros(n) if self.folds is None else self.folds, n, "folds")
+        self.n_folds = int(folds.max()) + 1
+        self.groups = [(folds == i).nonzero()[:, 0] for i in range(self.n_folds)]
+        smallest = min(map(len, self.groups))
+        require(smallest >= 2, "at least two images, and with folds two in each")
+
+        seen = max(self.n_folds - 1, 1)  # the folds that one network trains on
+        share = max(self.batch_size // seen, 2)  # of each fold; BatchNorm needs two
+        self.epoch_steps, self.share = epoch_shape(smallest, share, self.min_steps)
+        self.n = n * seen // self.n_folds
+
+    def __len__(self) -> int:
+        return self.epochs * self.epoch_steps
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for epoch in range(self.epochs):
+            yield from self.epoch(epoch)
+
+    @cached_property
+    def images(self) -> DeviceImages:
+        return DeviceImages(self.pixels, torch.device(self.device or self.pixels.device))
+
+    @cached_property
+    def augment(self) -> Augmenter:
+        return Augmenter(self.pixels.shape[1], self.images.device, self.layout)
+
+    def epoch(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """One epoch's views. Each epoch has its own seed, so a run can resume at any of them."""
+        images, steps = self.images, self.epoch_steps
+        random = generator_for("views", self.seed, self.stream, epoch)
+        drawn = [group[batches(len(group), steps, self.share, random)] for group in self.groups]
+        order = torch.cat(drawn, dim=1)  # [steps, folds × share]
+        choices = draw(2 * order.numel(), self.min_crop, self.jitter, random)
+        choices = choices.view(steps, 2, order.shape[1], -1).to(images.device)
+        for index, choice in zip(order.to(images.home), choices, strict=True):
+            x1, x2 = self.augment(images[index], choice)  # lines 2 and 4
+            yield x1, x2

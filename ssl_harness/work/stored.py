@@ -1,0 +1,222 @@
+"""The plain functions as evaluate.py calls them: with a job's settings, and through the store.
+
+Each method looks in the store, calls its plain namesake for what is missing, and saves that. A
+result is filed under the images that it was really given. An encoder or a classifier that the
+caller has made or changed has no key, so what comes of it is computed afresh each time.
+"""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from .. import finetuning, prediction, probing
+from ..data.sources import fingerprint
+from ..device import memory_format
+from ..errors import UserError
+from ..inputs import as_labels, as_pixels
+from ..networks import copy_to
+from ..report.results import Findings
+from ..views import TwoViews
+from .jobs import Job
+from .journal import each_encoder, sample_and_save
+from .lab import Lab, Parts, build_parts
+from .specs import Finetuning, Member, Pretraining, Probe
+from .store import Payload
+
+CPU = torch.device("cpu")
+
+
+def digest(module: nn.Module) -> str:
+    """Changes with a module's layers and values, and with which of them are frozen."""
+    found = hashlib.sha256(f"{module}{[p.requires_grad for p in module.parameters()]}".encode())
+    for value in module.state_dict().values():
+        found.update(value.cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return found.hexdigest()
+
+
+def settings_of(spec: Finetuning | Probe) -> dict[str, Any]:
+    """A spec's fields, as the arguments of its plain function."""
+    names = {entry.name for entry in fields(spec)} - {"member", "images", "code"}
+    return {name: getattr(spec, name) for name in names} | {"seed": spec.member.run.seed}
+
+
+def finetune_once(
+    lab: Lab, spec: Finetuning, name: str, encoder: nn.Module, x: Tensor, y: Tensor
+) -> Payload:
+    """The best epoch of a fine-tuning, which goes on from its last checkpoint."""
+
+    def compute() -> Payload:
+        state = lab.store.resume(spec) or {}
+
+        def save(latest: Payload) -> None:
+            lab.store.checkpoint(spec, latest)
+            state.update(latest)
+
+        more: Payload = {"device": lab.device, "name": name, "state": state, "save": save}
+        finetuning.finetune(encoder, x, y, **settings_of(spec), **more)
+        return state["best"]
+
+    return lab.store.once(spec, compute)
+
+
+def probe_once(lab: Lab, spec: Probe, encoder: nn.Module, x: Tensor, y: Tensor) -> Payload:
+    def compute() -> Payload:
+        state: Payload = {}
+        probing.probe(encoder, x, y, **settings_of(spec), device=lab.device, save=state.update)
+        return state
+
+    return lab.store.once(spec, compute)
+
+
+class Work:
+    """One job's work. Encoders and classifiers wait on the CPU, and compute on the lab's device."""
+
+    def __init__(self, lab: Lab, job: Job) -> None:
+        self.lab, self.job, self.found = lab, job, Findings(job)
+        self.origins: WeakKeyDictionary[nn.Module, tuple[Any, str]] = WeakKeyDictionary()
+        self.folds: Tensor | None = None
+        self.asked: set[object] = set()
+
+    def two_views(self, run: Pretraining, x: Tensor, folds: Tensor | None = None) -> TwoViews:
+        return views_for(run, x, folds, self.lab.device)
+
+    def networks(self, run: Pretraining) -> list[Parts]:
+        """Each network's encoder, projector and predictor, as they start."""
+        lab, size = self.lab, self.job.inputs.unlabelled.x.shape[1]
+        build = partial(build_parts, size=size, build=lab.build_encoder)
+        return [build(run, fold, lab.device, lab.weights) for fold in range(run.folds)]
+
+    def untrained(self, run: Pretraining, encoder: nn.Module) -> list[nn.Module]:
+        def compute() -> Payload:
+            self.lab.store.save_encoder(run.members()[0], encoder.state_dict())
+            return {"loss": [], "rate": [], "samples": []}
+
+        return self.encoders(run, compute, encoder)
+
+    def sample(
+        self, run: Pretraining, model: Any, sampler: Any, views: TwoViews, K: int
+    ) -> list[nn.Module]:
+        """`csghmc.sample`. Returns the encoders that the run keeps, the latest first."""
+        names = "epochs", "batch_size", "min_crop", "jitter", "min_steps"
+        given = {name: getattr(views, name) for name in names}
+        run = replace(run, images=self.key_of(views.x), **given)
+        self.folds = views.folds
+        compute = partial(sample_and_save, self.lab, run, self.job.name, model, sampler, views, K)
+        return self.encoders(run, compute, model.encoder)
+
+    def encoders(self, run: Pretraining, compute: Callable, like: nn.Module) -> list[nn.Module]:
+        if run in self.asked:
+            raise UserError("one run was pre-trained twice. Tell them apart by their `restart`.")
+        self.asked.add(run)
+        self.found.trace(self.lab.store.once(run, compute))
+        self.found.last_encoder = self.found.last_encoder or run.members()[0]
+        encoders = []
+        for member in run.members():
+            if self.job.method.dense or not member.back:
+                encoder = copy_to(each_encoder(like)[member.fold], CPU).eval()
+                encoder.load_state_dict(self.lab.store.load_encoder(member))
+                encoders.append(self.label(encoder, member))
+        return encoders
+
+    def finetune(
+        self, encoder: nn.Module, x: Tensor, y: Tensor, labels: float, **changes: Any
+    ) -> nn.Module:
+        member = self.origin(encoder, Member)
+        spec = self.job.finetuning(member or self.job.members[0], labels)
+        spec = replace(spec, images=self.key_of(x, y), **changes)
+        number = self.job.members.index(member) + 1 if member in self.job.members else "new"
+        name = f"fine-tuning {self.job.name}, member {number}"
+        finetune = partial(finetuning.finetune, encoder, x, y, **settings_of(spec), name=name)
+        if member is None:
+            return finetune(device=self.lab.device)
+        best = finetune_once(self.lab, spec, name, encoder, x, y)
+        finished = {"epochs": spec.epochs, "best": best}  # so nothing is left to train
+        return self.label(finetune(device=CPU, state=finished), spec)
+
+    def probe(self, encoder: nn.Module, x: Tensor, y: Tensor, **changes: Any) -> nn.Module:
+        member = self.origin(encoder, Member)
+        spec = self.job.probe(member or self.job.members[0])
+        spec = replace(spec, images=self.probe_key(spec.member, x, y), **changes)
+        probe = partial(probing.probe, encoder, x, y, **settings_of(spec))
+        if member is None:
+            return probe(device=self.lab.device)
+        state = probe_once(self.lab, spec, encoder, x, y)
+        self.found.check_spread(state["spread"])
+        return self.label(probe(device=CPU, state=state), spec)
+
+    def predict(self, classifier: nn.Module, x: Tensor) -> Tensor:
+        """The logits, in float64: [N, C]."""
+
+        def compute() -> Payload:
+            return {"logits": prediction.predict(classifier, x, self.lab.device)}
+
+        if spec := self.origin(classifier, Finetuning | Probe):
+            stored = self.lab.store.once(self.job.logits(spec, self.key_of(x)), compute)
+            return stored["logits"].double()
+        return compute()["logits"].double()
+
+    def distances(
+        self, measure: Callable[..., Payload], encoder: nn.Module, *sets: Tensor
+    ) -> Payload:
+        """`measure(encoder, *sets)`, stored if the sets are its training, validation and test."""
+
+        def compute() -> Payload:
+            return measure(copy_to(encoder, self.lab.device), *sets)
+
+        member, inputs = self.origin(encoder, Member), self.job.inputs
+        if member and self.folds is not None and (spec := self.job.distances(member)):
+            held = self.folds == member.fold
+            usual = inputs.train.x[~held], inputs.train.x[held], inputs.test.x
+            if spec not in self.asked and len(sets) == 3 and all(map(torch.equal, sets, usual)):
+                self.asked.add(spec)
+                return self.lab.store.once(spec, compute)
+        return compute()
+
+    def label(self, module: nn.Module, spec: object) -> nn.Module:
+        self.origins[module] = spec, digest(module)
+        return module
+
+    def origin(self, module: nn.Module, kind: Any) -> Any:
+        """The spec of a module that came from here and is unchanged, or else None."""
+        spec, then = self.origins.get(module, (None, ""))
+        return spec if isinstance(spec, kind) and digest(module) == then else None
+
+    def key_of(self, x: Tensor, y: Tensor | None = None) -> str:
+        inputs = self.job.inputs
+        for images in (inputs.unlabelled, inputs.train, inputs.test, *inputs.ood):
+            if x is images.x and (y is None or y is images.labels):
+                return images.key
+        return fingerprint(as_pixels(x).cpu(), None if y is None else as_labels(y, len(x)))
+
+    def probe_key(self, member: Member, x: Tensor, y: Tensor) -> str:
+        """With folds, the key of the training images stands for the member's training folds."""
+        train = self.job.inputs.train
+        if self.folds is None:
+            return self.key_of(x, y)
+        seen = self.folds != member.fold
+        if len(seen) == len(train) and x.equal(train.x[seen]) and y.equal(train.y[seen]):
+            return train.key
+        return "other/" + self.key_of(x, y)
+
+
+def views_for(run: Pretraining, x: Tensor, folds: Tensor | None, device: torch.device) -> TwoViews:
+    """All methods with one seed get the same views."""
+    return TwoViews(
+        x,
+        run.epochs,
+        batch_size=run.batch_size,
+        folds=folds,
+        min_crop=run.min_crop,
+        jitter=run.jitter,
+        min_steps=run.min_steps,
+        seed=run.seed,
+        stream=run.restart,
+        device=device,
+        layout=memory_format(device),
+    )

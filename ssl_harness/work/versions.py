@@ -1,0 +1,248 @@
+"""Which stored work the present code would also have made.
+
+Each stage of a job, from pre-training to its results, has a label, which is part of its key in the
+store. `work/versions.json` holds the numbers of a trial (see trial.py) for each label. Code that
+gives those numbers gets that label, and so its work. Other code gets a new label, and the old work
+stays where it is. Code that computes what release 1.0 did has the empty label, and so its keys.
+"""
+
+import ast
+import inspect
+import json
+import math
+from contextlib import nullcontext
+from dataclasses import asdict, fields, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import csghmc
+
+from ..errors import UserError
+from ..networks import ENCODERS
+from ..options.cli import Request
+from ..options.experiments import EXPERIMENTS
+from ..options.methods import OBJECTIVES, RULES
+from ..options.presets import resolve_settings
+from ..options.settings import Settings
+from .files import locked
+from .jobs import Job
+from .plan import Plan
+from .specs import Code, describe, key
+from .store import Payload, Store, read_json, write_json
+from .trial import Experiment, Numbers, tiny_inputs, try_encoder, try_job
+
+TOLERANCE = 1e-7
+STAGES = [entry.name for entry in fields(Code)]
+ROOT = Path(csghmc.__file__).parent
+IDEA_FILES = [ROOT / f"{name}.py" for name in ("byol", "simclr", "csghmc", "crosssiam", "frechet")]
+RELEASED = Path(__file__).parents[1] / "released/trials.json"  # see tests/release/trials.py
+
+
+def agree(ours: Numbers, theirs: Numbers) -> bool:
+    """Only what both have is compared, so that a new metric leaves the old ones standing."""
+
+    def same(a: Any, b: Any) -> bool:
+        if isinstance(a, str):
+            return a == b
+        pairs = zip(a, b, strict=True)
+        return all(math.isclose(x, y, rel_tol=TOLERANCE, abs_tol=TOLERANCE / 10) for x, y in pairs)
+
+    if "source" in ours or "source" in theirs:  # its trial failed
+        return ours.get("source") == theirs.get("source")
+    shared = ours.keys() & theirs.keys()
+    return bool(shared) and all(same(ours[name], theirs[name]) for name in shared)
+
+
+@cache
+def statements(source: bytes) -> str:
+    """A hash of source code that ignores its comments, docstrings and layout."""
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # a draft that nothing imports
+        return ""
+    for node in ast.walk(tree):
+        has_docstring = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
+        if has_docstring and ast.get_docstring(node) is not None:  # type: ignore[arg-type]
+            del node.body[0]  # type: ignore[attr-defined]
+    return key(ast.unparse(tree))
+
+
+def read_source(experiment: Experiment) -> dict[str, str]:
+    """Each file that a run may depend on, with the hash of its statements."""
+    rows: list[Any] = [*ENCODERS.values()]
+    rows += [row.build for row in OBJECTIVES.values()] + [row.build for row in RULES.values()]
+    homes = [getattr(inspect.getmodule(entry), "__file__", "") for entry in (experiment, *rows)]
+    files = {Path(home).name: Path(home) for home in homes if home and Path(home).is_file()}
+    ours = [*ROOT.glob("*.py"), *ROOT.glob("ssl_harness/**/*.py")]
+    files = {name: path for name, path in files.items() if path not in ours}
+    files |= {path.relative_to(ROOT).as_posix(): path for path in ours}
+    return {name: statements(path.read_bytes()) for name, path in files.items()}
+
+
+def bare(job: Job) -> Job:
+    """The job without its seed and its data, which have no bearing on what the code does."""
+    settings = replace(job.settings, seeds=(0,), labels=(0.5,))
+    inputs = tiny_inputs(bool(job.inputs.weights))
+    return Job(job.experiment, job.method, 0, settings, inputs, job.folds)
+
+
+def subjects(job: Job) -> dict[str, str]:
+    """What each stage's label is looked up by. Experiments that share work share these."""
+    member = job.members[0]
+    run, tuned, probed = key(member.run), key(job.finetuning(member, 0.5)), key(job.probe(member))
+    depends = run, tuned, probed, [tuned, probed], run, [tuned, probed, job.experiment, job.name]
+    return {stage: f"{stage}-{key(on)}" for stage, on in zip(STAGES, depends, strict=True)}
+
+
+def reference_job(job: Job) -> Job:
+    """The same method and encoder at the papers' settings, for which the release is on record."""
+    experiment = "crosssiam" if job.method.cross_validated else "p1"
+    encoder, method = job.runs[0].encoder, replace(job.method, dense=False)
+    settings = Settings(encoder=encoder, fold_encoder=encoder)
+    return Job(experiment, method, 0, settings, tiny_inputs(False), min(job.folds, 2))
+
+
+class Versions:
+    def __init__(self, request: Request, experiment: Experiment) -> None:
+        self.request, self.experiment = request, experiment
+        self.path = Store(request.out).work / "versions.json"
+        self.files = read_source(experiment)
+        self.source = key(self.files)
+        self.released = json.loads(RELEASED.read_bytes())
+        self.trials: dict[str, dict[str, Numbers]] = {}
+        self.try_encoder = cache(try_encoder)
+        self.book: Payload = {}
+        self.notes: dict[str, dict[str, None]] = {}  # a note -> the names that it is about
+
+    def read(self) -> None:
+        self.book = {"stages": {}, "sources": {}, "attempts": {}}
+        self.book |= read_json(self.path) if self.path.exists() else {}
+        self.book["sources"][self.source] = self.files
+
+    def numbers(self, job: Job) -> dict[str, Numbers]:
+        """A bare job's trial. A stage that fails at that size is known by the source instead."""
+        name = subjects(job)["results"]
+        if name not in self.trials:
+            run, stages = job.runs[0], try_job(self.experiment, job)
+            encoder = self.try_encoder(run.encoder, run.widths, job.settings.image_size or 32)
+            by_source: Numbers = {"source": self.source}
+            if "results" not in stages:
+                stages = dict.fromkeys(STAGES, by_source) | stages | {"logits": by_source}
+            if "pretraining" in stages:
+                stages["pretraining"] = stages["pretraining"] | encoder if encoder else by_source
+            self.trials[name] = stages
+        return self.trials[name]
+
+    def is_as_released(self, job: Job, stage: str) -> bool:
+        """Would release 1.0, as it was when it wrote here, have computed this stage alike?"""
+        marker = self.path.with_name("store.json")
+        begun: Payload = read_json(marker) if marker.exists() else {"versioned": True}
+        if not begun.get("versioned"):
+            digests = self.released["idea files"]
+            if edited := [n for n, d in begun["code"].items() if d not in digests.get(n, ())]:
+                self.note("edited release", *edited)
+                return False
+        reference = reference_job(job)
+        expected = self.released["methods"].get(job.method.name, {}).get(stage)
+        encoder = self.released["encoders"].get(reference.runs[0].encoder)
+        if not expected or not encoder:
+            return False
+        expected = expected | encoder if stage == "pretraining" else expected
+        return agree(self.numbers(reference).get(stage, {}), expected)
+
+    def changed_since(self, record: Payload) -> list[str]:
+        """The files that differ from the nearest source that has used a record."""
+        sources = [self.book["sources"][source] for source in record["sources"]]
+        changes = [{name for name, _ in set(s.items()) ^ set(self.files.items())} for s in sources]
+        nearest = min(changes, key=len)
+        return sorted(nearest)
+
+    def label(self, job: Job, stage: str, subject: str, numbers: Numbers, retrain: bool) -> str:
+        records = self.book["stages"].setdefault(subject, [])
+        alike = [record for record in records if agree(numbers, record["numbers"])]
+        unlabelled_is_free = all(record["label"] for record in records)
+        if retrain and alike:  # the trial may have missed an edit, so this source stands alone
+            for record in (record for record in alike if self.source in record["sources"][1:]):
+                record["sources"].remove(self.source)
+            alike = [record for record in alike if record["sources"][0] == self.source]
+
+        if self.request.adopt and unlabelled_is_free:
+            label = ""
+        elif alike:
+            record = min(reversed(alike), key=lambda record: len(self.changed_since(record)))
+            if changed := self.changed_since(record):
+                self.note("same", *changed)
+                record["sources"].append(self.source)
+            record["numbers"] = numbers | record["numbers"]
+            return record["label"]
+        elif unlabelled_is_free and not retrain and self.is_as_released(job, stage):
+            label = ""
+        else:
+            label = key([numbers, self.source])[:8]
+            if not retrain and (records or self.request.out.joinpath("encoders").exists()):
+                self.note("untried" if "source" in numbers else "new", job.method.name)
+        records.append({"label": label, "numbers": numbers, "sources": [self.source]})
+        return label
+
+    def code(self, job: Job, retrain: bool = False) -> Code:
+        job = bare(job)
+        stages, names = self.numbers(job), subjects(job)
+        return Code(**{s: self.label(job, s, names[s], stages[s], retrain) for s in stages})
+
+    def stamp(self, jobs: list[Job]) -> list[Job]:
+        """The jobs with their labels. --retrain also begins a new attempt at each."""
+        attempts, retrain = self.book["attempts"], self.request.retrain
+        jobs = [replace(job, code=self.code(job, retrain)) for job in jobs]
+        for run in {key(job.runs[0]) for job in jobs} if retrain else ():
+            attempts[run] = attempts.get(run, 0) + 1
+        return [replace(job, attempt=attempts.get(key(job.runs[0]), 0)) for job in jobs]
+
+    def is_current(self, piece: Payload) -> bool:
+        """Would this code give the findings that some earlier command has stored?"""
+        request = self.request
+        try:
+            experiment = EXPERIMENTS[piece["experiment"]]
+            (method,) = experiment.chosen([piece["method"]])
+        except (KeyError, ValueError, UserError):  # its row has been removed
+            return False
+        settings = resolve_settings(request.preset, experiment, request.overrides)[0]
+        now, then = json.loads(json.dumps(asdict(settings))), piece["settings"]
+        if any(now.get(name) != then[name] for name in then.keys() - {"seeds", "labels"}):
+            return False
+        weights = request.weights or experiment.imagenet_weights
+        inputs = tiny_inputs(bool(weights) and not method.cross_validated)
+        job = Job(piece["experiment"], method, 0, settings, inputs, piece.get("folds", 1))
+        self.read()
+        return describe(self.code(job)) == piece.get("code", {})
+
+    def note(self, kind: str, *names: str) -> None:
+        self.notes.setdefault(kind, {}).update(dict.fromkeys(names))
+
+
+NOTES = {
+    "new": "the code of {} computes differently from that of any work stored here. What depends on "
+    "the difference is done anew, and the earlier work is kept for when you change back.",
+    "same": "{} changed. Work whose short trial gives the same numbers as before is reused. If "
+    "your edit shows only in longer runs, pass --retrain.",
+    "untried": "the code of {} fails in a short trial with tiny networks, so any edit to it "
+    "counts as a change.",
+    "edited release": "version 1.0 began this --out with an edited {}, so its work is not reused. "
+    "If the present code computes the same, pass --adopt.",
+}
+
+
+def match_code(plan: Plan, experiment: Experiment) -> Plan:
+    """The plan, with each job pointed at the stored work that this code would also make."""
+    versions, dry = Versions(plan.request, experiment), plan.request.dry_run
+    if not dry:
+        Store(plan.request.out).open(IDEA_FILES, versioned=True)
+    with nullcontext() if dry else locked(versions.path):
+        versions.read()
+        jobs = versions.stamp(plan.jobs)
+        if not dry:
+            write_json(versions.path, versions.book)
+    for kind, names in versions.notes.items():
+        listed = ", ".join([*names][:6]) + (", ..." if len(names) > 6 else "")
+        print("note:", NOTES[kind].format(listed))
+    return replace(plan, jobs=jobs, is_current=versions.is_current)
