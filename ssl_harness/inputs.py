@@ -7,10 +7,16 @@ import torch
 from torch import Tensor
 
 
-def as_tensor(values: Any) -> Tensor:
+def as_tensor(values: Any, what: str) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach()
-    return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    array = np.require(values, requirements=["C", "W"])
+    if array.dtype.kind not in "buif":
+        raise ValueError(
+            f"expected {what} as a tensor or an array of numbers, not a {type(values).__name__} "
+            f"of {array.dtype}. What load_images returns has them as .x and .y."
+        )
+    return torch.from_numpy(array)
 
 
 def as_pixels(images: Any) -> Tensor:
@@ -19,7 +25,7 @@ def as_pixels(images: Any) -> Tensor:
     They may be [N, S, S, C], [N, C, S, S] or [N, S, S], in colour or in gray. Whole numbers
     run from 0 to 255, and floats from 0 to 1 or to 255.
     """
-    x = as_tensor(images)
+    x = as_tensor(images, "images")
     shape = list(x.shape)
     if x.dim() == 3 and len(x) != 3:  # three could also be the channels of one image
         x = x[..., None]
@@ -46,9 +52,7 @@ def as_pixels(images: Any) -> Tensor:
 
 def as_labels(labels: Any, n: int, what: str = "labels") -> Tensor:
     """[n] or [n, 1] whole numbers from 0 up -> int64 [n], on the CPU."""
-    if not isinstance(labels, Tensor) and np.asarray(labels).dtype.kind not in "buif":
-        raise ValueError(f"{what} must be numbers: try numpy.unique(names, return_inverse=True)")
-    y = as_tensor(labels).cpu()
+    y = as_tensor(labels, what).cpu()
     if y.shape not in ((n,), (n, 1)):
         raise ValueError(f"{n} images need {n} {what}, one each, not {list(y.shape)}")
     if (y.long() < 0).any() or (y.double() != y.long()).any():

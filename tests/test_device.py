@@ -14,6 +14,8 @@ from ssl_harness.options.hardware import pick_device
 from ssl_harness.options.methods import BBYOL
 from ssl_harness.precision import GROWTH_STEPS, LossScaler, autocast_dtype
 from ssl_harness.prediction import apply
+from ssl_harness.work.lab import Lab
+from ssl_harness.work.stored import Work
 
 META = torch.device("meta")
 KINDS = {
@@ -37,6 +39,14 @@ def steady_chain(method, precision, device=CPU):
 def test_a_pre_training_step_never_needs_the_host(method):
     """`meta` has no values, so .item(), a boolean index or a stray CPU tensor would raise."""
     assert Chain(make_job(method, explore=0.0), META).train().device == META
+
+
+def test_an_objectives_own_layers_move_to_the_device(monkeypatch):
+    job, model = make_job(BBYOL), torch.nn.ModuleDict({"encoder": torch.nn.BatchNorm1d(2)})
+    work = Work(Lab(None, META), job)
+    monkeypatch.setattr(work, "encoders", lambda *_: [])
+    work.sample(job.runs[0], model, None, work.two_views(job.runs[0], job.inputs.train.x), 3)
+    assert model.encoder.running_mean.device == META
 
 
 def test_fine_tuning_loss_scaling_and_prediction_never_need_the_host():

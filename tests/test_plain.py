@@ -111,6 +111,7 @@ def test_images_in_any_ordinary_form():
         (X[:, :6], "square"),
         (X.flatten(1), "square"),
         (X[:0], "batch"),
+        (["a.png", "b.png"], "array of numbers"),
     ],
 )
 def test_other_images_are_refused_everywhere(images, cause):
