@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -11,16 +11,27 @@ T = TypeVar("T")
 LOG_SECONDS = 20.0
 
 
-def progress(items: Iterable[T], label: str, total: int, done: int = 0) -> Iterator[T]:
-    """Yield `items`, which are what remains of `total` after `done`."""
+def progress(
+    items: Iterable[T],
+    label: str,
+    total: int,
+    done: int = 0,
+    size: Callable[[T], int] | None = None,
+) -> Iterator[T]:
+    """Yield `items`, which are what remains of `total` after `done`. `size` counts their bytes."""
     if sys.stderr.isatty():
-        yield from tqdm(items, f"  {label}", total, initial=done, leave=False, delay=0.5)
+        units = {"unit": "B", "unit_scale": True} if size else {}
+        with tqdm(None, f"  {label}", total, initial=done, leave=False, delay=0.5, **units) as bar:
+            for item in items:
+                yield item
+                bar.update(size(item) if size else 1)
         return
     start = shown = time.monotonic()
-    pause = LOG_SECONDS
-    for count, item in enumerate(items, 1):
+    pause, count = LOG_SECONDS, 0
+    for item in items:
         yield item
-        if (now := time.monotonic()) - shown >= pause:
-            left = tqdm.format_interval((now - start) / count * (total - done - count))
+        count += size(item) if size else 1
+        if (now := time.monotonic()) - shown >= pause and count:
+            left = tqdm.format_interval((now - start) / count * max(total - done - count, 0))
             print(f"  {label}: {(done + count) / total:.0%}, {left} left", file=sys.stderr)
             shown, pause = now, max(LOG_SECONDS, (now - start) / 4)  # a day's work: some 40 lines

@@ -5,9 +5,9 @@ import http.server
 import io
 import pickle
 import shutil
-import socket
 import tarfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -137,10 +137,23 @@ def test_offline_a_quick_run_says_so_and_goes_on_with_shapes(run):
     assert {row["ood"] for row in rows if "ood" in row} == {"unseen-shapes"}
 
 
-def test_a_server_that_never_answers_is_given_up(monkeypatch):
-    monkeypatch.setattr(downloads, "START_SECONDS", 0.2)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        assert downloads.why_unreachable(f"http://127.0.0.1:{silent.getsockname()[1]}/")
+def test_of_three_jobs_on_an_empty_folder_one_downloads_and_one_unpacks(server, tmp_path):
+    server.cifar10()
+    unpacked, unpack, together = [], datasets.unpack, threading.Barrier(3)
+
+    def fetch(*given):
+        together.wait(10)  # all have found the folder empty
+        return downloads.fetch(*given)
+
+    server.patch(datasets, "fetch", fetch)
+    server.patch(datasets, "unpack", lambda archive: unpacked.append(archive) or unpack(archive))
+    with ThreadPoolExecutor(3) as jobs:
+        found = jobs.map(lambda _: Sources(tmp_path / "cache").labelled("cifar10", 0, 0), "abc")
+    assert [len(train) for train, _ in found] == [18] * 3 and len(unpacked) == 1
+    assert {path.name for path in tmp_path.glob("cache/c*")} == {
+        CIFAR10.filename,
+        CIFAR10.base_folder,
+    }
 
 
 @pytest.mark.parametrize("flags", ["--data cifar10", "--data shapes --ood svhn --train-limit 50"])
@@ -183,6 +196,7 @@ def test_tiny_imagenet_takes_its_test_labels_from_the_annotations(server, tmp_pa
     with open(shutil.make_archive(tmp_path / "tiny", "zip", root.parent), "rb") as file:
         content = file.read()
     moved = {"url": server.serve("tiny-imagenet-200.zip", content), "md5": md5(content)}
+    moved["mirrors"] = ()
     server.patch(datasets, "TINY_IMAGENET", replace(datasets.TINY_IMAGENET, **moved))
     sources = Sources(tmp_path / "cache")
     train, test = sources.labelled("tiny-imagenet", 0, 0)

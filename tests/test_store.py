@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from dataclasses import fields, replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -197,3 +198,24 @@ def test_a_caller_that_keeps_no_versions_is_warned_of_an_edit(tmp_path, capsys):
         idea.write_bytes(text)
         Store(tmp_path / "out").open([idea])
         assert ("byol.py has changed" in capsys.readouterr().out) == warned
+
+
+def test_a_file_that_another_program_has_open(run, monkeypatch):
+    """As on Windows: a scanner lets go at the second try, and a spreadsheet never does."""
+    expected, rename, tried = run(BBYOL_ONLY, out=run.out.with_name("whole")), Path.replace, set()
+
+    def refuse(source, target):
+        held = target == run.out / "predictions.csv" or target.name.startswith(stuck)
+        if held or (target.suffix == ".md" and target not in tried):
+            tried.add(target)
+            raise PermissionError(errno.EACCES, "Access is denied")
+        rename(source, target)
+
+    monkeypatch.setattr(Path, "replace", refuse)
+    monkeypatch.setattr(files, "RENAME_SECONDS", 0.2)
+    stuck = "logits"
+    assert f"cannot replace {run.out / 'work/logits-'}" in run.fails(BBYOL_ONLY)
+    stuck = "nothing"
+    assert run(BBYOL_ONLY) == expected and (run.out / "report.md").exists()
+    assert "predictions.csv is still the old one" in run.printed
+    assert (run.out / "reports/0001/predictions.csv").exists()

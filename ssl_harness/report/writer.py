@@ -5,10 +5,11 @@ import re
 import textwrap
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 from ..options.experiments import EXPERIMENTS
 from ..options.settings import flag
-from ..work.files import locked, write_atomically
+from ..work.files import InUse, locked, write_atomically
 from ..work.plan import Plan
 from ..work.specs import key
 from ..work.store import FORMAT, Payload, Store
@@ -116,6 +117,14 @@ class Report:
         }
 
 
+def replace_copy(path: Path, content: bytes) -> None:
+    """A spreadsheet that has the last predictions open should not cost the rest of the report."""
+    try:
+        write_atomically(path, content)
+    except InUse as error:
+        print(f"warning: {path.name} is still the old one: {error}")
+
+
 def publish(store: Store, files: dict[str, bytes]) -> None:
     """Keep the report in a numbered folder for good, and put a copy at the top of --out."""
     archive = store.root / "reports"
@@ -125,7 +134,7 @@ def publish(store: Store, files: dict[str, bytes]) -> None:
         for name, content in files.items():
             write_atomically(archive / f"{int(latest.name) + 1:04}" / name, content)
     for name, content in files.items():
-        write_atomically(store.root / name, content)
+        replace_copy(store.root / name, content)
     for figure in (figure for folder in earlier for figure in folder.glob("figures/*.png")):
         if f"figures/{figure.name}" not in files:
             (store.root / "figures" / figure.name).unlink(missing_ok=True)
@@ -141,7 +150,7 @@ def write_report(store: Store, plan: Plan, lead: Findings) -> None:
         report = Report(plan, current, lead)
         publish(store, report.build())
         encoder = store.encoder_path(lead.last_encoder or lead.job.members[0])
-        write_atomically(store.root / "encoder.pt", encoder.read_bytes())
+        replace_copy(store.root / "encoder.pt", encoder.read_bytes())
     print("", *report.console, sep="\n")
     if others:
         print(f"note: {plan.sources.notes[-1]}")

@@ -2,11 +2,36 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+
+from ..errors import UserError
+
+RENAME_SECONDS = 3.0
+
+
+class InUse(UserError):
+    """Windows cannot replace a file that another program has open."""
+
+
+def rename(source: Path, target: Path) -> None:
+    """Try for a moment, since a virus scanner soon lets go of a new file."""
+    deadline = time.monotonic() + RENAME_SECONDS
+    while True:
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            if time.monotonic() >= deadline:
+                raise InUse(
+                    f"cannot replace {target}: another program may have it open. Close that, and "
+                    "run the same command again. Finished work is kept."
+                ) from None
+            time.sleep(0.1)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -18,11 +43,12 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        rename(partial, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(PermissionError):
+            partial.unlink(missing_ok=True)
 
 
 @contextmanager
