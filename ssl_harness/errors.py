@@ -2,6 +2,7 @@
 
 import difflib
 import io
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,10 +12,24 @@ OUT_OF_MEMORY = (
     "out of memory. Lower --batch-size (--fold-batch-size for ParaSiam and CrossSiam, "
     "--finetune-batch-size in fine-tuning), --image-size or --train-limit. Finished work is kept."
 )
+SHORTAGE = (  # each allocator words it differently
+    "out of memory|allocate memory|not enough memory|ALLOC_FAILED|Invalid buffer size|bad_alloc"
+)
 
 
 class UserError(Exception):
     """Something that the user can put right. The message says what, and how."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = isinstance(error, RuntimeError | OSError) and re.search(SHORTAGE, str(error))
+    return isinstance(error, MemoryError) or bool(said)
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """For code that blames any failure on its input."""
+    if is_out_of_memory(error):
+        raise error
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
@@ -39,13 +54,12 @@ def clear_failures() -> Iterator[None]:
         raise SystemExit(130) from None
     except UserError as error:
         message = str(error)
-    except OSError as error:
-        message = f"{error}. {KEPT}"
-    except MemoryError:
-        message = OUT_OF_MEMORY
-    except RuntimeError as error:  # each of torch's allocators words it differently
-        if not any(words in str(error) for words in ("out of memory", "allocate memory")):
+    except (OSError, MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            message = OUT_OF_MEMORY
+        elif isinstance(error, OSError):
+            message = f"{error}. {KEPT}"
+        else:
             raise
-        message = OUT_OF_MEMORY
     print(f"error: {message}", file=sys.stderr)
     raise SystemExit(2)

@@ -75,6 +75,7 @@ def finetune(
         with seeded(device, "dropout", seed, epoch):
             its_rates = rates[epoch * steps : (epoch + 1) * steps]
             losses = train_epoch(model, optimizer, scaler, images, y[fit], order, its_rates)
+        scaler.check(name, finished=epoch + 1 == epochs)
         check_health(name, losses.cpu(), model, epoch * steps)
 
         loss = 0.0

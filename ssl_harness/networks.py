@@ -25,6 +25,8 @@ class Pool(nn.Module):
     """
 
     def forward(self, x: Tensor) -> Tensor:
+        if memory_format(x.device) != torch.channels_last:
+            return x.mean(dim=(2, 3))
         return x.permute(0, 2, 3, 1).mean(dim=(1, 2))
 
 

@@ -1,24 +1,33 @@
 """Mixed precision: which type an encoder trains in, and the loss scaling that float16 needs."""
 
+import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .errors import UserError
 from .inputs import require
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 GROWTH_STEPS = 2000
+# These report a T4's capability, but float16 is slow on them, and has given NaNs (pytorch#58123).
+NO_TENSOR_CORES = r"GTX 16|\bMX ?\d|\bT\d{3,4}\b"
 
 
 def autocast_dtype(device: torch.device, precision: str) -> torch.dtype:
-    """'auto' is bfloat16 where native (Ampere on), float16 on older CUDA GPUs, else float32."""
+    """'auto' is bfloat16 from Ampere on, float16 on older tensor cores, and otherwise float32."""
     require(precision in PRECISIONS, f"a precision among {PRECISIONS}, not {precision!r}")
     if precision != "auto":
         return getattr(torch, precision)
     if device.type != "cuda":
         return torch.float32
-    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    generation = torch.cuda.get_device_capability(device)[0]
+    if generation >= 8:
+        return torch.bfloat16
+    if generation < 7 or re.search(NO_TENSOR_CORES, torch.cuda.get_device_name(device)):
+        return torch.float32
+    return torch.float16
 
 
 class LossScaler:
@@ -38,6 +47,7 @@ class LossScaler:
         self.enabled, self.attached = dtype == torch.float16, False
         self.scale = scale = torch.full((), 2.0**12, device=device)
         self.sound_steps = torch.zeros((), device=device)  # since the scale last changed
+        self.all_overflowed = torch.ones((), dtype=torch.bool, device=device)
         if self.enabled:
             for group in optimizer.param_groups:
                 for weight in (weight for weight in group["params"] if weight.requires_grad):
@@ -59,10 +69,16 @@ class LossScaler:
         overflowed = ~torch.nn.utils.get_total_norm(gradients).isfinite()
         for gradient in gradients:
             gradient.masked_fill_(overflowed, 0)
+        self.all_overflowed &= overflowed
         self.sound_steps.add_(1).masked_fill_(overflowed, 0)
         growth = torch.where(self.sound_steps == GROWTH_STEPS, 2.0, 1.0)
         self.scale.mul_(growth.masked_fill_(overflowed, 0.5))
         self.sound_steps.remainder_(GROWTH_STEPS)
+
+    def check(self, name: str, finished: bool) -> None:
+        """A few overflows are normal. If they never end, nothing trains, yet all looks well."""
+        if self.enabled and (self.scale < 1 or (finished and self.all_overflowed)):
+            raise UserError(f"{name} keeps overflowing in float16. Pass --precision float32.")
 
     def state_dict(self) -> dict[str, Any]:
         """GradScaler's keys, which the stored checkpoints use."""

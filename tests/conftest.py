@@ -30,6 +30,8 @@ def seeded_and_offline(monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA GPU")
+    if item.get_closest_marker("mps") and not torch.backends.mps.is_available():
+        pytest.skip("no Apple GPU")
 
 
 class Command:

@@ -6,18 +6,18 @@ from helpers import CPU, Chain, flat, make_job, pictures
 
 from csghmc import CSGHMC, CyclicSGD
 from ssl_harness import build_encoder, embed, finetune, predict, probe
-from ssl_harness.device import DeviceImages, memory_format
+from ssl_harness.device import DeviceImages
 from ssl_harness.finetuning import train_epoch
-from ssl_harness.networks import new_classifier
+from ssl_harness.networks import copy_to, new_classifier
 from ssl_harness.options.experiments import EXPERIMENTS
 from ssl_harness.options.hardware import pick_device
 from ssl_harness.options.methods import BBYOL
-from ssl_harness.precision import GROWTH_STEPS, LossScaler, autocast_dtype
+from ssl_harness.precision import GROWTH_STEPS, LossScaler
 from ssl_harness.prediction import apply
 from ssl_harness.work.lab import Lab
 from ssl_harness.work.stored import Work
 
-META = torch.device("meta")
+META, GPUS = torch.device("meta"), ("cuda", "mps")
 KINDS = {
     f"{method.objective}-{method.rule}": method
     for experiment in EXPERIMENTS.values()
@@ -122,41 +122,15 @@ def test_an_overflow_counts_as_a_step_with_no_gradient():
     assert scale == 2**11
 
 
-@pytest.mark.parametrize("cuda, mps, best", [(1, 1, "cuda"), (0, 1, "mps"), (0, 0, "cpu")])
-def test_the_best_device_is_picked(monkeypatch, cuda, mps, best):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: cuda)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
-    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
-    with torch.backends.cudnn.flags(benchmark=False):
-        assert pick_device(None).type == best and torch.backends.cudnn.benchmark == bool(cuda)
-    assert (memory_format(torch.device(best)) == torch.channels_last) == (best != "mps")
+@pytest.fixture(params=[pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in GPUS])
+def gpu(request):
+    return pick_device(request.param)
 
 
-@pytest.mark.parametrize("capability, dtype", [((7, 5), torch.float16), ((8, 6), torch.bfloat16)])
-def test_bfloat16_is_used_only_where_it_is_native(monkeypatch, capability, dtype):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert autocast_dtype(torch.device("cuda"), "auto") == dtype
-
-
-def test_absent_cuda_explains_the_install(run, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert "On Windows" in run.fails("--device cuda")
-
-
-def test_running_out_of_memory_names_the_setting_to_lower(run, monkeypatch):
-    def step(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-
-    monkeypatch.setattr(torch.Tensor, "backward", step)
-    assert "Lower --batch-size" in run.fails("p1")
-
-
-@pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["float32", "auto", "float16"])
 @every_kind
-def test_a_gpu_step_matches_the_cpus(method, precision):
-    chains = steady_chain(method, "float32"), steady_chain(method, precision, pick_device("cuda"))
+def test_a_gpu_step_matches_the_cpus(gpu, method, precision):
+    chains = steady_chain(method, "float32"), steady_chain(method, precision, gpu)
     start = flat(chains[0].encoder)
     expected, loss = (chain.train().item() for chain in chains)
     assert loss == pytest.approx(expected, abs=0.05, rel=0.02)
@@ -179,21 +153,30 @@ def test_a_gpu_step_does_not_synchronise(method, precision):
     assert loss.isfinite()
 
 
-@pytest.mark.cuda
-def test_the_tour_runs_on_a_gpu(run):
+@pytest.mark.parametrize("size", [32, 96])
+def test_a_resnets_gradients_on_a_gpu_match_the_cpus(gpu, size):
+    """At 96 pixels the last map is 3 × 3, so that its layout matters."""
+    encoder, x, gradients = build_encoder("resnet18"), torch.randn(16, 3, size, size), []
+    for device in (CPU, gpu):
+        placed = copy_to(encoder, device)
+        placed(x.to(device)).cos().mean().backward()
+        gradients.append(torch.cat([p.grad.cpu().flatten() for p in placed.parameters()]))
+    assert (gradients[1] - gradients[0]).norm() < 0.3 * gradients[0].norm()
+
+
+def test_the_tour_runs_on_a_gpu(gpu, run):
     run.trials = True
-    assert len(run("--device cuda")) == len(run("", out=run.out.with_name("cpu")))
+    assert len(run(f"--device {gpu}")) == len(run("", out=run.out.with_name("cpu")))
 
 
-@pytest.mark.cuda
 @pytest.mark.parametrize("fit", [finetune, probe])
-def test_the_plain_functions_take_images_and_networks_from_any_device(fit):
+def test_the_plain_functions_take_images_and_networks_from_any_device(gpu, fit):
     x, y = map(torch.from_numpy, pictures(48))
     encoder = build_encoder("small", (4, 8))
     expected = predict(fit(encoder, x, y, epochs=1), x)
     for found in (
-        predict(fit(encoder, x, y, epochs=1, device="cuda"), x.cuda(), "cpu"),
-        predict(fit(encoder.cuda(), x.cuda(), y.cuda(), epochs=1), x),
+        predict(fit(encoder, x, y, epochs=1, device=gpu), x.to(gpu), "cpu"),
+        predict(fit(encoder.to(gpu), x.to(gpu), y.to(gpu), epochs=1), x),
     ):
         torch.testing.assert_close(found, expected, atol=0.05, rtol=0.05)
     assert embed(encoder, x).device == CPU

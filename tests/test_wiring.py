@@ -24,6 +24,7 @@ def data():
     x = torch.randint(160, (160, 8, 8, 3)) + torch.randint(50, (160, 1, 1, 3))
     x += 15 * y.view(-1, 1, 1, 1)
     x[120:, ..., 1:] //= 2
+    y[:80:2] = y[:80:2][torch.randperm(40)]  # wrong labels, so that the last epoch is not the best
     return x[:80].byte(), y[:80], x[80:120].byte(), y[80:120], x[120:].byte()
 
 

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..errors import UserError
+from ..errors import UserError, raise_if_out_of_memory
 from ..progress import progress
 from .images import Collection, Split, require_memory
 from .layouts import SPLIT_WORDS
@@ -36,6 +36,7 @@ class Archive:
                         shape, _, dtype = read(file)
                     self.headers[name.removesuffix(".npy")] = shape, dtype
         except Exception as error:  # a broken archive raises errors of many kinds
+            raise_if_out_of_memory(error)
             raise UserError(f"{path} is damaged, half downloaded or no .npz ({error}).") from None
 
     def __getitem__(self, key: str) -> np.ndarray:
@@ -46,9 +47,8 @@ class Archive:
         try:
             with np.load(self.path, allow_pickle=False) as archive:
                 return archive[key]
-        except MemoryError:
-            raise
         except Exception as error:
+            raise_if_out_of_memory(error)
             raise UserError(f"{where} is damaged ({error}).") from None
 
 

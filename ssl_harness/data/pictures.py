@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps
 
-from ..errors import UserError
+from ..errors import UserError, raise_if_out_of_memory
 from .images import require_memory
 
 MAX_PIXELS = 250_000_000  # above a 200-megapixel phone's
@@ -40,9 +40,10 @@ def opened(name: str, opener: Opener) -> Iterator[Image.Image]:
                     f"{MAX_PIXELS // 10**6} megapixels. Shrink it first."
                 )
             yield image
-    except (UserError, MemoryError):
+    except UserError:
         raise
     except Exception as error:  # decoders raise errors of many kinds
+        raise_if_out_of_memory(error)
         cause = "empty, or no image" if isinstance(error, Image.UnidentifiedImageError) else error
         raise UserError(f"cannot read {name} ({cause}). Repair or remove it.") from None
     finally:

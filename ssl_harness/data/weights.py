@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ..errors import UserError
+from ..errors import UserError, raise_if_out_of_memory
 from ..networks import Encoder, build_encoder, small_encoder
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64}
@@ -32,7 +32,8 @@ def read_weights(path: Path) -> dict[str, Tensor]:
             state = read_safetensors(path.read_bytes())
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception:  # a broken file raises errors of many kinds
+    except Exception as error:  # a broken file raises errors of many kinds
+        raise_if_out_of_memory(error)
         state = None
     if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
         raise UserError(f"{path} is damaged, or is not a plain state dict of tensors.")

@@ -12,7 +12,7 @@ import torch
 from ..data.loading import DATA_DIR
 from ..errors import UserError, unknown
 from .experiments import EXPERIMENTS, STUDY, TOUR
-from .hardware import describe_device, pick_device
+from .hardware import choose_device, describe_device
 from .presets import PRESETS, resolve_settings
 from .settings import Settings, flag
 
@@ -39,10 +39,12 @@ class Request:
     dry_run: bool
     retrain: bool = False
     adopt: bool = False
+    device_note: str = ""
 
     def headline(self) -> str:
         named = self.data or ("the papers'" if self.preset == "paper" else "cifar10")
-        return f"Bayesiam on {describe_device(self.device)}; preset {self.preset}; data {named}"
+        line = f"Bayesiam on {describe_device(self.device)}; preset {self.preset}; data {named}"
+        return line + (f"\nnote: {self.device_note}" if self.device_note else "")
 
 
 class Parser(argparse.ArgumentParser):
@@ -116,7 +118,7 @@ def parse(argv: Sequence[str] | None = None) -> Request:
         raise UserError("pass either --quick or --preset NAME.")
     if not args.quick and args.preset not in PRESETS:
         raise unknown("preset", args.preset, PRESETS)
-    device = pick_device(args.device)
+    device, device_note = choose_device(args.device)
     preset = args.preset or ("quick-cpu" if device.type == "cpu" else "quick-gpu")
 
     overrides = {
@@ -147,6 +149,5 @@ def parse(argv: Sequence[str] | None = None) -> Request:
         "adopt",
     )
     out = args.out or Path("runs", preset)
-    return Request(
-        experiments, preset, overrides, device, out, **{n: getattr(args, n) for n in plain}
-    )
+    given = {name: getattr(args, name) for name in plain}
+    return Request(experiments, preset, overrides, device, out, device_note=device_note, **given)

@@ -129,10 +129,12 @@ def sample_and_save(
     start, yielded = journal.steps_done, []
     extras = [member for member in due if member.back]  # Algorithm 1 yields only a cycle's end
 
-    def keep_extras() -> None:
+    def after_step() -> None:
         journal.keep(extras, model.encoder)
+        if journal.steps_done % views.epoch_steps == 0 or journal.steps_done == steps:
+            scaler.check(journal.name, finished=journal.steps_done == steps)
 
-    remaining = journal.steps(views.epoch, views.epoch_steps, steps, keep_extras)
+    remaining = journal.steps(views.epoch, views.epoch_steps, steps, after_step)
     for encoder in csghmc.sample(model, sampler, remaining, K, start, watch):
         yielded.append(journal.steps_done)
         journal.keep((member for member in due if not member.back), encoder)

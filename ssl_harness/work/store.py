@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import UserError
+from ..errors import UserError, raise_if_out_of_memory
 from .files import locked, write_atomically
 from .specs import Member, Pretraining, describe, key
 
@@ -43,10 +43,8 @@ def read_tensors(path: Path) -> Any:
         if zipfile.ZipFile(content).testzip() is None:
             content.seek(0)
             return torch.load(content, map_location="cpu", weights_only=True)
-    except MemoryError:
-        raise
-    except Exception:  # a broken archive raises errors of many kinds
-        pass
+    except Exception as error:  # a broken archive raises errors of many kinds
+        raise_if_out_of_memory(error)
     raise damaged(path)
 
 

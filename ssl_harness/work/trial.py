@@ -13,7 +13,7 @@ import sys
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from torch.overrides import TorchFunctionMode
 import csghmc
 
 from ..data.images import Images
+from ..errors import raise_if_out_of_memory
 from ..networks import Encoder, build_encoder
 from ..options.methods import RULES
 from ..options.presets import TABLE_2
@@ -144,7 +145,10 @@ class Float64(TorchFunctionMode):
 
 @contextmanager
 def in_private() -> Iterator[None]:
-    """Seeded, silent and in float64, and with no trace left. A `breakpoint()` is passed over."""
+    """Seeded, silent and in float64, and with no trace left.
+
+    An error only ends the block, and a `breakpoint()` is passed over: the real run will meet both.
+    """
     before = torch.get_default_dtype(), random.getstate(), np.random.get_state(), sys.breakpointhook
     torch.set_default_dtype(torch.float64)
     random.seed(0)
@@ -159,6 +163,8 @@ def in_private() -> Iterator[None]:
             Float64(),
         ):
             yield
+    except Exception as error:
+        raise_if_out_of_memory(error)
     finally:
         torch.set_default_dtype(before[0])
         random.setstate(before[1])
@@ -169,7 +175,7 @@ def in_private() -> Iterator[None]:
 def try_job(experiment: Experiment, job: Job) -> dict[str, Numbers]:
     """The numbers of each stage. If the code fails at this size, "results" is among the missing."""
     stages: dict[str, Numbers] = {}
-    with in_private(), suppress(Exception):
+    with in_private():
         tiny = shrink(job)
         lab = Lab(Recorder(stages), CPU, tiny_encoder().state_dict(), tiny_encoder)
         scores = defaultdict(list)
@@ -180,7 +186,7 @@ def try_job(experiment: Experiment, job: Job) -> dict[str, Numbers]:
             stages["results"]["Table 2"] = summary(TABLE_2.values())
     if (run := shrink(job).runs[0]).epochs and "pretraining" in stages:
         for extra in (try_views, try_rule):  # what a few steps could miss
-            with in_private(), suppress(Exception):
+            with in_private():
                 stages["pretraining"][extra.__name__] = extra(run, job)
     return stages
 
@@ -219,7 +225,7 @@ def try_rule(run: Pretraining, job: Job) -> list[float]:
 
 def try_encoder(name: str, widths: tuple[int, ...], size: int) -> Numbers:
     """The real encoder's first outputs and gradient, or nothing if it fails."""
-    with in_private(), suppress(Exception):
+    with in_private():
         encoder = build_encoder(name, widths, size)
         images = torch.randn(4, 3, size, size, requires_grad=True)
         layers = [(name, weight.requires_grad) for name, weight in encoder.named_parameters()]
