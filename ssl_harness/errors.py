@@ -3,7 +3,9 @@
 import difflib
 import io
 import re
+import signal
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -40,18 +42,38 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     return UserError(f"unknown {kind} '{name}'. {hint}")
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which is how `kill` and a cluster's scheduler ask a job to stop."""
+
+
+@contextmanager
+def sigterm_as_ctrl_c() -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise Terminated
+
+    if threading.current_thread() is not threading.main_thread():  # only it may set a handler
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+
+
 @contextmanager
 def clear_failures() -> Iterator[None]:
-    """Exit with status 2 on a mistake or a lack of room, and with 130 on Ctrl-C."""
+    """Exit with status 2 on a mistake or a lack of room, 130 on Ctrl-C and 143 on SIGTERM."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # any name must survive a cp1252 console
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        yield
+        with sigterm_as_ctrl_c():
+            yield
         return
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print(f"\nInterrupted. {KEPT}", file=sys.stderr)
-        raise SystemExit(130) from None
+        raise SystemExit(143 if isinstance(stop, Terminated) else 130) from None
     except UserError as error:
         message = str(error)
     except (OSError, MemoryError, RuntimeError) as error:

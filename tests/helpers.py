@@ -100,7 +100,11 @@ def values(rows, **keys):
     return [row["value"] for row in rows if all(row.get(k) == v for k, v in keys.items())]
 
 
-def steps_taken(monkeypatch, stop_at=None):
+def ctrl_c():
+    raise KeyboardInterrupt
+
+
+def steps_taken(monkeypatch, stop_at=None, stop=ctrl_c):
     """A list that grows with each step of any kind of training. Ctrl-C comes after `stop_at`."""
     steps, backward = [], torch.Tensor.backward
 
@@ -108,7 +112,7 @@ def steps_taken(monkeypatch, stop_at=None):
         if loss.dtype != torch.float64:  # or it is a trial's
             steps.append(loss.item())
             if len(steps) - 1 == stop_at:
-                raise KeyboardInterrupt
+                stop()
         backward(loss, **options)
 
     monkeypatch.setattr(torch.Tensor, "backward", counted)

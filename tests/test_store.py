@@ -3,10 +3,13 @@
 import errno
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 from dataclasses import fields, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +19,7 @@ from helpers import ROOT, make_job, steps_taken, write_npz
 from ssl_harness.data.sources import fingerprint
 from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
 from ssl_harness.options.settings import Settings
-from ssl_harness.work import files
+from ssl_harness.work import files, forecast, store
 from ssl_harness.work.specs import key
 from ssl_harness.work.store import Store
 
@@ -25,7 +28,9 @@ BBYOL_ONLY = "p1 --methods BBYOL --epochs 3 --finetune-epochs 2 --explore 0.5"  
 KILLED = """
 import os, sys, torch, evaluate
 from ssl_harness.report import figures
+from ssl_harness.work import store
 torch.set_num_threads(1)
+store.CHECKPOINT_SECONDS = 0
 figures.render = lambda *_: b""
 writes, sync = iter(range(int(sys.argv[1]))), os.fsync
 os.fsync = lambda file: sync(file) if next(writes, None) is not None else os.kill(os.getpid(), 9)
@@ -59,6 +64,46 @@ def test_ctrl_c_costs_only_the_epoch_in_hand(run, monkeypatch, command):
     assert steps == whole[:8] + whole[6:]
 
 
+@pytest.mark.parametrize("stop_at", [7, 16])  # in pre-training, and in fine-tuning
+def test_sigterm_is_a_ctrl_c(run, monkeypatch, stop_at):
+    command = f"{BBYOL_ONLY} --probe-epochs 1 --finetune-epochs 3"
+    with pytest.MonkeyPatch.context() as patch:
+        whole = steps_taken(patch)
+        expected = run(command, out=run.out.with_name("whole"))
+    steps = steps_taken(monkeypatch, stop_at, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        run(command)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert run(command) == expected and steps == whole[: stop_at + 1] + whole[stop_at - 1 :]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Time on which each step of training takes ten seconds, and nothing else takes any."""
+    steps = steps_taken(monkeypatch)
+    for module in (store, forecast):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: 10.0 * len(steps)))
+    return steps
+
+
+def test_checkpoints_are_written_by_the_clock(run, monkeypatch, clock):
+    written, checkpoint = [], Store.checkpoint
+    monkeypatch.setattr(
+        Store, "checkpoint", lambda *a: written.append(len(clock)) or checkpoint(*a)
+    )
+    run("p1 --methods BBYOL --epochs 10")
+    assert written == [12, 24]
+
+
+def test_the_time_of_the_whole_is_told_early_and_leaves_out_finished_work(run, clock):
+    command = "p1 --epochs 100 --cycle-epochs 50 --methods BYOL"
+    for more, steps in ("SnapBYOL", 600), ("SnapBYOL BBYOL", 300):
+        run(f"{command} {more}")
+        (minutes,) = re.findall(r"takes about (\d+) minutes", run.printed)
+        assert int(minutes) == pytest.approx(steps / 6, rel=0.05)
+        assert ("[2/" in run.printed.partition("takes about")[0]) == ("BBYOL" in more)
+
+
 def test_kill_9_in_the_middle_of_a_write(run):
     job = start(run.arguments(BBYOL_ONLY), writes=12)
     expected = run(BBYOL_ONLY, out=run.out.with_name("whole"))
@@ -76,6 +121,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(run, monkeypatch):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(files.os, "fsync", sync)
+    monkeypatch.setattr(store, "CHECKPOINT_SECONDS", 0)
     expected = run(command)
     for number in range(1, len(writes) + 1):
         out, full_at[:], writes[:] = run.out.with_name(str(number)), [number], []

@@ -87,7 +87,7 @@ class Journal:
                 raise UserError("csghmc.sample must call `watch` once for each pair of views.")
             after_step()
             if within + 1 == epoch_steps or step + 1 == steps:
-                self.checkpoint()
+                self.end_epoch((step + 1) / epoch_steps)
 
     def keep(self, members: Iterable[Member], encoder: nn.Module) -> None:
         """Save the encoder as those of the members that are due now."""
@@ -95,12 +95,12 @@ class Journal:
             if self.due[member] == self.steps_done:
                 self.store.save_encoder(member, each_encoder(encoder)[member.fold].state_dict())
 
-    def checkpoint(self) -> None:
+    def end_epoch(self, epochs_done: float) -> None:
         latest, self.losses = torch.stack(self.losses).cpu(), []
         check_health(self.name, latest, self.parts["model"], len(self.history))
         self.history = torch.cat([self.history, latest])
         states = {name: part.state_dict() for name, part in self.parts.items()}
-        self.store.checkpoint(self.run, states | {"loss": self.history})
+        self.store.end_epoch(self.run, states | {"loss": self.history}, epochs_done)
 
     def summary(self, rate: Callable[[int], float]) -> Payload:
         """Each step's loss and rate, and the steps that gave a sample."""

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from ..report.results import Findings, gather, save_findings
 from ..report.writer import write_report
+from .forecast import Forecast
 from .jobs import Job
 from .lab import Lab
 from .plan import Plan
@@ -36,6 +37,7 @@ def run_plan(
         plan.jobs, key=lambda job: (job.method.name != "BBYOL", job.method.rule == "none")
     )
     lab, start = Lab(store, plan.request.device, plan.weights), time.monotonic()
+    store.on_epoch = Forecast(store, plan.jobs).hear
     for number, job in enumerate(plan.jobs, 1):
         elapsed = tqdm.format_interval(time.monotonic() - start)
         where = f"{job.experiment} on {job.inputs.train.name}"

@@ -3,9 +3,12 @@
 import hashlib
 import io
 import json
+import math
 import tempfile
+import time
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +16,11 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError, raise_if_out_of_memory
-from .files import locked, write_atomically
+from .files import InUse, locked, write_atomically
 from .specs import Member, Pretraining, describe, key
 
 FORMAT = 1
+CHECKPOINT_SECONDS = 120.0
 OUTPUTS = ("results.json", "report.md", "predictions.csv", "encoder.pt")
 Payload = dict[str, Any]
 
@@ -66,11 +70,23 @@ def write_json(path: Path, content: Payload) -> None:
     write_atomically(path, text.encode())
 
 
+def copy_on_cpu(content: Any) -> Any:
+    """A training state that training cannot change, and that takes none of a GPU's memory."""
+    if isinstance(content, dict):
+        return {name: copy_on_cpu(value) for name, value in content.items()}
+    if isinstance(content, list):
+        return [copy_on_cpu(value) for value in content]
+    return content.detach().to("cpu", copy=True) if isinstance(content, Tensor) else content
+
+
 class Store:
     """`work/` holds a file for each unit of work, `encoders/` a folder for each pre-training."""
 
     def __init__(self, root: Path) -> None:
         self.root, self.work = root, root / "work"
+        self.held: dict[object, Payload] = {}  # the last epoch's state, while it is not on disk
+        self.written: dict[object, float] = {}  # when work in hand was begun, or last saved
+        self.on_epoch: Callable[[object, float], None] = lambda spec, epochs_done: None
 
     def open(self, idea_files: Iterable[Path] = (), versioned: bool = False) -> None:
         """Make sure that we can write here, and that doing so destroys nothing of the user's.
@@ -133,9 +149,36 @@ class Store:
         """The result of `spec`: stored, or awaited from another job, or computed and stored."""
         with locked(self.path(spec)):
             if not self.done(spec):
-                self.save(self.path(spec), spec, compute())
+                with self.in_hand(spec):
+                    self.save(self.path(spec), spec, compute())
             self.checkpoint_path(spec).unlink(missing_ok=True)
             return self.load(self.path(spec))
+
+    @contextmanager
+    def in_hand(self, spec: object) -> Iterator[None]:
+        """Whatever stops the work in this block, its last whole epoch is saved if it can be."""
+        self.written[spec] = time.monotonic()
+        try:
+            yield
+        except BaseException:
+            if spec in self.held:
+                with suppress(OSError, UserError):  # the first error is the one to report
+                    self.checkpoint(spec, self.held[spec])
+            raise
+        finally:
+            self.held.pop(spec, None)
+            del self.written[spec]
+
+    def end_epoch(self, spec: object, content: Payload, epochs_done: float) -> None:
+        """Hold a training's state in memory, and write it as a checkpoint now and then."""
+        self.held[spec] = copy_on_cpu(content)
+        if time.monotonic() - self.written.get(spec, -math.inf) >= CHECKPOINT_SECONDS:
+            with suppress(InUse):  # the next epoch tries again
+                self.checkpoint(spec, self.held[spec])
+                del self.held[spec]
+                if spec in self.written:
+                    self.written[spec] = time.monotonic()
+        self.on_epoch(spec, epochs_done)
 
     def checkpoint(self, spec: object, content: Payload) -> None:
         self.save(self.checkpoint_path(spec), spec, content)

@@ -55,7 +55,7 @@ def finetune_once(
         state = lab.store.resume(spec) or {}
 
         def save(latest: Payload) -> None:
-            lab.store.checkpoint(spec, latest)
+            lab.store.end_epoch(spec, latest, latest["epochs"])
             state.update(latest)
 
         more: Payload = {"device": lab.device, "name": name, "state": state, "save": save}

@@ -120,7 +120,7 @@ class Recorder(Store):
             return "logits", {type(spec.classifier).__name__: [result["logits"]]}
         return "distances", {key(sorted(result)): [result[name] for name in sorted(result)]}
 
-    def checkpoint(self, spec: object, content: Payload) -> None:
+    def end_epoch(self, spec: object, content: Payload, epochs_done: float) -> None:
         self.last_epoch = list(content["model"].values())
 
     def resume(self, spec: object) -> None:
