@@ -6,7 +6,9 @@ No gradient reaches ξ: it follows θ as a moving average. That asymmetry, rathe
 negative pairs, is what keeps all images from collapsing onto one point.
 
 P1 (Bayesian self-supervised learning), section 3.1, Eq. 6, and lines 5-7 and 17 of
-Algorithm 1. A bar means "scaled to unit length":
+Algorithm 1, which the comments below cite. For image i, yᵢ₁ = g(φ(view 1)) is the online
+projection, and y′ᵢ₁ is the target's projection of view 2. For yᵢ₂ and y′ᵢ₂ the views swap.
+A bar means "scaled to unit length":
 
     lᵢ(θ) = ‖f̄(yᵢ₁) − ȳ′ᵢ₁‖² + ‖f̄(yᵢ₂) − ȳ′ᵢ₂‖²          ξ ← τ ξ + (1 − τ) θ
 
@@ -83,7 +85,9 @@ class BYOL(nn.Module):
 def check_rows(p: Tensor, z: Tensor) -> None:
     """Refuse shapes in which the cosine would quietly run along the wrong axis."""
     for x in (p, z):
-        if x.dim() > 3 or x.shape[2:] == (1,) or (x.dim() == 3 and p.shape != z.shape):
+        is_feature_map = x.dim() > 3 or x.shape[2:] == (1,)
+        would_broadcast = x.dim() == 3 and p.shape != z.shape
+        if is_feature_map or would_broadcast:
             raise ValueError(f"expected rows [N, D], not {list(x.shape)}: end with nn.Flatten()")
 
 

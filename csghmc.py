@@ -7,7 +7,8 @@ steps and no noise, which can carry θ to another mode. Then it samples, with sm
 noise, and its last θ is kept.
 
 P1 (Bayesian self-supervised learning), Eq. 4 and 7. `sample` is the whole of Algorithm 1,
-and `CSGHMC.step` is its update. With n images and the prior N(0, I):
+whose lines the comments cite, and `CSGHMC.step` is its update. With n images, the prior N(0, I),
+the step size ℓ, the momentum m and its decay β:
 
     U(θ) = n · (mean loss) + ½ ‖θ‖²
     m ← β m − (ℓ / 2) ∇U + √(T (1 − β) ℓ) ε,   ε ~ N(0, I)
@@ -20,7 +21,8 @@ and only approximately.
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 import torch
@@ -131,7 +133,7 @@ class CSGHMC(Optimizer):
         for group in self.param_groups:
             k, K = group["step"], group["cycle_steps"]
             n, beta, T = group["n"], group["beta"], group["temperature"]
-            # The paper's ℓ₀ = 0.2 must be n ℓ₀: as printed, it is a step of 10,000.
+            # The paper's rate of 0.2 is n ℓ₀. As ℓ₀ itself, it would be n times too large.
             ell = cyclical_lr(k, K, group["lr"]) / n  # line 9
             for theta in group["params"]:
                 if theta.grad is None:
@@ -181,11 +183,20 @@ def check_fit(model: Any, sampler: Optimizer, views: Any, cycle_steps: int | Non
     moved = {theta for group in sampler.param_groups for theta in group["params"]}
     if moved.isdisjoint(model.parameters()):
         raise ValueError("the sampler holds none of this model's parameters: build it anew")
-    if not cycle_steps and "cycle_steps" not in sampler.param_groups[0]:
-        raise ValueError("this optimiser has no cycle of its own: pass cycle_steps")
-    folds = getattr(model, "n_folds", None)
-    if folds and folds != getattr(views, "n_folds", folds):
-        raise ValueError(f"this model needs views of {folds} folds: pass folds to two_views")
+    group = sampler.param_groups[0]
+    K = cycle_steps or group.get("cycle_steps")
+    if not K or int(K) != K:
+        raise ValueError(f"a cycle is a whole number of steps, not {K}: pass cycle_steps")
+    if folds := getattr(model, "n_folds", None):
+        if folds != getattr(views, "n_folds", folds):
+            raise ValueError(f"this model needs views of {folds} folds: pass folds to two_views")
+        weights = [w for encoder in model.encoder for w in encoder.parameters() if w.requires_grad]
+        if len(set(weights)) < len(weights):
+            raise ValueError("the networks share weights, and would train on every fold: copy them")
+    if isinstance(views, Sized) and len(views) < K:
+        warnings.warn(f"{len(views)} steps are less than a cycle of {K}", stacklevel=3)
+    if group.get("temperature") and (K - 1) / K < group.get("explore", 0) < 1:
+        warnings.warn(f"a cycle of {K} steps ends before its noise begins", stacklevel=3)
 
 
 def run_chains(modes: Tensor, lr: float, cycle_steps: int) -> Tensor:

@@ -46,7 +46,8 @@ def bayesian_ssl(lab: Lab, job: Job) -> Findings:
     for run in job.runs:  # one run, except for EnsembleBYOL, which takes an encoder from each
         encoders += sample_encoders(work, run, job.inputs.unlabelled.x)
 
-    if 1 in job.sizes:  # our addition: what has the last encoder learned by itself?
+    # Our addition: what has the last encoder learned by itself? `sizes` are the ensemble sizes.
+    if 1 in job.sizes:
         classifier = work.probe(encoders[0], train.x, train.y)
         logits = work.predict(classifier, test.x)  # [N, C]
         work.found.add({"linear_accuracy": ood.accuracy(logits, test.y)}, members=1)
@@ -73,7 +74,8 @@ def cross_validation(lab: Lab, job: Job) -> Findings:
     # Section 4.1: a linear probe for each encoder, on the folds that its network trained on.
     members = []
     for number, encoder in enumerate(encoders):
-        seen = folds != number % k
+        i = number % k  # the list holds network 0 to k − 1 of the last cycle, then of earlier ones
+        seen = folds != i
         members.append(work.probe(encoder, train.x[seen], train.y[seen]))
     logits_by_set = predict_all(work, members)
 
@@ -94,10 +96,11 @@ def cross_validation(lab: Lab, job: Job) -> Findings:
 def sample_encoders(
     work: Work, run: Pretraining, x: Tensor, folds: Tensor | None = None
 ) -> list[nn.Module]:
-    """Pre-train on the images x. A method is an objective crossed with an update rule.
+    """Pre-train on the images x, with the settings in `run`.
 
-    P1's BBYOL is BYOL with cSGHMC, and keeps the encoders of its last few cycles. Its baselines
-    use SGD. P2 trains ParaSiam or CrossSiam with one long cycle of SGD, and keeps the end.
+    A method is a row of OBJECTIVES crossed with a row of RULES, in ssl_harness/options/methods.py.
+    P1's BBYOL is `byol.BYOL` with `csghmc.CSGHMC`, and keeps the encoders of its last few cycles.
+    Its baselines use SGD. P2 trains `crosssiam.CrossSiam` with one long cycle of `CyclicSGD`.
     """
     networks = work.networks(run)  # an encoder, a projector and a predictor; in P2, k of each
     if run.objective == "Random":
@@ -123,8 +126,8 @@ def judge(logits: Tensor) -> Verdict:
     return Verdict(log_probs, ood.entropy(log_probs), ood.mutual_information(logits))
 
 
-def assess(found: Findings, logits_by_set: list[Tensor], accuracy: str, **keys: Any) -> None:
-    """Report one ensemble's scores. `accuracy` names that metric, and `keys` label the rows."""
+def assess(found: Findings, logits_by_set: list[Tensor], metric: str, **keys: Any) -> None:
+    """Report one ensemble's scores. `metric` is the accuracy's name, and `keys` label the rows."""
     inputs, size = found.job.inputs, len(logits_by_set[0])
     keys["members"] = size
     inside, *outsides = [judge(logits) for logits in logits_by_set]
@@ -132,7 +135,7 @@ def assess(found: Findings, logits_by_set: list[Tensor], accuracy: str, **keys: 
     # P1, section 5.2: is it right on the test images, and does it know how often?
     log_probs, y = inside.log_probs, inputs.test.y
     scores = {
-        accuracy: ood.accuracy(log_probs, y),
+        metric: ood.accuracy(log_probs, y),
         "nll": ood.nll(log_probs, y),
         "ece": ood.ece(log_probs, y),
         "entropy": inside.entropy.mean().item(),
@@ -194,7 +197,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-__getattr__ = partial(released.from_evaluate, globals())  # the names of earlier releases
+# Scripts may still import the functions that this file had in earlier releases.
+__getattr__ = partial(released.from_evaluate, globals())
 
 if __name__ == "__main__":
     raise SystemExit(main())

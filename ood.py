@@ -93,7 +93,7 @@ def kl_from_uniform(log_probs: Tensor) -> float:
 
 def agreement(logits: Tensor) -> float:
     """How often two different members predict one class: [S, N, C] -> 0 to 1, for S ≥ 2."""
-    votes = as_logits(logits).argmax(dim=-1)  # [S, N]
+    votes = as_members(logits).argmax(dim=-1)  # [S, N]
     i, j = torch.triu_indices(len(votes), len(votes), offset=1)  # every pair of members, once
     return (votes[i] == votes[j]).float().mean().item()
 
@@ -115,14 +115,22 @@ def auroc(score_in: Tensor, score_out: Tensor) -> float:
 
 def as_floats(x: Tensor) -> Tensor:
     """At least float32, since a sum over many images overflows in half precision."""
-    x = torch.as_tensor(x)
+    x = torch.stack([*map(torch.as_tensor, x)]) if isinstance(x, list) else torch.as_tensor(x)
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def as_logits(logits: Tensor) -> Tensor:
+def as_members(logits: Tensor) -> Tensor:
     logits = as_floats(logits)
     if logits.dim() != 3:
         raise ValueError(f"logits must be [members, images, classes], not {list(logits.shape)}")
+    return logits
+
+
+def as_logits(logits: Tensor) -> Tensor:
+    logits = as_members(logits)
+    sums_to_1 = (logits >= 0).all() and ((logits.sum(dim=-1) - 1).abs() < 0.01).all()
+    if sums_to_1 and len(logits.unique()) > 2:  # one-hot votes may pass
+        raise ValueError("expected logits, and these are probabilities: take their log")
     return logits
 
 
@@ -134,9 +142,10 @@ def as_log_probs(log_probs: Tensor) -> Tensor:
 
 
 def as_labels(y: Tensor, log_probs: Tensor) -> Tensor:
-    y, log_probs = torch.as_tensor(y), torch.as_tensor(log_probs)
+    y, log_probs = torch.as_tensor(y), as_floats(log_probs)
     n = len(log_probs)
-    if log_probs.dim() != 2 or y.shape not in ((n,), (n, 1)) or (y != y.long()).any():
+    one_each = log_probs.dim() == 2 and y.shape in ((n,), (n, 1))
+    if not one_each or (y != y.long()).any():
         shapes = f"{list(log_probs.shape)} and {list(y.shape)}"
         raise ValueError(f"expected predictions [N, C] and N whole labels, not {shapes}")
     return y.long().reshape(n).to(log_probs.device)

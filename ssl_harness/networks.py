@@ -181,6 +181,8 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def feature_width(encoder: nn.Module, size: int) -> int:
+    if hasattr(encoder, "after_step"):
+        raise ValueError("this is a whole model: pass its .encoder, or one that was sampled")
     with evaluating(encoder):
         images = torch.zeros(2, 3, size, size, device=device_of(encoder))
         return as_rows(encoder(images), 2).shape[1]

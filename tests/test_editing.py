@@ -23,7 +23,11 @@ import frechet
 import ood
 from ssl_harness import augment, finetuning, networks, probing, views
 from ssl_harness.options import experiments
+from ssl_harness.options.cli import parse
+from ssl_harness.randomness import generator_for
 from ssl_harness.work import versions
+from ssl_harness.work.plan import make_plan
+from ssl_harness.work.specs import Code
 from ssl_harness.work.stored import Work
 
 BBYOL, CROSSSIAM = "p1 --methods BBYOL", "p2 --methods CrossSiam"
@@ -66,7 +70,7 @@ EDITS = {  # the command; the edit; and the work that must be done again, which 
         {"pretraining", "probe", "logits", "distances"},
     ),
     "a distance": (CROSSSIAM, scaled(frechet, "frechet_distance", 2), {"distances"}),
-    "a metric": (BBYOL, scaled(ood, "nll", 2), set()),
+    "a metric": (BBYOL, (ood.ece, "__defaults__", (5,)), set()),
 }
 
 
@@ -162,7 +166,8 @@ def test_an_edit_that_the_trial_misses_gets_a_note_and_retrain_sets_it_apart(run
         patch.setattr(views, "draw", lambda n, *rest: draw(n, *rest).flip([0] if n == 96 else []))
         pretend_an_edit(patch, **{"csghmc.py": "edited"})
         assert run(BBYOL) == original
-        assert "csghmc.py changed" in run.printed and "--retrain" in run.printed
+        assert run(BBYOL) == original and "--retrain" in run.printed
+        assert "other versions of csghmc.py" in (run.out / "report.md").read_text("utf-8")
         edited = run(f"{BBYOL} --retrain")
         assert edited == fresh(run, BBYOL) and values(edited) != values(original, seed=0)
         assert run(BBYOL) == edited
@@ -170,6 +175,42 @@ def test_an_edit_that_the_trial_misses_gets_a_note_and_retrain_sets_it_apart(run
     with pytest.MonkeyPatch.context() as patch:
         pretend_an_edit(patch, **{"ood.py": "edited"})
         assert run(BBYOL) == original
+
+
+def test_after_a_missed_edit_is_reverted_retrain_leaves_out_its_seeds(run):
+    first = run(BBYOL)
+    with pytest.MonkeyPatch.context() as patch:
+        pretend_an_edit(patch, **{"csghmc.py": "edited"})
+        run(BBYOL, "--seeds", 1)
+    assert run(BBYOL) != first and "other versions of csghmc.py" in run.printed
+    assert run(f"{BBYOL} --retrain") == first and "other versions" not in run.printed
+
+
+def freezing(chosen):
+    def networks(work, run, build=Work.networks):
+        built = build(work, run)
+        for name, weight in built[0].encoder.named_parameters():
+            weight.requires_grad_(not name.startswith(chosen))
+        return built
+
+    return Work, "networks", networks
+
+
+@pytest.mark.parametrize(
+    "command, change",
+    [
+        (f"{BBYOL} --widths 4 4 4 4", freezing("conv3")),
+        (f"{BBYOL} --encoder resnet18", freezing("layer4")),
+        (CROSSSIAM, (evaluate, "generator_for", lambda purpose, _: generator_for(purpose, 0))),
+    ],
+)
+def test_edits_of_deep_layers_and_of_seeds_are_told_from_the_release(run, command, change):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(*change)
+        plan = run.match_code(make_plan(parse(run.arguments(command))), evaluate.experiment)
+    assert plan.jobs[0].code.pretraining
+    plan = run.match_code(make_plan(parse(run.arguments(command))), evaluate.experiment)
+    assert plan.jobs[0].code == Code()
 
 
 def test_retrain_does_all_again_and_leaves_other_jobs_alone(run, monkeypatch):

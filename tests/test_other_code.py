@@ -195,3 +195,23 @@ def test_sample_takes_any_optimiser_but_only_the_models_own():
         next(csghmc.sample(model, adam, views))
     with pytest.raises(ValueError, match="none of this model's parameters"):
         next(csghmc.sample(network(), adam, views, cycle_steps=2))
+
+
+def test_sample_speaks_up_when_it_would_not_sample():
+    model, views = network(), torch.randn(8, 2, 8, 4)
+    for K, said in (4, "before its noise begins"), (9, "less than a cycle"):
+        with pytest.warns(UserWarning, match=said):
+            list(csghmc.sample(model, csghmc.CSGHMC(model.parameters(), 0.1, 8, K), views))
+    with pytest.raises(ValueError, match="whole number"):
+        next(csghmc.sample(model, csghmc.CSGHMC(model.parameters(), 0.1, 8, 2.5), views))
+    twins = crosssiam.CrossSiam([model, model])
+    with pytest.raises(ValueError, match="share weights"):
+        next(csghmc.sample(twins, csghmc.CyclicSGD(twins.parameters(), 0.1, 8), views))
+
+
+def test_marginalize_takes_a_list_of_members_but_not_their_probabilities():
+    logits = torch.randn(3, 5, 4)
+    assert ood.marginalize(list(logits)).equal(ood.marginalize(logits))
+    for function in (ood.marginalize, ood.mutual_information):
+        with pytest.raises(ValueError, match="take their log"):
+            function(logits.softmax(dim=2))

@@ -149,6 +149,8 @@ def test_settings_out_of_range_are_refused(bad):
 def test_feature_maps_and_images_of_another_size_are_refused(fit):
     with pytest.raises(ValueError, match="one row"):
         fit(nn.Conv2d(3, 4, 3), X, Y)
+    with pytest.raises(ValueError, match="pass its .encoder"):
+        fit(byol.BYOL(pooled(), nn.Flatten(), nn.Identity()), X, Y)
     with pytest.raises(ValueError, match="8 pixels a side, not 12"):
         predict(fit(pooled(), X, Y, **QUICKLY), pictures(4, 12)[0])
 

@@ -170,6 +170,8 @@ def test_the_trials_of_every_released_method_and_encoder_are_as_on_record():
     for name, stages in record["methods"].items():
         now = trial(methods[name])
         assert all(agree(now[stage], numbers) for stage, numbers in stages.items()), name
+    tuned = record["methods"]["BBYOL"]["finetuning"]
+    assert tuned["best"] != tuned["last"], "the trial cannot see which epoch is kept"
     for name, numbers in record["encoders"].items():
         assert agree(try_encoder(name, Settings().widths, 32), numbers), name
 

@@ -52,8 +52,8 @@ def tiny_inputs(weights: bool) -> Inputs:
         pixels += torch.randint(96, (n, 1, 1, 3), generator=generator)
         return Images(name, name, pixels.byte(), torch.arange(n) % 3, "abc")
 
-    train, ood = images("train", 84), replace(images("ood", 16), labels=None)
-    return Inputs(train, images("test", 24), train, (ood,), "trial" if weights else "")
+    train, ood = images("train", 84), replace(images("ood", 100), labels=None)
+    return Inputs(train, images("test", 250), train, (ood,), "trial" if weights else "")
 
 
 def shrink(job: Job) -> Job:
@@ -65,16 +65,26 @@ def shrink(job: Job) -> Job:
     sizes: dict[str, Any] = {"hidden": 12, "output": 6, "fold_width": 16, "min_steps": 3}
     sizes |= {"batch_size": 16, "epochs": 2, "cycle_epochs": 1, "samples": min(s.samples, 2)}
     sizes |= {"fold_batch_size": 8, "fold_epochs": 1, "labels": (0.5,), "precision": "float32"}
-    sizes |= {"finetune_batch_size": 12, "finetune_epochs": 3}
+    sizes |= {"finetune_batch_size": 12, "finetune_epochs": 4, "finetune_lr": 0.25}
     sizes |= {"probe_batch_size": 20, "probe_epochs": 2}
-    rates = "lr", "sgd_lr", "snap_lr", "simclr_lr", "fold_lr", "finetune_lr", "probe_lr"
+    rates = "lr", "sgd_lr", "snap_lr", "simclr_lr", "fold_lr", "probe_lr"
     sizes |= {name: min(getattr(s, name), 0.25) for name in rates}
-    return replace(job, settings=replace(s, **sizes), folds=min(job.folds, 5))
+    return replace(job, seed=7, settings=replace(s, **sizes), folds=min(job.folds, 5))
 
 
-def tiny_encoder(*_: Any) -> Encoder:
-    layers = {"conv": nn.Conv2d(3, 8, 4, 4, bias=False), "bn": nn.BatchNorm2d(8), "relu": nn.ReLU()}
-    return Encoder(OrderedDict(layers), 8)
+def tiny_encoder(name: str, *_: Any) -> Encoder:
+    """Five narrow layers, named as the real encoder's are, so that an edit can find them."""
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    for i in range(5):
+        conv = nn.Conv2d(8, 8, 1, bias=False) if i else nn.Conv2d(3, 8, 4, 4, bias=False)
+        block = conv, nn.BatchNorm2d(8), nn.ReLU()
+        if not name.startswith("resnet"):
+            layers.update(zip((f"conv{i}", f"bn{i}", f"relu{i}"), block, strict=True))
+        elif i == 0:
+            layers.update(zip(("conv1", "bn1", "relu"), block, strict=True))
+        else:
+            layers[f"layer{i}"] = nn.Sequential(*block)
+    return Encoder(layers, 8)
 
 
 def summary(values: Iterable[Any]) -> list[float]:
@@ -105,6 +115,10 @@ class Recorder(Store):
             stage, observed = self.observe(spec, self.results[spec])
             numbers = {name: summary(values) for name, values in observed.items()}
             self.stages[stage] = numbers | self.stages.get(stage, {})
+            if isinstance(spec, Logits):  # a tiny classifier is never sure, and metrics need both
+                logits = self.results[spec]["logits"]
+                noise = generator_for("logits", spec.images, spec.classifier.member.cycle)
+                logits += 2 * torch.randn(logits.shape, generator=noise)
         return self.results[spec]
 
     def observe(self, spec: object, result: Payload) -> tuple[str, dict[str, Iterable[Any]]]:
@@ -177,7 +191,9 @@ def try_job(experiment: Experiment, job: Job) -> dict[str, Numbers]:
     stages: dict[str, Numbers] = {}
     with in_private():
         tiny = shrink(job)
-        lab = Lab(Recorder(stages), CPU, tiny_encoder().state_dict(), tiny_encoder)
+        lab = Lab(
+            Recorder(stages), CPU, tiny_encoder(tiny.runs[0].encoder).state_dict(), tiny_encoder
+        )
         scores = defaultdict(list)
         for row in experiment(lab, tiny).rows:
             scores[row["metric"]].append(float(row["value"]))

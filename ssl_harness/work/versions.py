@@ -32,7 +32,7 @@ from .specs import Code, describe, key
 from .store import Payload, Store, read_json, write_json
 from .trial import Experiment, Numbers, tiny_inputs, try_encoder, try_job
 
-TOLERANCE = 1e-7
+TOLERANCE = 1e-6  # other CPU kernels and versions of torch have moved the numbers by 2e-9
 STAGES = [entry.name for entry in fields(Code)]
 ROOT = Path(csghmc.__file__).parent
 IDEA_FILES = [ROOT / f"{name}.py" for name in ("byol", "simclr", "csghmc", "crosssiam", "frechet")]
@@ -151,35 +151,31 @@ class Versions:
         expected = expected | encoder if stage == "pretraining" else expected
         return agree(self.numbers(reference).get(stage, {}), expected)
 
-    def changed_since(self, record: Payload) -> list[str]:
-        """The files that differ from the nearest source that has used a record."""
+    def changes(self, record: Payload) -> list[set[str]]:
+        """For each source that has used a record, the files in which ours differs from it."""
         sources = [self.book["sources"][source] for source in record["sources"]]
-        changes = [{name for name, _ in set(s.items()) ^ set(self.files.items())} for s in sources]
-        nearest = min(changes, key=len)
-        return sorted(nearest)
+        return [{name for name, _ in s.items() ^ self.files.items()} for s in sources]
 
     def label(self, job: Job, stage: str, subject: str, numbers: Numbers, retrain: bool) -> str:
         records = self.book["stages"].setdefault(subject, [])
         alike = [record for record in records if agree(numbers, record["numbers"])]
         unlabelled_is_free = all(record["label"] for record in records)
-        if retrain and alike:  # the trial may have missed an edit, so this source stands alone
-            for record in (record for record in alike if self.source in record["sources"][1:]):
-                record["sources"].remove(self.source)
-            alike = [record for record in alike if record["sources"][0] == self.source]
+        if retrain:  # the trial may have missed an edit, so this source must stand alone
+            alike = [record for record in alike if record["sources"] == [self.source]]
 
         if self.request.adopt and unlabelled_is_free:
             label = ""
-        elif alike:
-            record = min(reversed(alike), key=lambda record: len(self.changed_since(record)))
-            if changed := self.changed_since(record):
-                self.note("same", *changed)
-                record["sources"].append(self.source)
+        elif alike:  # of several, the latest of those whose source is nearest to ours
+            record = min(reversed(alike), key=lambda record: min(map(len, self.changes(record))))
+            if changed := set().union(*self.changes(record)):
+                self.note("same", *sorted(changed))
+            record["sources"] = [*dict.fromkeys([*record["sources"], self.source])]
             record["numbers"] = numbers | record["numbers"]
             return record["label"]
         elif unlabelled_is_free and not retrain and self.is_as_released(job, stage):
             label = ""
         else:
-            label = key([numbers, self.source])[:8]
+            label = key([numbers, self.source, len(records)])[:8]
             if not retrain and (records or self.request.out.joinpath("encoders").exists()):
                 self.note("untried" if "source" in numbers else "new", job.method.name)
         records.append({"label": label, "numbers": numbers, "sources": [self.source]})
@@ -223,8 +219,8 @@ class Versions:
 NOTES = {
     "new": "the code of {} computes differently from that of any work stored here. What depends on "
     "the difference is done anew, and the earlier work is kept for when you change back.",
-    "same": "{} changed. Work whose short trial gives the same numbers as before is reused. If "
-    "your edit shows only in longer runs, pass --retrain.",
+    "same": "other versions of {} have run here. Their work is reused wherever a short trial gives "
+    "the same numbers. If an edit shows only in longer runs, pass --retrain.",
     "untried": "the code of {} fails in a short trial with tiny networks, so any edit to it "
     "counts as a change.",
     "edited release": "version 1.0 began this --out with an edited {}, so its work is not reused. "
@@ -245,4 +241,6 @@ def match_code(plan: Plan, experiment: Experiment) -> Plan:
     for kind, names in versions.notes.items():
         listed = ", ".join([*names][:6]) + (", ..." if len(names) > 6 else "")
         print("note:", NOTES[kind].format(listed))
+        if kind == "same":  # whoever reads the report should know it too
+            plan.sources.note(NOTES[kind].format(listed))
     return replace(plan, jobs=jobs, is_current=versions.is_current)
