@@ -100,6 +100,16 @@ def summary(values: Iterable[Any]) -> list[float]:
     return [length.item(), (2 * length + flat @ weights / weights.norm()).item()]
 
 
+def lifelike(spec: Logits, n: int, classes: int) -> Tensor:
+    """Logits that are roughly calibrated, and of every confidence, for the metrics to work on.
+
+    A tiny classifier is always unsure, and then the number of ECE's bins would not show.
+    """
+    generator = generator_for("logits", spec.images, spec.classifier.member.cycle)
+    truth = torch.eye(classes)[torch.arange(n) % classes]
+    return 1.5 * torch.randn(n, classes, generator=generator) + 1.5**2 * truth
+
+
 class Recorder(Store):
     """A store in memory, which notes what the first unit of work of each kind computes."""
 
@@ -115,10 +125,8 @@ class Recorder(Store):
             stage, observed = self.observe(spec, self.results[spec])
             numbers = {name: summary(values) for name, values in observed.items()}
             self.stages[stage] = numbers | self.stages.get(stage, {})
-            if isinstance(spec, Logits):  # a tiny classifier is never sure, and metrics need both
-                logits = self.results[spec]["logits"]
-                noise = generator_for("logits", spec.images, spec.classifier.member.cycle)
-                logits += 2 * torch.randn(logits.shape, generator=noise)
+            if isinstance(spec, Logits):
+                self.results[spec]["logits"] += lifelike(spec, *self.results[spec]["logits"].shape)
         return self.results[spec]
 
     def observe(self, spec: object, result: Payload) -> tuple[str, dict[str, Iterable[Any]]]:
