@@ -1,4 +1,4 @@
-"""Pre-training speed: python tests/benchmark.py [--device D] [--json].
+"""Pre-training speed: python tests/benchmark.py [--device D] [--short] [--json].
 
 Each contender trains for an epoch in turn, round after round, so that a machine's moods fall on
 all alike. A ratio is the median over the rounds of that round's ratio.
@@ -19,6 +19,7 @@ from pathlib import Path
 import torch
 from PIL import Image
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -35,6 +36,7 @@ from ssl_harness.work.jobs import Inputs, Job
 
 # name -> its preset, and on a CPU the steps in an epoch and the rounds
 ENCODERS = {"quick-cpu": ("quick-cpu", 20, 15), "resnet18": ("quick-gpu", 5, 5)}
+THREADS = torch.get_num_threads()
 METHODS = {
     "BBYOL": BBYOL,
     "ceiling": BBYOL,
@@ -80,7 +82,7 @@ class Pictures(torch.utils.data.Dataset):
         return self.transform(Image.fromarray(self.pixels[i]))
 
 
-def peer(encoder, device, workers):
+def peer(encoder, device, workers, threads):
     """lightly's BYOL recipe, with our encoder, sizes and precision, and no blur or solarising."""
     os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # some versions would call home
     from lightly.loss import NegativeCosineSimilarity
@@ -110,15 +112,19 @@ def peer(encoder, device, workers):
     target, criterion = copy.deepcopy(online.to(device)), NegativeCosineSimilarity()
     deactivate_requires_grad(target)
     optimizer = torch.optim.SGD([*online.parameters(), *predictor.parameters()], 0.06, 0.9)
+    scaler = torch.amp.GradScaler(device.type, enabled=backbone.precision == torch.float16)
 
     def train():
+        torch.set_num_threads(threads)  # fewer leave its workers more room
         for views in loader:
             update_momentum(online, target, m=run.tau)
             a, b = (view.to(device, non_blocking=True) for view in views)
             pairs = [(predictor(online(x)), target(y).detach()) for x, y in ((a, b), (b, a))]
-            (sum(criterion(p, z) for p, z in pairs) / 2).backward()
-            optimizer.step()
+            scaler.scale(sum(criterion(p, z) for p, z in pairs) / 2).backward()
+            scaler.step(optimizer)
+            scaler.update()
             optimizer.zero_grad()
+        torch.set_num_threads(THREADS)
         return len(pixels)
 
     return train
@@ -132,20 +138,45 @@ def speed(train, device):
     return images / (time.perf_counter() - start)
 
 
-def best_peer(encoder, device):
+def best_peer(encoder, device, short):
+    """lightly at its fastest number of workers and of threads."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    workers = sorted({min(count, cores) for count in ((4, 16) if short else (0, 1, 2, 4, 8, 16))})
+    threads = {1, max(THREADS // 2, 1), THREADS} if device.type == "cpu" else {1}
     speeds = {}
-    for workers in sorted({min(count, cores) for count in (0, 1, 2, 4, 8, 16)}):
-        train = peer(encoder, device, workers)
-        speeds[workers] = max(speed(train, device) for _ in range(2))  # the first warms up
-    workers = max(speeds, key=speeds.get)
-    return peer(encoder, device, workers), workers
+    for setting in itertools.product(workers, sorted(threads)):
+        train = peer(encoder, device, *setting)
+        speed(train, device)  # to warm up
+        speeds[setting] = statistics.median(speed(train, device) for _ in range(1 if short else 3))
+    best = max(speeds, key=speeds.get)
+    return peer(encoder, device, *best), dict(zip(("workers", "threads"), best, strict=True))
+
+
+class Counter(TorchDispatchMode):
+    """Counts the operations that compute, each of which a GPU must be told to launch."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.count += not operation.is_view
+        return operation(*args, **(kwargs or {}))
+
+
+def operations(encoder, device):
+    """In a BBYOL step, views included, before the noise begins."""
+    chain = Chain(workload("BBYOL", encoder, device), device)
+    views = chain.views.epoch(0)
+    chain.train(itertools.islice(views, 1))
+    with Counter() as counter:
+        chain.train(itertools.islice(views, 1))
+    return counter.count
 
 
 def peak_memory(name, encoder, device):
     """MB, in a process of its own: the card's on CUDA, else the process's. None on Windows."""
     device = pick_device(str(device))
-    speed(peer(encoder, device, 0) if name == "lightly" else ours(name, encoder, device), device)
+    train = peer(encoder, device, 0, THREADS) if name == "lightly" else ours(name, encoder, device)
+    speed(train, device)
     if device.type == "cuda":
         return round(torch.cuda.max_memory_allocated() / 1e6)
     if sys.platform == "win32":
@@ -156,9 +187,11 @@ def peak_memory(name, encoder, device):
     return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6)
 
 
-def race(encoder, device, rounds, memory):
+def race(encoder, device, short, memory):
+    rounds, setting = 2 if short else ENCODERS[encoder][2], {}
     contenders = {name: ours(name, encoder, device) for name in METHODS}
-    contenders["lightly"], workers = best_peer(encoder, device)
+    if find_spec("lightly"):
+        contenders["lightly"], setting = best_peer(encoder, device, short)
     speeds = {name: [] for name in contenders}
     for turn in range(rounds + 1):
         for name in list(contenders)[:: 1 if turn % 2 else -1]:
@@ -172,17 +205,19 @@ def race(encoder, device, rounds, memory):
     found = {}
     for name, values in speeds.items():
         median, low, high = statistics.median(values), min(values), max(values)
-        print(f"{name:<12}{median:>9.0f}{low:>8.0f}{high:>8.0f}{memory[name] or '-':>9}")
-        found[name] = {"median": median, "least": low, "most": high, "peak_mb": memory[name]}
+        print(f"{name:<12}{median:>9.0f}{low:>8.0f}{high:>8.0f}{memory.get(name) or '-':>9}")
+        found[name] = {"median": median, "least": low, "most": high, "peak_mb": memory.get(name)}
     ratios = {
-        "peer_ratio": ratio("BBYOL", "lightly"),
+        **({"peer_ratio": ratio("BBYOL", "lightly")} if setting else {}),
         "ceiling_share": ratio("BBYOL", "ceiling"),
         "csghmc_over_sgd_time": ratio("SGD", "BBYOL"),
         "crosssiam_over_parasiam_time": ratio("ParaSiam", "CrossSiam"),
     }
     print(*(f"{name} {value:.3f}" for name, value in ratios.items()), sep="; ")
-    print(f"{rounds} rounds; lightly is fastest with {workers} workers", flush=True)
-    return ratios | {"peer_workers": workers, "images_per_second": found}
+    count, best = operations(encoder, device), {f"peer_{k}": v for k, v in setting.items()}
+    about_peer = f"lightly is fastest with {setting}" if setting else "lightly is not installed"
+    print(f"{rounds} rounds; {count} operations in a BBYOL step; {about_peer}", flush=True)
+    return ratios | best | {"operations": count, "images_per_second": found}
 
 
 def main():
@@ -190,8 +225,9 @@ def main():
     parser.add_argument("--device", help="cuda, mps or cpu (default: the best there is)")
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
     parser.add_argument("--encoders", nargs="+", choices=ENCODERS, default=list(ENCODERS))
+    parser.add_argument("--short", action="store_true", help="two rounds, and no peak memory")
     args = parser.parse_args()
-    if not find_spec("lightly"):
+    if not (args.short or find_spec("lightly")):
         raise UserError('the peer is missing: pip install ".[dev]"')
     device = pick_device(args.device)
     print(f"{describe_device(device)}, torch {torch.__version__}", flush=True)
@@ -201,9 +237,9 @@ def main():
             encoder: {
                 n: pool.apply(peak_memory, (n, encoder, device)) for n in [*METHODS, "lightly"]
             }
-            for encoder in args.encoders
+            for encoder in ([] if args.short else args.encoders)
         }
-    found = {name: race(name, device, ENCODERS[name][2], memory[name]) for name in memory}
+    found = {name: race(name, device, args.short, memory.get(name, {})) for name in args.encoders}
     if args.json:
         headline = {k: v for k, v in found.get("quick-cpu", {}).items() if isinstance(v, float)}
         print(json.dumps(headline | {"device": describe_device(device), "encoders": found}))
