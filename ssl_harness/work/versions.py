@@ -6,8 +6,6 @@ gives those numbers gets that label, and so its work. Other code gets a new labe
 stays where it is. Code that computes what release 1.0 did has the empty label, and so its keys.
 """
 
-import ast
-import inspect
 import json
 import math
 from contextlib import nullcontext
@@ -16,25 +14,21 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import csghmc
-
 from ..errors import UserError
-from ..networks import ENCODERS
 from ..options.cli import Request
 from ..options.experiments import EXPERIMENTS
-from ..options.methods import OBJECTIVES, RULES
 from ..options.presets import resolve_settings
 from ..options.settings import Settings
 from .files import locked
 from .jobs import Job
 from .plan import Plan
+from .source import ROOT, read_source
 from .specs import Code, describe, key
 from .store import Payload, Store, read_json, write_json
 from .trial import Experiment, Numbers, tiny_inputs, try_encoder, try_job
 
 TOLERANCE = 1e-6  # other CPU kernels and versions of torch have moved the numbers by 2e-9
 STAGES = [entry.name for entry in fields(Code)]
-ROOT = Path(csghmc.__file__).parent
 IDEA_FILES = [ROOT / f"{name}.py" for name in ("byol", "simclr", "csghmc", "crosssiam", "frechet")]
 RELEASED = Path(__file__).parents[1] / "released/trials.json"  # see tests/release/trials.py
 
@@ -52,32 +46,6 @@ def agree(ours: Numbers, theirs: Numbers) -> bool:
         return ours.get("source") == theirs.get("source")
     shared = ours.keys() & theirs.keys()
     return bool(shared) and all(same(ours[name], theirs[name]) for name in shared)
-
-
-@cache
-def statements(source: bytes) -> str:
-    """A hash of source code that ignores its comments, docstrings and layout."""
-    try:
-        tree = ast.parse(source)
-    except SyntaxError:  # a draft that nothing imports
-        return ""
-    for node in ast.walk(tree):
-        has_docstring = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
-        if has_docstring and ast.get_docstring(node) is not None:  # type: ignore[arg-type]
-            del node.body[0]  # type: ignore[attr-defined]
-    return key(ast.unparse(tree))
-
-
-def read_source(experiment: Experiment) -> dict[str, str]:
-    """Each file that a run may depend on, with the hash of its statements."""
-    rows: list[Any] = [*ENCODERS.values()]
-    rows += [row.build for row in OBJECTIVES.values()] + [row.build for row in RULES.values()]
-    homes = [getattr(inspect.getmodule(entry), "__file__", "") for entry in (experiment, *rows)]
-    files = {Path(home).name: Path(home) for home in homes if home and Path(home).is_file()}
-    ours = [*ROOT.glob("*.py"), *ROOT.glob("ssl_harness/**/*.py")]
-    files = {name: path for name, path in files.items() if path not in ours}
-    files |= {path.relative_to(ROOT).as_posix(): path for path in ours}
-    return {name: statements(path.read_bytes()) for name, path in files.items()}
 
 
 def bare(job: Job) -> Job:
