@@ -14,7 +14,7 @@ the step size ℓ, the momentum m and its decay β:
     m ← β m − (ℓ / 2) ∇U + √(T (1 − β) ℓ) ε,   ε ~ N(0, I)
     θ ← θ + m
 
-The target is exp(−U / T) in the limit of small steps. BYOL's loss is no normalised likelihood
+The target is exp(−U / T) in the limit of small steps. BYOL's loss is not a normalised likelihood
 and its target network moves, so there the draws come from a tempered, loss-based posterior,
 and only approximately.
 """
@@ -43,8 +43,8 @@ def sample(
     model        BYOL, or any module with an `encoder`, a `loss(x1, x2)` and an `after_step()`
     sampler      CSGHMC. With SGD in its place, this loop trains P1's baselines, and all of P2.
     views        for each step, two random views of one batch of images
-    cycle_steps  K, and
-    steps_done   where the chain stands. By default both are the sampler's own.
+    cycle_steps  K, the steps in a cycle; by default the sampler's own
+    steps_done   where the chain stands; by default the sampler's own count
     watch        is shown each step's loss, to log it for example
     """
     check_fit(model, sampler, views, cycle_steps)
@@ -62,6 +62,7 @@ def sample(
         model.after_step()  # line 17: ξ ← τ ξ + (1 − τ) θ
         if is_sample(k, K):  # lines 18-21: k mod K = 0
             yield copy.deepcopy(model.encoder).eval()  # the heads are not needed downstream
+            model.train()  # in case the caller has evaluated it meanwhile
 
 
 def cyclical_lr(step: int, cycle_steps: int, lr0: float) -> float:

@@ -17,7 +17,7 @@ EDITS = {  # name -> the file, what it says, and what it says instead
     "no schedule for SGD": ("csghmc.py", 'cycle["step"] += 1', "pass"),
     "ParaSiam for CrossSiam": (METHODS, "crosssiam.CrossSiam(", "crosssiam.ParaSiam("),
     "T forced to 0": (METHODS, "run.momentum, run.temperature", "run.momentum, 0"),
-    "the probe on other folds": ("evaluate.py", "!= number % k", "!= (number + 1) % k"),
+    "the probe on other folds": ("evaluate.py", "i = number % k", "i = (number + 1) % k"),
     "train and val swapped": ("evaluate.py", 'x_train, "val": x_val', 'x_val, "val": x_train'),
     "AUROC inverted": (
         "evaluate.py",

@@ -180,7 +180,10 @@ def test_sample_yields_a_copy_at_each_cycles_end_and_can_go_on_later():
     model, views = network().eval(), torch.randn(9, 2, 8, 4)
     twin, losses = copy.deepcopy(model), []
     whole, parts = (csghmc.CSGHMC(m.parameters(), 0.1, 8, 4, temperature=0) for m in (model, twin))
-    samples = list(csghmc.sample(model, whole, views, watch=losses.append))
+    samples = []
+    for encoder in csghmc.sample(model, whole, views, watch=losses.append):
+        samples.append(encoder)
+        model.eval()  # as a caller who evaluates it would
     assert [int(encoder[1].num_batches_tracked) for encoder in samples] == [8, 16]
     assert len(losses) == 9 and not samples[0].training
     again = [*csghmc.sample(twin, parts, views[:3]), *csghmc.sample(twin, parts, views[3:])]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from literal import SAMPLES, byol_loss, simclr_loss
+from sabotage import EDITS, ROOT
 
 import evaluate
 from ssl_harness.report import figures
@@ -119,3 +120,8 @@ def test_p2_gives_the_literal_numbers(data, command, experiment, method, k, rule
         if experiment == "crosssiam":
             expected[None, 1, i] |= literal.distances(encoder, x[seen[i]], x[folds[i]], tests[0])
     assert_same(command(f"{experiment} --folds {k} --fold-epochs {epochs}", method), expected)
+
+
+def test_every_sabotage_still_finds_its_line():
+    for name, (file, old, _) in EDITS.items():
+        assert old in (ROOT / file).read_text("utf-8"), name
