@@ -1,5 +1,6 @@
 """Images and labels as a caller has them, turned into our one form, or refused."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -40,12 +41,14 @@ def as_pixels(images: Any) -> Tensor:
     is_float = x.is_floating_point()
     if x.dtype == torch.bool or (is_float and low >= -0.001 and high <= 1.001):
         x = x.float() * 255
-    # Floats that reach 3 are more likely standardised than very dark, and 1 is no integer white.
-    elif not (low >= 0 and high <= 255.001) or 0 < high <= (32 if is_float else 1):
+    # Floats that reach 3 are more likely standardised than very dark.
+    elif not (low >= 0 and high <= 255.001) or (is_float and high <= 32):
         raise ValueError(
             f"these {x.dtype} images run from {low:g} to {high:g}. Pass integers from 0 to 255 "
             "or floats from 0 to 1, before any normalising: that is done for you."
         )
+    elif high == 1:
+        warnings.warn("integer images run to 255, so these, which reach 1, are black", stacklevel=3)
     x = x.round().clamp(0, 255) if x.is_floating_point() else x
     return x.to(torch.uint8).expand(-1, -1, -1, 3).contiguous()
 

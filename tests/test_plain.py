@@ -92,6 +92,8 @@ def test_images_in_any_ordinary_form():
     forms = X.numpy(), list(X.numpy()), first, X / 255, first.numpy() / 255, X.float(), X.long()
     for form in (*forms, (X / 255).half(), X.flip(0).numpy()[::-1]):
         assert as_pixels(form).equal(X)
+    with pytest.warns(UserWarning, match="are black"):  # as floats that were cast carelessly
+        as_pixels((X / 150).byte())
     gray = X[..., :1].expand(-1, -1, -1, 3)
     for form in (X[..., 0], X[..., :1], first[:, :1]):
         assert as_pixels(form).equal(gray)
@@ -103,7 +105,6 @@ def test_images_in_any_ordinary_form():
         ((X / 255 - 0.5) / 0.25, "before any normalising"),
         (X / 127.5 - 1, "before any normalising"),
         (X / 100, "before any normalising"),
-        ((X / 150).byte(), "run from 0 to 1"),
         (X.int() * 257, "from 0 to 255"),
         (X * torch.nan, "nan"),
         (X[0], "For one image"),

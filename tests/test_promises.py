@@ -20,6 +20,7 @@ import byol
 import evaluate
 import ood
 from ssl_harness import figures
+from ssl_harness.work.specs import Code
 from ssl_harness.work.trial import try_encoder
 from ssl_harness.work.versions import RELEASED, agree
 
@@ -179,3 +180,8 @@ def test_the_trials_of_every_released_method_and_encoder_are_as_on_record():
 def test_reports_are_grouped_as_released():
     request = parse(["p2", "--preset", "paper", "--data", "shapes", "--dry-run", "--tau", "0.5"])
     assert make_plan(request).group == "fb248c16b54d42c6"
+
+
+def test_an_ensemble_of_one_keeps_its_released_keys(run):
+    request = parse(run.arguments("semi-supervised --methods EnsembleBYOL --samples 1"))
+    assert evaluate.match_code(make_plan(request), evaluate.experiment).jobs[0].code == Code()

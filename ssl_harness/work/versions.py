@@ -10,13 +10,14 @@ import json
 import math
 from contextlib import nullcontext
 from dataclasses import asdict, fields, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
 from ..options.cli import Request
 from ..options.experiments import EXPERIMENTS
+from ..options.methods import BYOL
 from ..options.presets import resolve_settings
 from ..options.settings import Settings
 from .files import locked
@@ -93,7 +94,8 @@ class Versions:
         name = subjects(job)["results"]
         if name not in self.trials:
             run, stages = job.runs[0], try_job(self.experiment, job)
-            encoder = self.try_encoder(run.encoder, run.widths, job.settings.image_size or 32)
+            at_size = partial(self.try_encoder, run.encoder, run.widths)
+            encoder = at_size(32) or at_size(job.settings.image_size or 32)  # small, if it can be
             by_source: Numbers = {"source": self.source}
             if "results" not in stages:
                 stages = dict.fromkeys(STAGES, by_source) | stages | {"logits": by_source}
@@ -111,6 +113,8 @@ class Versions:
             if edited := [n for n, d in begun["code"].items() if d not in digests.get(n, ())]:
                 self.note("edited release", *edited)
                 return False
+        if stage == "probe" and job.method.restarts:  # only an ensemble of one has a probe
+            job = replace(job, method=BYOL)
         reference = reference_job(job)
         expected = self.released["methods"].get(job.method.name, {}).get(stage)
         encoder = self.released["encoders"].get(reference.runs[0].encoder)
