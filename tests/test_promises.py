@@ -11,15 +11,15 @@ import torch
 from helpers import ROOT, steps_taken, values
 from release.record import CUT_SHORT, FINISHED, FLAGS, parameters
 from release.trials import trial
-from ssl_harness.cli import build_parser, parse
-from ssl_harness.experiments import EXPERIMENTS
-from ssl_harness.plan import make_plan
-from ssl_harness.settings import Settings
 
 import byol
 import evaluate
 import ood
 from ssl_harness import figures
+from ssl_harness.cli import build_parser, parse
+from ssl_harness.experiments import EXPERIMENTS
+from ssl_harness.plan import make_plan
+from ssl_harness.settings import Settings
 from ssl_harness.work.specs import Code
 from ssl_harness.work.trial import try_encoder
 from ssl_harness.work.versions import RELEASED, agree
@@ -46,15 +46,14 @@ def test_every_released_flag_exists():
 def test_a_program_written_against_the_release(run):
     """It does by hand what the command does, and must get the command's numbers."""
     import ssl_harness.store
+    from crosssiam import stratified_folds
+    from evaluate import assemble, distances, experiment, judge, score
     from ssl_harness.downstream import finetune, predict, probe
     from ssl_harness.pretrain import Loop, pretrain, train
+    from ssl_harness.report import write_report
     from ssl_harness.results import Findings, save_findings
     from ssl_harness.runner import run_plan
     from ssl_harness.training import Lab, generator_for
-
-    from crosssiam import stratified_folds
-    from evaluate import assemble, distances, experiment, judge, score
-    from ssl_harness.report import write_report
 
     line = "p1 p2 --methods BBYOL CrossSiam --batch-size 8"
     run.trials = True

@@ -20,6 +20,7 @@ from ..options.experiments import EXPERIMENTS
 from ..options.methods import BYOL
 from ..options.presets import resolve_settings
 from ..options.settings import Settings
+from ..progress import progress
 from .files import locked
 from .jobs import Job
 from .plan import Plan
@@ -161,7 +162,8 @@ class Versions:
     def stamp(self, jobs: list[Job]) -> list[Job]:
         """The jobs with their labels. --retrain also begins a new attempt at each."""
         attempts, retrain = self.book["attempts"], self.request.retrain
-        jobs = [replace(job, code=self.code(job, retrain)) for job in jobs]
+        shown = progress(jobs, "trying the code", len(jobs))
+        jobs = [replace(job, code=self.code(job, retrain)) for job in shown]
         for run in {key(job.runs[0]) for job in jobs} if retrain else ():
             attempts[run] = attempts.get(run, 0) + 1
         return [replace(job, attempt=attempts.get(key(job.runs[0]), 0)) for job in jobs]
