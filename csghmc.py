@@ -47,9 +47,9 @@ def sample(
     steps_done   where the chain stands; by default the sampler's own count
     watch        is shown each step's loss, to log it for example
     """
-    check_fit(model, sampler, views, cycle_steps)
-    K = cycle_steps or sampler.param_groups[0]["cycle_steps"]
+    K = cycle_steps or sampler.param_groups[0].get("cycle_steps", 0)
     done = sampler.param_groups[0].get("step", 0) if steps_done is None else steps_done
+    check_fit(model, sampler, views, K)
     model.train()
 
     for k, (x1, x2) in enumerate(views, done + 1):  # lines 1-4: a batch, and two views of it
@@ -60,8 +60,8 @@ def sample(
         loss.backward()  # the gradient that lines 12 and 14 need
         sampler.step()  # lines 9-16: ℓ ← C(k) ℓ₀;  m ← β m − (ℓ / 2) ∇U + noise;  θ ← θ + m
         model.after_step()  # line 17: ξ ← τ ξ + (1 − τ) θ
-        if is_sample(k, K):  # lines 18-21: k mod K = 0
-            yield copy.deepcopy(model.encoder).eval()  # the heads are not needed downstream
+        if is_sample(k, K):  # line 18: k mod K = 0
+            yield copy.deepcopy(model.encoder).eval()  # line 19; only the encoder is used later
             model.train()  # in case the caller has evaluated it meanwhile
 
 
@@ -132,7 +132,7 @@ class CSGHMC(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            k, K = group["step"], group["cycle_steps"]
+            k, K = group["step"], group["cycle_steps"]  # this k counts from 0, the paper's from 1
             n, beta, T = group["n"], group["beta"], group["temperature"]
             # The paper's rate of 0.2 is n ℓ₀. As ℓ₀ itself, it would be n times too large.
             ell = cyclical_lr(k, K, group["lr"]) / n  # line 9
@@ -179,13 +179,11 @@ class CyclicSGD(torch.optim.SGD):
         return super().step(closure)
 
 
-def check_fit(model: Any, sampler: Optimizer, views: Any, cycle_steps: int | None) -> None:
+def check_fit(model: Any, sampler: Optimizer, views: Any, K: int) -> None:
     """Refuse parts that would run together, and quietly train the wrong thing."""
     moved = {theta for group in sampler.param_groups for theta in group["params"]}
     if moved.isdisjoint(model.parameters()):
         raise ValueError("the sampler holds none of this model's parameters: build it anew")
-    group = sampler.param_groups[0]
-    K = cycle_steps or group.get("cycle_steps")
     if not K or int(K) != K:
         raise ValueError(f"a cycle is a whole number of steps, not {K}: pass cycle_steps")
     if folds := getattr(model, "n_folds", None):
@@ -196,14 +194,15 @@ def check_fit(model: Any, sampler: Optimizer, views: Any, cycle_steps: int | Non
             raise ValueError("the networks share weights, and would train on every fold: copy them")
     if isinstance(views, Sized) and len(views) < K:
         warnings.warn(f"{len(views)} steps are less than a cycle of {K}", stacklevel=3)
+    group = sampler.param_groups[0]
     if group.get("temperature") and (K - 1) / K < group.get("explore", 0) < 1:
         warnings.warn(f"a cycle of {K} steps ends before its noise begins", stacklevel=3)
 
 
-def run_chains(modes: Tensor, lr: float, cycle_steps: int) -> Tensor:
+def run_chains(modes: Tensor, lr: float, K: int) -> Tensor:
     """Sample a mixture of narrow Gaussians: [modes, 2] -> [20 chains, 80 samples, 2]."""
     theta = torch.zeros(20, 1, 2, requires_grad=True)
-    sampler = CSGHMC([theta], lr, 1, cycle_steps, beta=0.5, temperature=1, explore=0)
+    sampler = CSGHMC([theta], lr, n=1, cycle_steps=K, beta=0.5, temperature=1, explore=0)
     samples = []
     for k in range(1, 8001):
         squared_distance = (theta - modes).square().sum(dim=-1)  # [chains, modes]

@@ -6,7 +6,7 @@ job: one method, on one data set, at one seed.
 `work.sample` is `csghmc.sample`, and `work.finetune`, `work.probe` and `work.predict` are the plain
 functions of those names in ssl_harness. `work` only fills in the job's settings, and saves each
 result, so that a run can stop and go on. Edit freely: if an edit changes what is computed, the
-work that depends on it is done again.
+work that depends on it is done again. docs/extending.md says which edits can go unnoticed.
 """
 
 from collections.abc import Sequence

@@ -33,7 +33,7 @@ def frechet_distance(x: Tensor, y: Tensor) -> float:
 
     It is never negative. D may be 1; a set of fewer than two rows is a ValueError.
     """
-    x, y = as_rows(x), as_rows(y)
+    x, y = as_float64(x), as_float64(y)
     if x.dim() != 2 or x.shape[1:] != y.shape[1:] or min(len(x), len(y)) < 2:
         raise ValueError("FD needs two sets of at least two rows each, of one width")
     sigma_x, sigma_y = torch.atleast_2d(x.T.cov(), y.T.cov())  # [D, D]
@@ -54,7 +54,7 @@ def noise_floor(
     Pool the rows, deal them out at random into sets as large as x and y, and average the FD
     over `draws` deals.
     """
-    pooled = torch.cat([as_rows(x), as_rows(y)])
+    pooled = torch.cat([as_float64(x), as_float64(y)])
     total = 0.0
     for _ in range(draws):
         order = torch.randperm(len(pooled), generator=generator)
@@ -62,7 +62,7 @@ def noise_floor(
     return total / draws
 
 
-def as_rows(x: Tensor) -> Tensor:
+def as_float64(x: Tensor) -> Tensor:
     """A tensor or an array, from any device, in float64 on the CPU."""
     return torch.as_tensor(x).detach().cpu().double()
 

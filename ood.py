@@ -32,14 +32,16 @@ def marginalize(logits: Tensor) -> Tensor:
 
 def accuracy(log_probs: Tensor, y: Tensor) -> float:
     """The share of images whose likeliest class is their label: [N, C], [N] -> 0 to 1."""
-    log_probs, y = as_floats(log_probs), as_labels(y, log_probs)
+    log_probs = as_floats(log_probs)
+    y = as_labels(y, log_probs)
     correct = log_probs.argmax(dim=-1) == y
     return correct.sum().item() / len(y)
 
 
 def nll(log_probs: Tensor, y: Tensor) -> float:
     """The mean of −log p(label): [N, C], [N] -> 0 or more."""
-    log_probs, y = as_log_probs(log_probs), as_labels(y, log_probs)
+    log_probs = as_log_probs(log_probs)
+    y = as_labels(y, log_probs)
     if y.min() < 0 or y.max() >= log_probs.shape[1]:
         raise ValueError(f"labels must lie between 0 and {log_probs.shape[1] - 1}")
     return -log_probs[torch.arange(len(y)), y].mean().item()
@@ -51,7 +53,8 @@ def reliability(log_probs: Tensor, y: Tensor, bins: int = 15) -> tuple[Tensor, T
     Confidence is the largest probability. Bin b covers (b / bins, (b + 1) / bins], so a
     confidence of exactly 1 belongs to the last bin, and not to one of its own.
     """
-    log_probs, y = as_log_probs(log_probs), as_labels(y, log_probs)
+    log_probs = as_log_probs(log_probs)
+    y = as_labels(y, log_probs)
     top, predicted = log_probs.max(dim=-1)
     confidence = top.exp()  # [N]
     correct = (predicted == y).to(top.dtype)  # [N]
@@ -142,8 +145,7 @@ def as_log_probs(log_probs: Tensor) -> Tensor:
 
 
 def as_labels(y: Tensor, log_probs: Tensor) -> Tensor:
-    y, log_probs = torch.as_tensor(y), as_floats(log_probs)
-    n = len(log_probs)
+    y, n = torch.as_tensor(y), len(log_probs)
     one_each = log_probs.dim() == 2 and y.shape in ((n,), (n, 1))
     if not one_each or (y != y.long()).any():
         shapes = f"{list(log_probs.shape)} and {list(y.shape)}"

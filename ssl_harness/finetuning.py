@@ -89,8 +89,7 @@ def finetune(
             save(copy.deepcopy(states) | {"best": best, "epochs": epoch + 1})
 
     model.load_state_dict(best["model"])
-    model.zero_grad()
-    return copy.deepcopy(model).eval()  # a copy has none of the loss scaler's hooks
+    return copy.deepcopy(model).eval()  # a copy has no gradients, and no loss scaler's hooks
 
 
 def train_epoch(

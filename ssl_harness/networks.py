@@ -16,6 +16,8 @@ from .device import device_of, memory_format
 from .errors import unknown
 from .randomness import seeded
 
+SMALL_WIDTHS = (32, 64, 128, 256)
+
 
 class Pool(nn.Module):
     """The mean over the map: [N, C, H, W] -> [N, C].
@@ -126,7 +128,7 @@ def takes_widths(name: str) -> bool:
 
 def build_encoder(name: str, widths: tuple[int, ...] = (), size: int = 32) -> Encoder:
     """A new encoder from the table, for images of `size` pixels. `.width` counts its features."""
-    given = {"widths": widths or (32, 64, 128, 256)} if takes_widths(name) else {}
+    given = {"widths": widths or SMALL_WIDTHS} if takes_widths(name) else {}
     net = ENCODERS[name](**given)
     return net if isinstance(net, Encoder) else Adapter(net, size)
 

@@ -35,7 +35,7 @@ class Settings:
 
     # Pre-training, in both papers
     widths: tuple[int, ...] = setting(
-        (32, 64, 128, 256), US, "the small encoder's layers", "[1, 8192]"
+        networks.SMALL_WIDTHS, US, "the small encoder's layers", "[1, 8192]"
     )
     precision: str = setting("auto", US, "the encoder's arithmetic in training", PRECISIONS)
     momentum: float = setting(0.9, "P1 C.1; us for P2", "beta, in SGD and cSGHMC", "[0, 1)")

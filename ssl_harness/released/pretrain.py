@@ -12,7 +12,7 @@ import csghmc
 
 from ..options.methods import OBJECTIVES, RULES, Method
 from ..precision import autocast_dtype
-from ..work.journal import Journal, due_after
+from ..work.journal import Journal, due_after, save_untrained
 from ..work.lab import Lab, Parts, build_parts
 from ..work.specs import Member, Pretraining
 from ..work.store import Payload
@@ -89,9 +89,7 @@ def pretrain(
     def compute() -> Payload:
         if run.epochs:
             return train(lab, Loop(lab, run, pixels, assemble, folds), name)
-        encoder = build_parts(run, 0, lab.device, lab.weights).encoder
-        lab.store.save_encoder(run.members()[0], encoder.state_dict())
-        return {"loss": [], "rate": [], "samples": []}
+        return save_untrained(lab.store, run, build_parts(run, 0, lab.device, lab.weights).encoder)
 
     return lab.store.once(run, compute)
 

@@ -142,3 +142,9 @@ def sample_and_save(
         raise UserError("csghmc.sample must yield just where csghmc.is_sample says: edit that.")
     period = K if RULES[run.rule].cyclical else 1  # a cycle of one step is a constant rate
     return journal.summary(lambda step: csghmc.cyclical_lr(step, period, run.lr))
+
+
+def save_untrained(store: Store, run: Pretraining, encoder: nn.Module) -> Payload:
+    """What a run of no epochs leaves."""
+    store.save_encoder(run.members()[0], encoder.state_dict())
+    return {"loss": [], "rate": [], "samples": []}

@@ -24,7 +24,7 @@ from ..networks import copy_to
 from ..report.results import Findings
 from ..views import TwoViews
 from .jobs import Job
-from .journal import each_encoder, sample_and_save
+from .journal import each_encoder, sample_and_save, save_untrained
 from .lab import Lab, Parts, build_parts
 from .specs import Finetuning, Member, Pretraining, Probe
 from .store import Payload
@@ -56,7 +56,7 @@ def finetune_once(
 
         def save(latest: Payload) -> None:
             lab.store.end_epoch(spec, latest, latest["epochs"])
-            state.update(latest)
+            state["best"] = latest["best"]
 
         more: Payload = {"device": lab.device, "name": name, "state": state, "save": save}
         finetuning.finetune(encoder, x, y, **settings_of(spec), **more)
@@ -93,11 +93,7 @@ class Work:
         return [build(run, fold, lab.device, lab.weights) for fold in range(run.folds)]
 
     def untrained(self, run: Pretraining, encoder: nn.Module) -> list[nn.Module]:
-        def compute() -> Payload:
-            self.lab.store.save_encoder(run.members()[0], encoder.state_dict())
-            return {"loss": [], "rate": [], "samples": []}
-
-        return self.encoders(run, compute, encoder)
+        return self.encoders(run, partial(save_untrained, self.lab.store, run, encoder), encoder)
 
     def sample(
         self, run: Pretraining, model: Any, sampler: Any, views: TwoViews, K: int
@@ -171,8 +167,8 @@ class Work:
             return measure(copy_to(encoder, self.lab.device), *sets)
 
         member, inputs = self.origin(encoder, Member), self.job.inputs
-        if member and self.folds is not None and (spec := self.job.distances(member)):
-            held = self.folds == member.fold
+        if member and self.folds is not None:
+            spec, held = self.job.distances(member), self.folds == member.fold
             usual = inputs.train.x[~held], inputs.train.x[held], inputs.test.x
             if spec not in self.asked and len(sets) == 3 and all(map(torch.equal, sets, usual)):
                 self.asked.add(spec)
