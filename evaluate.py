@@ -102,7 +102,7 @@ def sample_encoders(
     P1's BBYOL is `byol.BYOL` with `csghmc.CSGHMC`, and keeps the encoders of its last few cycles.
     Its baselines use SGD. P2 trains `crosssiam.CrossSiam` with one long cycle of `CyclicSGD`.
     """
-    networks = work.networks(run)  # an encoder, a projector and a predictor; in P2, k of each
+    networks = work.networks(run, x, folds)  # encoder, projector and predictor; in P2, k of each
     if run.objective == "Random":
         return work.untrained(run, networks[0].encoder)
 

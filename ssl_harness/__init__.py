@@ -14,6 +14,7 @@ from .networks import build_encoder, mlp
 from .prediction import embed, predict
 from .probing import probe
 from .views import TwoViews as two_views
+from .whitening import whiten
 
 __all__ = [
     "build_encoder",
@@ -26,6 +27,7 @@ __all__ = [
     "predict",
     "probe",
     "two_views",
+    "whiten",
 ]
 
 released.install()

@@ -43,14 +43,16 @@ def encode(box: Tensor, flip: Tensor, jitter: Tensor, gray: Tensor) -> Tensor:
     return torch.cat([torch.stack([top, left, height, width, pull], 1), matrix.flatten(1)], 1)
 
 
-def draw(n: int, min_crop: float, strength: float, generator: torch.Generator) -> Tensor:
+def draw(
+    n: int, min_crop: float, strength: float, generator: torch.Generator, max_crop: float = 1.0
+) -> Tensor:
     """Random choices for n views: [n, 14], on the CPU, so that every device gets the same views.
 
-    A crop keeps `min_crop` to all of the area, at an aspect of 3/4 to 4/3. Half are flipped,
+    A crop keeps `min_crop` to `max_crop` of the area, at an aspect of 3/4 to 4/3. Half are flipped,
     80% jittered (0.8, 0.8, 0.8 and 0.2 at `strength` 1), and 20% turned gray.
     """
     u = torch.rand(11, n, generator=generator)
-    area, aspect = min_crop + (1 - min_crop) * u[0], (4 / 3) ** (2 * u[1] - 1)
+    area, aspect = min_crop + (max_crop - min_crop) * u[0], (4 / 3) ** (2 * u[1] - 1)
     size = torch.stack([area / aspect, area * aspect]).sqrt().clamp(max=1)
     box = torch.cat([u[2:4] * (1 - size), size]).T
     spread = strength * torch.tensor([0.8, 0.8, 0.8, 0.2]) * (u[4, :, None] < 0.8)
@@ -61,13 +63,20 @@ def draw(n: int, min_crop: float, strength: float, generator: torch.Generator) -
 class Augmenter:
     """Turns square uint8 images [N, S, S, 3] into normalised float inputs [N, 3, S, S].
 
-    Its constants are put on the device once, so that a training step copies nothing there.
+    Views may have a smaller side, `view_size`. Its constants are put on the device once, so that a
+    training step copies nothing there.
     """
 
     def __init__(
-        self, size: int, device: torch.device, layout: torch.memory_format | None = None
+        self,
+        size: int,
+        device: torch.device,
+        layout: torch.memory_format | None = None,
+        view_size: int | None = None,
     ) -> None:
         self.pixel = torch.arange(size, dtype=torch.float32, device=device)
+        self.view_size = view_size or size
+        self.centres = (self.pixel[: self.view_size] + 0.5) * (size / self.view_size)
         self.luma = torch.tensor(LUMA, device=device)
         mean, std = torch.tensor([MEAN, STD], device=device)[:, :, None]
         self.gain, self.black = 1 / (255 * std), -mean / std
@@ -80,9 +89,9 @@ class Augmenter:
         return x.contiguous(memory_format=self.layout)
 
     def resampling(self, start: Tensor, length: Tensor) -> Tensor:
-        """Bilinear weights that stretch part of an axis over all of it: [...] -> [..., S, S]."""
+        """Bilinear weights that stretch part of an axis over a view: [...] -> [..., S, view]."""
         start, length, size = start[..., None], length[..., None], len(self.pixel)
-        source = start * size + length * (self.pixel + 0.5) - 0.5  # where each output pixel lies
+        source = start * size + length * self.centres - 0.5  # where each output pixel lies
         first = torch.minimum(start, start + length) * size
         source = source.clamp(first, first + length.abs() * size - 1).clamp(0, size - 1)
         distance = (source[..., None, :] - self.pixel[:, None]).abs_()  # [..., input, output]
@@ -91,7 +100,7 @@ class Augmenter:
     def __call__(self, pixels: Tensor, choices: Tensor) -> list[Tensor]:
         """One batch of views for each [N, 14] block of `choices`, which is [views, N, 14]."""
         images, by_choice = pixels.float(), choices.mT.contiguous()  # [views, 14, N]
-        weights = self.resampling(by_choice[:, :2], by_choice[:, 2:4])  # [views, 2, N, S, S]
+        weights = self.resampling(by_choice[:, :2], by_choice[:, 2:4])  # [views, 2, N, S, view]
         colour = self.gain * choices[..., 5:].unflatten(2, (3, 3))
         views = zip(weights, colour, by_choice[:, 4], strict=True)
         return [self.view(images, *view) for view in views]
@@ -105,4 +114,4 @@ class Augmenter:
         x = torch.baddbmm(self.gain * gray[:, None, None] + self.black, colour, x)
         for channel, (mean, std) in enumerate(zip(MEAN, STD, strict=True)):
             x[:, channel].clamp_(-mean / std, (1 - mean) / std)
-        return x.view(n, 3, size, size).contiguous(memory_format=self.layout)
+        return x.view(n, 3, self.view_size, -1).contiguous(memory_format=self.layout)

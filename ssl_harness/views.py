@@ -14,6 +14,11 @@ from .inputs import as_labels, as_pixels, require
 from .randomness import batches, epoch_shape, generator_for
 
 
+def view_size(size: int, view_scale: float) -> int:
+    """Never under four pixels, which the small encoders' first layer needs."""
+    return min(max(round(size * view_scale), 4), size)
+
+
 @dataclass(eq=False)
 class TwoViews:
     """Iterate over it to get each step's (x1, x2), two normalised batches [B, 3, S, S].
@@ -28,6 +33,8 @@ class TwoViews:
     batch_size: int = 128  # for each network
     folds: Any = None  # each image's fold, for P2: a batch then draws equally from each in turn
     min_crop: float = 0.3  # a crop's least share of the area
+    max_crop: float = 1.0  # and its largest
+    view_scale: float = 1.0  # a view's side over the image's. Half costs a quarter as much.
     jitter: float = 0.5  # the strength of the colour changes; P1 uses 1
     min_steps: int = 1  # few images repeat until an epoch has this many steps
     seed: int = 0
@@ -39,7 +46,8 @@ class TwoViews:
         self.pixels = as_pixels(self.x)
         n = len(self.pixels)
         require(self.epochs >= 1 and self.batch_size >= 2, "epochs >= 1 and batch_size >= 2")
-        require(0 < self.min_crop <= 1, "0 < min_crop <= 1")
+        require(0 < self.min_crop <= self.max_crop <= 1, "0 < min_crop <= max_crop <= 1")
+        require(0 < self.view_scale <= 1, "0 < view_scale <= 1")
         require(0 <= self.jitter <= 1.25, "0 <= jitter <= 1.25")
         folds = as_labels(torch.zeros(n) if self.folds is None else self.folds, n, "folds")
         self.n_folds = int(folds.max()) + 1
@@ -65,7 +73,8 @@ class TwoViews:
 
     @cached_property
     def augment(self) -> Augmenter:
-        return Augmenter(self.pixels.shape[1], self.images.device, self.layout)
+        size = self.pixels.shape[1]
+        return Augmenter(size, self.images.device, self.layout, view_size(size, self.view_scale))
 
     def epoch(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
         """One epoch's views. Each epoch has its own seed, so a run can resume at any of them."""
@@ -73,7 +82,7 @@ class TwoViews:
         random = generator_for("views", self.seed, self.stream, epoch)
         drawn = [group[batches(len(group), steps, self.share, random)] for group in self.groups]
         order = torch.cat(drawn, dim=1)  # [steps, folds × share]
-        choices = draw(2 * order.numel(), self.min_crop, self.jitter, random)
+        choices = draw(2 * order.numel(), self.min_crop, self.jitter, random, self.max_crop)
         choices = choices.view(steps, 2, order.shape[1], -1).to(images.device)
         for index, choice in zip(order.to(images.home), choices, strict=True):
             x1, x2 = self.augment(images[index], choice)  # lines 2 and 4

@@ -5,6 +5,7 @@ import torch
 import torchvision.transforms.v2.functional as TF
 from helpers import CPU
 
+from ssl_harness import two_views
 from ssl_harness.augment import MEAN, STD, Augmenter, draw, encode
 
 
@@ -12,12 +13,12 @@ def in_0_to_1(view):
     return view * torch.tensor(STD)[:, None, None] + torch.tensor(MEAN)[:, None, None]
 
 
-def both(box=(0, 0, 32, 32), flip=False, jitter=(1, 1, 1, 0), gray=False, low=0, high=256):
+def both(box=(0, 0, 32, 32), flip=False, jitter=(1, 1, 1, 0), gray=False, low=0, high=256, side=32):
     """Our view of a random image, and that image as torchvision takes it."""
     pixels = torch.randint(low, high, (1, 32, 32, 3), dtype=torch.uint8)
     box, flip, jitter, gray = (torch.tensor([value]) for value in (box, flip, jitter, gray))
     choices = encode(box / 32, flip, jitter.float(), gray)
-    (view,) = Augmenter(32, CPU)(pixels, choices[None])
+    (view,) = Augmenter(32, CPU, view_size=side)(pixels, choices[None])
     return in_0_to_1(view[0]), pixels[0].permute(2, 0, 1) / 255
 
 
@@ -25,13 +26,14 @@ def close(a, b):
     torch.testing.assert_close(a, b, atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("side", [32, 20])
 @pytest.mark.parametrize("flip", [False, True])
-def test_crop_resize_and_flip(flip):
+def test_crop_resize_and_flip(flip, side):
     for _ in range(20):
         height, width = torch.randint(2, 33, (2,)).tolist()
         top, left = (int(torch.randint(33 - side, ())) for side in (height, width))
-        view, image = both((top, left, height, width), flip)
-        expected = TF.resized_crop(image, top, left, height, width, [32, 32], antialias=False)
+        view, image = both((top, left, height, width), flip, side=side)
+        expected = TF.resized_crop(image, top, left, height, width, [side, side], antialias=False)
         close(view, TF.horizontal_flip(expected) if flip else expected)
 
 
@@ -91,3 +93,13 @@ def test_draws_stay_inside_the_image_and_have_the_stated_odds():
     gray = (choices[:, 5:8] - choices[:, 8:11]).abs().amax(dim=1) < 1e-6
     odds = [(happens).float().mean().item() for happens in (width < 0, pull != 0, gray)]
     assert odds == pytest.approx([0.5, 0.8, 0.2], abs=0.015)
+
+
+def test_small_views_have_their_size_and_their_crops_their_range():
+    ramp = (8 * torch.arange(32)).expand(500, 3, 32, 32)  # a view's range shows its crop's width
+    views = two_views(ramp, batch_size=500, min_crop=0.2, max_crop=0.3, view_scale=0.5, jitter=0)
+    for view in next(iter(views)):
+        assert view.shape == (500, 3, 16, 16)
+        widths = in_0_to_1(view)[:, 0, 0].diff().abs().median(dim=1).values * 255 / 8 / 2
+        assert 0.2 * 3 / 4 < widths.min() ** 2 < 0.17 and 0.37 < widths.max() ** 2 < 0.3 * 4 / 3
+    assert next(iter(two_views(ramp, view_scale=0.01)))[0].shape[2:] == (4, 4)

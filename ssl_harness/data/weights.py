@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..errors import UserError, raise_if_out_of_memory
 from ..networks import Encoder, build_encoder, small_encoder
+from ..whitening import freeze_if_whitened
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64}
 
@@ -70,4 +71,5 @@ def load_encoder(path: str | Path) -> Encoder:
         small_stem = "conv1.weight" in state and state["conv1.weight"].shape[-1] == 3
         encoder = build_encoder("resnet18-cifar" if small_stem else "resnet18")
     encoder.load_state_dict(check_weights(state, encoder, str(path)))
+    freeze_if_whitened(encoder)
     return encoder.eval()

@@ -85,11 +85,18 @@ class Settings:
     probe_batch_size: int = setting(256, "P2 Table 8", "its images a step", COUNT)
     probe_standardise: bool = setting(False, "P2 appendix", "standardise the features first")
 
+    # Shortcuts in pre-training, which neither paper takes
+    whiten: bool = setting(False, US, "the first layer whitens the images, and is frozen")
+    view_scale: float = setting(1.0, US, "a view's side, as a share of the image's", "(0, 1]")
+    max_crop: float = setting(1.0, CODE, "a crop's largest share of the area", "(0, 1]")
+
     def __post_init__(self) -> None:
         for entry in fields(self):
             value = getattr(self, entry.name)
             for item in value if isinstance(value, tuple) else [value]:
                 check(flag(entry.name), item, entry.metadata["allowed"])
+        if self.min_crop > self.max_crop:
+            raise UserError(f"--min-crop {self.min_crop} is above --max-crop {self.max_crop}.")
         if 0 < self.image_size < 8:
             raise UserError(f"--image-size must be 0, or at least 8, not {self.image_size}.")
         if 0 < self.train_limit < 4:

@@ -16,6 +16,7 @@ from ..networks import Encoder, build_encoder
 from ..precision import autocast_dtype
 from ..randomness import batches, epoch_shape, generator_for, seed_for
 from ..report.results import Findings
+from ..whitening import freeze_if_whitened
 from ..work.jobs import Job
 from ..work.lab import Lab
 from ..work.specs import Finetuning, Logits, Member, Probe
@@ -27,6 +28,7 @@ from .leftovers import Stepper
 def saved_encoder(lab: Lab, member: Member) -> Encoder:
     encoder = build_encoder(member.run.encoder, member.run.widths)
     encoder.load_state_dict(lab.store.load_encoder(member))
+    freeze_if_whitened(encoder)
     return encoder.place(lab.device)
 
 

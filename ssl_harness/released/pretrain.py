@@ -13,7 +13,7 @@ import csghmc
 from ..options.methods import OBJECTIVES, RULES, Method
 from ..precision import autocast_dtype
 from ..work.journal import Journal, due_after, save_untrained
-from ..work.lab import Lab, Parts, build_parts
+from ..work.lab import Lab, Parts, build_networks, build_parts  # noqa: F401
 from ..work.specs import Member, Pretraining
 from ..work.store import Payload
 from ..work.stored import views_for
@@ -54,7 +54,7 @@ class Loop:
         self.groups, self.epoch_steps, self.share = views.groups, views.epoch_steps, views.share
         self.cycle_steps = len(views) // run.cycles
         self.steps = run.cycles * self.cycle_steps
-        self.parts = [build_parts(run, i, lab.device, lab.weights) for i in range(run.folds)]
+        self.parts = build_networks(lab, run, pixels, folds)
         self.learner = assemble(run, self.parts, views.n, self.cycle_steps)
         dtype = autocast_dtype(lab.device, run.precision)
         self.stepper = Stepper(self.learner.optimizer, lab.device, dtype)
@@ -89,7 +89,7 @@ def pretrain(
     def compute() -> Payload:
         if run.epochs:
             return train(lab, Loop(lab, run, pixels, assemble, folds), name)
-        return save_untrained(lab.store, run, build_parts(run, 0, lab.device, lab.weights).encoder)
+        return save_untrained(lab.store, run, build_networks(lab, run, pixels, folds)[0].encoder)
 
     return lab.store.once(run, compute)
 

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from ..augment import MEAN, STD, Augmenter, draw
 from ..randomness import generator_for
+from ..views import view_size
 from .results import Findings, Row
 from .tables import METRICS, by_seed, distinct, mean_and_error, one_line, select
 
@@ -199,9 +200,10 @@ def pairs(figure: Figure, lead: Findings) -> None:
     pixels, run = lead.job.inputs.unlabelled.pixels, lead.job.runs[0]
     random = generator_for("figure")
     pixels = pixels[torch.randperm(len(pixels), generator=random)[:8]]
-    choices = draw(2 * len(pixels), run.min_crop, run.jitter, random).view(2, len(pixels), -1)
-    strips = {"image": [(image, "") for image in pixels]}
-    for i, view in enumerate(Augmenter(pixels.shape[1], pixels.device)(pixels, choices), 1):
+    choices = draw(2 * len(pixels), run.min_crop, run.jitter, random, run.max_crop)
+    size, strips = pixels.shape[1], {"image": [(image, "") for image in pixels]}
+    augment = Augmenter(size, pixels.device, view_size=view_size(size, run.view_scale))
+    for i, view in enumerate(augment(pixels, choices.view(2, len(pixels), -1)), 1):
         shown = (view.permute(0, 2, 3, 1) * torch.tensor(STD) + torch.tensor(MEAN)).clamp(0, 1)
         strips[f"view {i}"] = [(image, "") for image in shown]
     gallery(figure, strips, 1.15)

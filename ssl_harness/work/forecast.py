@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 
+from ..views import view_size
 from .jobs import Job
 from .specs import Finetuning, Pretraining
 from .store import Store
@@ -19,7 +20,8 @@ def costs(job: Job) -> Iterable[tuple[object, float]]:
         images = len(inputs.unlabelled) * max(run.folds - 1, 1)  # over all its networks
         images = max(images, run.min_steps * min(run.batch_size, images) * run.folds)
         each_view = TRAIN + (INFER if run.tau else 0)  # the online network, and the target
-        yield run, run.epochs * images * 2 * each_view * inputs.unlabelled.x.shape[1] ** 2
+        side = view_size(inputs.unlabelled.x.shape[1], run.view_scale)
+        yield run, run.epochs * images * 2 * each_view * side**2
     for spec in job.classifiers():
         if isinstance(spec, Finetuning):
             images = max(round(spec.labels * n), spec.min_steps * min(spec.batch_size, n))

@@ -48,11 +48,14 @@ class Job:
         """Its pre-trainings. A setting that the method does not use stays out of their specs."""
         s, method = self.settings, self.method.check()
         encoder = s.fold_encoder if method.cross_validated else s.encoder
+        whiten = s.whiten and not self.inputs.weights  # given weights bring their own first layer
         run = Pretraining(
             seed=self.seed,
             encoder=encoder,
             widths=s.widths if takes_widths(encoder) else (),
             weights=self.inputs.weights,
+            whiten=whiten,
+            images=self.inputs.unlabelled.key if whiten else "",
             code=self.code.pretraining + (f"+{self.attempt}" if self.attempt else ""),
         )
         if method.rule == "none":
@@ -66,6 +69,8 @@ class Job:
             lr=getattr(s, rate) * method.scale,
             momentum=s.momentum,
             min_crop=s.min_crop,
+            max_crop=s.max_crop,
+            view_scale=s.view_scale,
             min_steps=s.min_steps,
             precision=s.precision,
             **(self.for_p2() if method.cross_validated else self.for_p1()),

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..networks import Encoder, build_encoder, mlp
 from ..precision import autocast_dtype
 from ..randomness import seed_for
+from ..whitening import freeze_if_whitened, whiten
 from .specs import Pretraining
 from .store import Store
 
@@ -46,6 +47,7 @@ def build_parts(
     if run.weights:
         assert weights is not None
         encoder.load_state_dict(weights)
+        freeze_if_whitened(encoder)
     encoder.precision = autocast_dtype(device, run.precision)
     projector, predictor = nn.Sequential(), nn.Sequential()
     if run.epochs:
@@ -56,3 +58,14 @@ def build_parts(
             projector = mlp(encoder.width, run.hidden, run.output)
         predictor = mlp(run.output, run.hidden, run.output)
     return Parts(encoder.place(device), projector.to(device), predictor.to(device))
+
+
+def build_networks(lab: Lab, run: Pretraining, x: Tensor, folds: Tensor | None) -> list[Parts]:
+    """Each network as it starts. Its whitening never sees its validation fold."""
+    networks = []
+    for fold in range(run.folds):
+        parts = build_parts(run, fold, lab.device, lab.weights, x.shape[1], lab.build_encoder)
+        if run.whiten:
+            whiten(parts.encoder, x[folds != fold] if run.folds > 1 else x)
+        networks.append(parts)
+    return networks

@@ -51,6 +51,10 @@ class Pretraining:
     precision: str = "auto"
     code: str = ""
 
+    whiten: bool = False  # the first layer is fitted to `images`, even with 0 epochs
+    view_scale: float = 1.0
+    max_crop: float = 1.0
+
     def members(self) -> list["Member"]:
         """Every encoder that it leaves: cycle ends, latest first, then the earlier snapshots."""
         return [

@@ -25,11 +25,12 @@ from ..report.results import Findings
 from ..views import TwoViews
 from .jobs import Job
 from .journal import each_encoder, sample_and_save, save_untrained
-from .lab import Lab, Parts, build_parts
+from .lab import Lab, Parts, build_networks
 from .specs import Finetuning, Member, Pretraining, Probe
 from .store import Payload
 
 CPU = torch.device("cpu")
+VIEW_SETTINGS = "epochs", "batch_size", "min_crop", "max_crop", "view_scale", "jitter", "min_steps"
 
 
 def digest(module: nn.Module) -> str:
@@ -86,11 +87,9 @@ class Work:
     def two_views(self, run: Pretraining, x: Tensor, folds: Tensor | None = None) -> TwoViews:
         return views_for(run, x, folds, self.lab.device)
 
-    def networks(self, run: Pretraining) -> list[Parts]:
+    def networks(self, run: Pretraining, x: Tensor, folds: Tensor | None = None) -> list[Parts]:
         """Each network's encoder, projector and predictor, as they start."""
-        lab, size = self.lab, self.job.inputs.unlabelled.x.shape[1]
-        build = partial(build_parts, size=size, build=lab.build_encoder)
-        return [build(run, fold, lab.device, lab.weights) for fold in range(run.folds)]
+        return build_networks(self.lab, run, as_pixels(x), folds)
 
     def untrained(self, run: Pretraining, encoder: nn.Module) -> list[nn.Module]:
         return self.encoders(run, partial(save_untrained, self.lab.store, run, encoder), encoder)
@@ -99,8 +98,7 @@ class Work:
         self, run: Pretraining, model: Any, sampler: Any, views: TwoViews, K: int
     ) -> list[nn.Module]:
         """`csghmc.sample`. Returns the encoders that the run keeps, the latest first."""
-        names = "epochs", "batch_size", "min_crop", "jitter", "min_steps"
-        given = {name: getattr(views, name) for name in names}
+        given = {name: getattr(views, name) for name in VIEW_SETTINGS}
         run = replace(run, images=self.key_of(views.x), **given)
         self.folds = views.folds
         model.to(self.lab.device)  # for any layers that the objective has added
@@ -204,16 +202,6 @@ class Work:
 
 def views_for(run: Pretraining, x: Tensor, folds: Tensor | None, device: torch.device) -> TwoViews:
     """All methods with one seed get the same views."""
-    return TwoViews(
-        x,
-        run.epochs,
-        batch_size=run.batch_size,
-        folds=folds,
-        min_crop=run.min_crop,
-        jitter=run.jitter,
-        min_steps=run.min_steps,
-        seed=run.seed,
-        stream=run.restart,
-        device=device,
-        layout=memory_format(device),
-    )
+    settings = {name: getattr(run, name) for name in VIEW_SETTINGS}
+    settings |= {"seed": run.seed, "stream": run.restart}
+    return TwoViews(x, folds=folds, device=device, layout=memory_format(device), **settings)
