@@ -9,6 +9,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+GPUS = "cuda", "mps"
+
 
 def seed_for(*purpose: str | int) -> int:
     """A seed of its own for each purpose, such as ("noise", seed, epoch)."""
@@ -22,7 +24,7 @@ def generator_for(*purpose: str | int) -> torch.Generator:
 @contextmanager
 def seeded(device: torch.device, *purpose: str | int) -> Iterator[None]:
     """Seed torch's global generators inside the block, and leave the caller's as they were."""
-    on_gpu = device.type in ("cuda", "mps")
+    on_gpu = device.type in GPUS
     kind = device.type if on_gpu else "cuda"
     with torch.random.fork_rng([device] if on_gpu else [], device_type=kind):
         torch.default_generator.manual_seed(seed_for(*purpose))
@@ -30,6 +32,20 @@ def seeded(device: torch.device, *purpose: str | int) -> Iterator[None]:
             state = torch.Generator(device).manual_seed(seed_for(*purpose)).get_state()
             getattr(torch, kind).set_rng_state(state, device)
         yield
+
+
+def random_state(device: torch.device) -> dict[str, Tensor]:
+    """Of torch's global generators: the CPU's, and the device's."""
+    state = {"cpu": torch.get_rng_state()}
+    if device.type in GPUS:
+        state[device.type] = getattr(torch, device.type).get_rng_state(device)
+    return state
+
+
+def set_random_state(device: torch.device, state: dict[str, Tensor]) -> None:
+    torch.set_rng_state(state["cpu"])
+    if device.type in GPUS and device.type in state:  # a run may move to another kind of device
+        getattr(torch, device.type).set_rng_state(state[device.type], device)
 
 
 def epoch_shape(n: int, batch_size: int, min_steps: int) -> tuple[int, int]:

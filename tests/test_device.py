@@ -14,6 +14,7 @@ from ssl_harness.options.hardware import pick_device
 from ssl_harness.options.methods import BBYOL
 from ssl_harness.precision import GROWTH_STEPS, LossScaler
 from ssl_harness.prediction import apply
+from ssl_harness.randomness import random_state, set_random_state
 from ssl_harness.work.lab import Lab
 from ssl_harness.work.stored import Work
 
@@ -167,6 +168,12 @@ def test_a_resnets_gradients_on_a_gpu_match_the_cpus(gpu, size):
 def test_the_tour_runs_on_a_gpu(gpu, run):
     run.trials = True
     assert len(run(f"--device {gpu}")) == len(run("", out=run.out.with_name("cpu")))
+
+
+def test_a_gpus_noise_goes_on_from_a_saved_state(gpu):
+    state, expected = random_state(gpu), torch.randn(5, device=gpu)
+    set_random_state(gpu, state)
+    assert torch.randn(5, device=gpu).equal(expected)
 
 
 @pytest.mark.parametrize("fit", [finetune, probe])

@@ -19,7 +19,7 @@ from helpers import ROOT, make_job, steps_taken, write_npz
 from ssl_harness.data.sources import fingerprint
 from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
 from ssl_harness.options.settings import Settings
-from ssl_harness.work import files, forecast, store
+from ssl_harness.work import files, forecast, journal, store
 from ssl_harness.work.specs import key
 from ssl_harness.work.store import Store
 
@@ -62,6 +62,19 @@ def test_ctrl_c_costs_only_the_epoch_in_hand(run, monkeypatch, command):
         run(command)
     assert run(command) == expected
     assert steps == whole[:8] + whole[6:]
+
+
+def test_a_long_epoch_is_saved_in_parts_and_goes_on_with_the_same_noise(run, monkeypatch):
+    command = f"{BBYOL_ONLY} --explore 0 --min-steps 5"
+    with pytest.MonkeyPatch.context() as patch:
+        whole = steps_taken(patch)
+        expected = run(command, out=run.out.with_name("whole"))
+    monkeypatch.setattr(journal, "LONG_EPOCH_SECONDS", 0)
+    steps = steps_taken(monkeypatch, stop_at=7)
+    with pytest.raises(SystemExit, match="130"):
+        run(command)
+    assert run(command) == expected
+    assert steps == whole[:8] + whole[7:]
 
 
 @pytest.mark.parametrize("stop_at", [7, 16])  # in pre-training, and in fine-tuning

@@ -1,5 +1,6 @@
 """What happens between the steps of `csghmc.sample`: snapshots, checkpoints and health checks."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,16 +9,19 @@ from torch import Tensor, nn
 
 import csghmc
 
+from ..device import device_of
 from ..errors import UserError
 from ..health import check_health
 from ..options.methods import RULES
 from ..precision import LossScaler, autocast_dtype
 from ..progress import progress
-from ..randomness import seed_for
+from ..randomness import random_state, seed_for, set_random_state
 from ..views import TwoViews
 from .lab import Lab
 from .specs import Member, Pretraining
 from .store import Payload, Store
+
+LONG_EPOCH_SECONDS = 60.0  # a longer epoch is saved in parts
 
 
 def each_encoder(encoder: Any) -> list[nn.Module]:
@@ -48,6 +52,8 @@ class Journal:
         self.name = f"pre-training {name}"
         self.history = torch.empty(0)  # the loss of each step, up to the last checkpoint
         self.losses: list[Tensor] = []  # since then, still on the device
+        self.device, self.noted = device_of(parts["model"]), time.monotonic()
+        self.random: dict[str, Tensor] = {}  # the state of torch's generators at the checkpoint
         if saved := store.resume(run):
             kept = [store.encoder_path(m).exists() for m in due if due[m] <= len(saved["loss"])]
             if all(kept) and saved["model"].keys() == parts["model"].state_dict().keys():
@@ -55,6 +61,7 @@ class Journal:
 
     def restore(self, saved: Payload) -> None:
         self.history, optimizer = saved["loss"], self.parts["optimizer"]
+        self.random = saved.get("random", {})  # release 1.0 saved only at an epoch's end
         for group, stored in zip(
             optimizer.param_groups, saved["optimizer"]["param_groups"], strict=True
         ):
@@ -79,14 +86,18 @@ class Journal:
         run, done = self.run, self.steps_done
         for step in progress(range(done, steps), self.name, steps, done):
             epoch, within = divmod(step, epoch_steps)
-            if within == 0:  # each epoch is seeded, so a checkpoint needs no random state
+            if within == 0 or step == done:
                 torch.manual_seed(seed_for("noise", run.seed, run.restart, epoch))
                 views = epoch_views(epoch)
+                for _ in range(within):  # it was stopped inside this epoch
+                    next(views)
+                    set_random_state(self.device, self.random)
             yield next(views)
             if self.steps_done != step + 1:
                 raise UserError("csghmc.sample must call `watch` once for each pair of views.")
             after_step()
-            if within + 1 == epoch_steps or step + 1 == steps:
+            is_long = time.monotonic() - self.noted >= LONG_EPOCH_SECONDS
+            if within + 1 == epoch_steps or step + 1 == steps or is_long:
                 self.end_epoch((step + 1) / epoch_steps)
 
     def keep(self, members: Iterable[Member], encoder: nn.Module) -> None:
@@ -100,7 +111,9 @@ class Journal:
         check_health(self.name, latest, self.parts["model"], len(self.history))
         self.history = torch.cat([self.history, latest])
         states = {name: part.state_dict() for name, part in self.parts.items()}
-        self.store.end_epoch(self.run, states | {"loss": self.history}, epochs_done)
+        states |= {"loss": self.history, "random": random_state(self.device)}
+        self.store.end_epoch(self.run, states, epochs_done)
+        self.noted = time.monotonic()
 
     def summary(self, rate: Callable[[int], float]) -> Payload:
         """Each step's loss and rate, and the steps that gave a sample."""
