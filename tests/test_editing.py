@@ -187,8 +187,8 @@ def test_after_a_missed_edit_is_reverted_retrain_leaves_out_its_seeds(run):
 
 
 def freezing(chosen):
-    def networks(work, run, build=Work.networks):
-        built = build(work, run)
+    def networks(*given, build=Work.networks):
+        built = build(*given)
         for name, weight in built[0].encoder.named_parameters():
             weight.requires_grad_(not name.startswith(chosen))
         return built
@@ -205,6 +205,8 @@ def freezing(chosen):
     ],
 )
 def test_edits_of_deep_layers_and_of_seeds_are_told_from_the_release(run, command, change):
+    (run.out / "work").mkdir(parents=True)
+    (run.out / "work/pretraining-of-the-release.pt").touch()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(*change)
         plan = run.match_code(make_plan(parse(run.arguments(command))), evaluate.experiment)
