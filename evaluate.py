@@ -21,6 +21,7 @@ import crosssiam
 import frechet
 import ood
 from ssl_harness import embed, released
+from ssl_harness.device import device_of
 from ssl_harness.errors import clear_failures
 from ssl_harness.options.cli import parse
 from ssl_harness.options.methods import OBJECTIVES, RULES
@@ -168,6 +169,7 @@ def fold_distances(
     """
     images = {"train": x_train, "val": x_val, "test": x_test}
     z = {name: F.normalize(embed(encoder, x), dim=1) for name, x in images.items()}  # [n, D]
+    z = {name: rows.to(device_of(encoder)) for name, rows in z.items()}  # a GPU is much faster
     floor = partial(frechet.noise_floor, generator=generator_for("floor", seed))
     scores = {}
     for prefix, distance in ("", frechet.frechet_distance), ("floor_", floor):

@@ -8,7 +8,7 @@ P2 (CrossSiam), section 4.2, Eq. 2, uses it to ask whether validation images lea
 Two finite samples of one distribution are not at distance 0, but at about c (1/n₁ + 1/n₂).
 So a distance says little until it is set beside that noise floor.
 
-All of it runs in float64 on the CPU: the result is a small difference of large traces.
+All of it runs in float64: the result is a small difference of large traces.
 """
 
 import torch
@@ -33,7 +33,7 @@ def frechet_distance(x: Tensor, y: Tensor) -> float:
 
     It is never negative. D may be 1; a set of fewer than two rows is a ValueError.
     """
-    x, y = as_float64(x), as_float64(y)
+    x, y = as_float64(x, y)
     if x.dim() != 2 or x.shape[1:] != y.shape[1:] or min(len(x), len(y)) < 2:
         raise ValueError("FD needs two sets of at least two rows each, of one width")
     sigma_x, sigma_y = torch.atleast_2d(x.T.cov(), y.T.cov())  # [D, D]
@@ -54,7 +54,7 @@ def noise_floor(
     Pool the rows, deal them out at random into sets as large as x and y, and average the FD
     over `draws` deals.
     """
-    pooled = torch.cat([as_float64(x), as_float64(y)])
+    pooled = torch.cat(as_float64(x, y))
     total = 0.0
     for _ in range(draws):
         order = torch.randperm(len(pooled), generator=generator)
@@ -62,9 +62,11 @@ def noise_floor(
     return total / draws
 
 
-def as_float64(x: Tensor) -> Tensor:
-    """A tensor or an array, from any device, in float64 on the CPU."""
-    return torch.as_tensor(x).detach().cpu().double()
+def as_float64(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Two tensors or arrays in float64, where x lies. An Apple GPU has no float64."""
+    x, y = torch.as_tensor(x).detach(), torch.as_tensor(y).detach()
+    device = torch.device("cpu") if x.is_mps else x.device
+    return x.to(device).double(), y.to(device).double()
 
 
 def distance_between_twins(n: int) -> float:

@@ -46,7 +46,7 @@ def probe(
     device = torch.device(device or device_of(encoder))
     model = new_classifier(encoder, pixels.shape[1], classes, device)
     if state is None:
-        features = embed(model[0], pixels)
+        features = embed(model[0], pixels).to(device)
         state = {"spread": spread(features)}
         settings = lr, epochs, batch_size, min_steps, standardise, seed
         state["head"] = fit_head(features, y, classes, *settings)
@@ -69,20 +69,22 @@ def fit_head(
 ) -> dict[str, Tensor]:
     """Logistic regression by SGD with momentum and a cosine decay: P2, Table 8.
 
-    The features are standardised in place, and that is folded into the result.
+    It runs where the features lie. They are standardised in place, and that is folded into the
+    result, which is on the CPU.
     """
-    mean, scale = torch.zeros(x.shape[1]), torch.ones(x.shape[1])
+    y, mean, scale = y.to(x.device), x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])
     if standardise:
         mean, scale = x.mean(dim=0), x.std(dim=0)
         scale = scale + 0.01 * scale.mean() + 1e-8  # or a nearly dead feature would be blown up
         x = x.sub_(mean).div_(scale)
-    weight = torch.zeros(classes, x.shape[1], requires_grad=True)
-    bias = torch.zeros(classes, requires_grad=True)
+    weight = x.new_zeros(classes, x.shape[1], requires_grad=True)
+    bias = x.new_zeros(classes, requires_grad=True)
     optimizer = torch.optim.SGD([weight, bias], lr, momentum=0.9)
     steps, size = epoch_shape(len(x), batch_size, min_steps)
     random = generator_for("probe", seed)
     for epoch in progress(range(epochs), "linear probe", epochs):
-        for step, index in enumerate(batches(len(x), steps, size, random), epoch * steps):
+        order = batches(len(x), steps, size, random).to(x.device)
+        for step, index in enumerate(order, epoch * steps):
             optimizer.param_groups[0]["lr"] = lr * cosine(step, epochs * steps)
             loss = F.cross_entropy(F.linear(x[index], weight, bias), y[index])
             optimizer.zero_grad()
@@ -91,4 +93,4 @@ def fit_head(
         if not weight.isfinite().all():
             raise UserError(f"a linear probe diverged by step {step + 1}. Lower the probe's lr.")
     folded = weight.detach() / scale
-    return {"weight": folded, "bias": bias.detach() - folded @ mean}
+    return {"weight": folded.cpu(), "bias": (bias.detach() - folded @ mean).cpu()}

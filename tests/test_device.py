@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import CPU, Chain, flat, make_job, pictures
 
+import frechet
 from csghmc import CSGHMC, CyclicSGD
 from ssl_harness import build_encoder, embed, finetune, predict, probe
 from ssl_harness.device import DeviceImages
@@ -168,6 +169,16 @@ def test_a_resnets_gradients_on_a_gpu_match_the_cpus(gpu, size):
 def test_the_tour_runs_on_a_gpu(gpu, run):
     run.trials = True
     assert len(run(f"--device {gpu}")) == len(run("", out=run.out.with_name("cpu")))
+
+
+def test_distances_on_a_gpu_match_the_cpus(gpu):
+    x, y = torch.randn(200, 8), torch.randn(100, 8) + 1
+    for distance in frechet.frechet_distance, frechet.noise_floor:
+        found = []
+        for pair in (x, y), (x.to(gpu), y), (x, y.to(gpu)):
+            torch.manual_seed(0)
+            found.append(distance(*pair))
+        assert found == pytest.approx([found[0]] * 3, rel=1e-9)
 
 
 def test_a_gpus_noise_goes_on_from_a_saved_state(gpu):

@@ -70,13 +70,13 @@ def write_json(path: Path, content: Payload) -> None:
     write_atomically(path, text.encode())
 
 
-def copy_on_cpu(content: Any) -> Any:
-    """A training state that training cannot change, and that takes none of a GPU's memory."""
+def frozen_copy(content: Any) -> Any:
+    """A training state that training cannot change. It stays on its device, so nothing waits."""
     if isinstance(content, dict):
-        return {name: copy_on_cpu(value) for name, value in content.items()}
+        return {name: frozen_copy(value) for name, value in content.items()}
     if isinstance(content, list):
-        return [copy_on_cpu(value) for value in content]
-    return content.detach().to("cpu", copy=True) if isinstance(content, Tensor) else content
+        return [frozen_copy(value) for value in content]
+    return content.detach().clone() if isinstance(content, Tensor) else content
 
 
 class Store:
@@ -162,7 +162,7 @@ class Store:
             yield
         except BaseException:
             if spec in self.held:
-                with suppress(OSError, UserError):  # the first error is the one to report
+                with suppress(Exception):  # the first error is the one to report
                     self.checkpoint(spec, self.held[spec])
             raise
         finally:
@@ -171,7 +171,7 @@ class Store:
 
     def end_epoch(self, spec: object, content: Payload, epochs_done: float) -> None:
         """Hold a training's state in memory, and write it as a checkpoint now and then."""
-        self.held[spec] = copy_on_cpu(content)
+        self.held[spec] = frozen_copy(content)
         if time.monotonic() - self.written.get(spec, -math.inf) >= CHECKPOINT_SECONDS:
             with suppress(InUse):  # the next epoch tries again
                 self.checkpoint(spec, self.held[spec])
