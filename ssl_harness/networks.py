@@ -102,6 +102,20 @@ def small_encoder(widths: tuple[int, ...]) -> Encoder:
     return Encoder(layers, widths[-1])
 
 
+def pooled_encoder(widths: tuple[int, ...]) -> Encoder:
+    """The small encoder, with a first block that suits whitening: overlapping patches, averaged.
+
+    The average tells how strong each pattern is nearby, wherever exactly it lies.
+    """
+    rest = OrderedDict(small_encoder(widths)[3:-1].named_children())
+    first: OrderedDict[str, nn.Module] = OrderedDict(
+        conv0=nn.Conv2d(3, widths[0], 5, 2, bias=False),
+        relu0=nn.ReLU(inplace=True),
+        pool0=nn.AvgPool2d(2),
+    )
+    return Encoder(first | rest, widths[-1])
+
+
 def resnet18(cifar_stem: bool) -> Encoder:
     """It keeps torchvision's layer names, so its state dict loads into torchvision's own."""
     layers = OrderedDict(list(torchvision.models.resnet18().named_children())[:-2])
@@ -117,6 +131,7 @@ ENCODERS: dict[str, Callable[..., nn.Module]] = {
     "resnet18": lambda: resnet18(cifar_stem=False),
     "resnet18-cifar": lambda: resnet18(cifar_stem=True),
     "small": small_encoder,
+    "pooled": pooled_encoder,
 }
 
 

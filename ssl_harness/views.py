@@ -15,8 +15,8 @@ from .randomness import batches, epoch_shape, generator_for
 
 
 def view_size(size: int, view_scale: float) -> int:
-    """Never under four pixels, which the small encoders' first layer needs."""
-    return min(max(round(size * view_scale), 4), size)
+    """Never under seven pixels, which the pooled encoder's first block needs."""
+    return min(max(round(size * view_scale), 7), size)
 
 
 @dataclass(eq=False)

@@ -102,4 +102,4 @@ def test_small_views_have_their_size_and_their_crops_their_range():
         assert view.shape == (500, 3, 16, 16)
         widths = in_0_to_1(view)[:, 0, 0].diff().abs().median(dim=1).values * 255 / 8 / 2
         assert 0.2 * 3 / 4 < widths.min() ** 2 < 0.17 and 0.37 < widths.max() ** 2 < 0.3 * 4 / 3
-    assert next(iter(two_views(ramp, view_scale=0.01)))[0].shape[2:] == (4, 4)
+    assert next(iter(two_views(ramp, view_scale=0.01)))[0].shape[2:] == (7, 7)

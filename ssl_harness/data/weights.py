@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError, raise_if_out_of_memory
-from ..networks import Encoder, build_encoder, small_encoder
+from ..networks import Encoder, build_encoder
 from ..whitening import freeze_if_whitened
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64}
@@ -61,15 +61,20 @@ def check_weights(state: dict[str, Tensor], encoder: nn.Module, name: str) -> di
     return state
 
 
+def kind_of(state: dict[str, Tensor]) -> tuple[str, tuple[int, ...]]:
+    """The name and the widths of the encoder of ours that these weights are most like."""
+    if "conv0.weight" not in state:
+        small_stem = "conv1.weight" in state and state["conv1.weight"].shape[-1] == 3
+        return "resnet18-cifar" if small_stem else "resnet18", ()
+    count = sum(name.startswith("conv") for name in state)
+    widths = tuple(len(state.get(f"conv{i}.weight", [0])) for i in range(count))
+    return "small" if "bn0.weight" in state else "pooled", widths
+
+
 def load_encoder(path: str | Path) -> Encoder:
     """A saved encoder of any of our kinds, on the CPU and in eval mode."""
     state = read_weights(Path(path))
-    if "conv0.weight" in state:
-        count = sum(name.startswith("conv") for name in state)
-        encoder = small_encoder(tuple(len(state.get(f"conv{i}.weight", [0])) for i in range(count)))
-    else:
-        small_stem = "conv1.weight" in state and state["conv1.weight"].shape[-1] == 3
-        encoder = build_encoder("resnet18-cifar" if small_stem else "resnet18")
+    encoder = build_encoder(*kind_of(state))
     encoder.load_state_dict(check_weights(state, encoder, str(path)))
     freeze_if_whitened(encoder)
     return encoder.eval()

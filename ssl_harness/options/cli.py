@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from ..data.loading import DATA_DIR
+from ..data.weights import kind_of, read_weights
 from ..errors import UserError, unknown
 from .experiments import EXPERIMENTS, STUDY, TOUR
 from .hardware import choose_device, describe_device
@@ -127,7 +128,11 @@ def parse(argv: Sequence[str] | None = None) -> Request:
     for name, value in overrides.items():
         if isinstance(value, list):
             overrides[name] = tuple(value if name == "widths" else sorted(set(value)))
-    resolve_settings(preset, None, overrides)  # checks every value
+    settings, _ = resolve_settings(preset, None, overrides)  # checks every value
+    if args.weights and "encoder" not in overrides:  # a small encoder's file says which it is
+        encoder, widths = kind_of(read_weights(args.weights))
+        if widths and (encoder, widths) != (settings.encoder, settings.widths):
+            overrides = {"encoder": encoder, "widths": widths} | overrides
 
     experiments = list(dict.fromkeys(args.experiments or (STUDY if preset == "study" else TOUR)))
     known = [method.name for name in experiments for method in EXPERIMENTS[name].methods]

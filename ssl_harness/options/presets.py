@@ -11,6 +11,8 @@ def ours(reason: str, **values: Any) -> Changes:
     return {name: (value, f"us: {reason}") for name, value in values.items()}
 
 
+TUNED = "chosen on held-out training images"
+
 # Pre-training rates stay at the papers' values for every method: tuning one would favour it.
 SHORT = (
     ours("one quick repeat", seeds=(0,), image_size=32, labels=(0.1,), min_steps=10)
@@ -34,28 +36,45 @@ SMALL = (
     )
     | ours("best for the small encoder on held-out training images", finetune_lr=0.1)
 )
+FIRST_QUICK_GPU = (
+    SHORT
+    | ours("sized for ten minutes", epochs=4, cycle_epochs=1, fold_epochs=4)
+    | ours("sized for 4 GB", fold_encoder="resnet18", fold_batch_size=256)
+)
+FIRST_QUICK_CPU = (
+    SMALL
+    | ours("sized for five minutes", train_limit=10_000, epochs=8, cycle_epochs=2, fold_epochs=4)
+    | ours("best for the small encoder on held-out training images", finetune_epochs=8)
+)
 PRESETS: dict[str, Changes] = {
     "paper": {},
-    "quick-gpu": SHORT
-    | ours("sized for ten minutes", epochs=4, cycle_epochs=1, fold_epochs=4)
-    | ours("sized for 4 GB", fold_encoder="resnet18", fold_batch_size=256),
-    "quick-cpu": SMALL
-    | ours("sized for five minutes", train_limit=10_000, epochs=8, cycle_epochs=2, fold_epochs=4)
-    | ours("best for the small encoder on held-out training images", finetune_epochs=8),
+    "quick-gpu": FIRST_QUICK_GPU,
+    "quick-cpu": FIRST_QUICK_CPU
+    | ours(TUNED, encoder="pooled", fold_encoder="pooled", widths=(64, 96, 512), hidden=128)
+    | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7),
     "study": SMALL
     | ours("three repeats", seeds=(0, 1, 2))
     | ours("sized for two hours", epochs=8, cycle_epochs=1, fold_epochs=4, finetune_epochs=3),
+    # The quick presets of version 1.0, with which the work that it stored goes on.
+    "quick-gpu-1.0": FIRST_QUICK_GPU,
+    "quick-cpu-1.0": FIRST_QUICK_CPU,
 }
 
+# Shortcuts would spoil ImageNet's weights, and may not suit an encoder that a user has added.
+NO_SHORTCUTS = ours("not with this encoder", whiten=False, view_scale=1.0, max_crop=1.0)
+OUR_ENCODERS = {"resnet18", "resnet18-cifar", "small", "pooled"}
+
 # ImageNet weights need a ResNet-18, whatever the preset; a CPU then gets through fewer images.
-ON_A_CPU = ours(
+ON_A_CPU = {"encoder": ("resnet18", "P1 D.2")} | ours(
     "ResNet-18 on a CPU", train_limit=2_000, epochs=4, cycle_epochs=1, finetune_epochs=2
 )
 FROM_IMAGENET: dict[str, Changes] = {
     "paper": {"epochs": (200, "P1 D.2")},
-    "quick-gpu": {},
-    "quick-cpu": ON_A_CPU | {"encoder": ("resnet18", "P1 D.2")},
-    "study": ON_A_CPU | {"encoder": ("resnet18", "P1 D.2")},
+    "quick-gpu": NO_SHORTCUTS,
+    "quick-cpu": NO_SHORTCUTS | ON_A_CPU,
+    "study": ON_A_CPU,
+    "quick-gpu-1.0": {},
+    "quick-cpu-1.0": ON_A_CPU,
 }
 
 # P1, Table 2: fine-tuning rates at 100, 50, 25 and 10% of the labels. The rest are all 5e-4.
@@ -83,6 +102,10 @@ def resolve_settings(
         chosen |= experiment.changes | (
             FROM_IMAGENET[preset] if experiment.imagenet_weights else {}
         )
+    if {overrides.get(name, "small") for name in ("encoder", "fold_encoder")} - OUR_ENCODERS:
+        chosen |= NO_SHORTCUTS
+    if overrides.get("min_crop", 0) >= chosen["max_crop"][0]:
+        chosen |= ours("--min-crop is above the preset's largest crop", max_crop=1.0)
     chosen |= {name: (value, "the command line") for name, value in overrides.items()}
     values = {name: value for name, (value, _) in chosen.items()}
     return Settings(**values), {name: origin for name, (_, origin) in chosen.items()}

@@ -19,7 +19,7 @@ from ..errors import UserError
 from ..options.cli import Request
 from ..options.experiments import EXPERIMENTS
 from ..options.methods import BYOL
-from ..options.presets import resolve_settings
+from ..options.presets import PRESETS, resolve_settings
 from ..options.settings import Settings
 from ..progress import progress
 from .files import locked
@@ -91,6 +91,11 @@ class Versions:
         self.book |= read_json(self.path) if self.path.exists() else {}
         self.book["sources"][self.source] = self.files
         self.is_empty = not any(self.path.parent.glob("*-*"))  # it holds no work, and no findings
+        marker = self.path.with_name("store.json")
+        begun: Payload = read_json(marker) if marker.exists() else {"versioned": True}
+        self.released_files = {} if begun.get("versioned") else begun["code"]  # if 1.0 began it
+        if self.released_files and (preset := f"{self.request.preset}-1.0") in PRESETS:
+            self.note("released preset", preset)
 
     def numbers(self, job: Job) -> dict[str, Numbers]:
         """A bare job's trial. A stage that fails at that size is known by the source instead."""
@@ -109,13 +114,10 @@ class Versions:
 
     def is_as_released(self, job: Job, stage: str) -> bool:
         """Would release 1.0, as it was when it wrote here, have computed this stage alike?"""
-        marker = self.path.with_name("store.json")
-        begun: Payload = read_json(marker) if marker.exists() else {"versioned": True}
-        if not begun.get("versioned"):
-            digests = self.released["idea files"]
-            if edited := [n for n, d in begun["code"].items() if d not in digests.get(n, ())]:
-                self.note("edited release", *edited)
-                return False
+        digests = self.released["idea files"]
+        if edited := [n for n, d in self.released_files.items() if d not in digests.get(n, ())]:
+            self.note("edited release", *edited)
+            return False
         if stage == "probe" and job.method.restarts:  # only an ensemble of one has a probe
             job = replace(job, method=BYOL)
         reference = reference_job(job)
@@ -200,6 +202,8 @@ NOTES = {
     "the same numbers. If an edit shows only in longer runs, pass --retrain.",
     "untried": "the code of {} fails in a short trial with tiny networks, so any edit to it "
     "counts as a change.",
+    "released preset": "version 1.0 began this --out, and the preset has improved since. To go on "
+    "with the work of that version, pass --preset {} and this --out.",
     "edited release": "version 1.0 began this --out with an edited {}, so its work is not reused. "
     "If the present code computes the same, pass --adopt.",
 }
