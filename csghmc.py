@@ -134,27 +134,37 @@ class CSGHMC(Optimizer):
         for group in self.param_groups:
             k, K = group["step"], group["cycle_steps"]  # this k counts from 0, the paper's from 1
             n, beta, T = group["n"], group["beta"], group["temperature"]
+            # θ, g, m and ε are lists with one tensor a layer. A `_foreach_` operation acts on a
+            # whole list at once, so that a GPU does not wait for Python between the layers.
+            theta = [weight for weight in group["params"] if weight.grad is not None]
+            g = [weight.grad for weight in theta]
+            m = [self.momentum(weight) for weight in theta]
+            group["step"] += 1
+            if not theta:
+                continue
+
             # The paper's rate of 0.2 is n ℓ₀. As ℓ₀ itself, it would be n times too large.
             ell = cyclical_lr(k, K, group["lr"]) / n  # line 9
-            for theta in group["params"]:
-                if theta.grad is None:
-                    continue
-                if theta.element_size() < 4:
-                    raise ValueError(f"{theta.dtype} rounds the noise away: use float32 weights")
-                if not self.state[theta]:
-                    self.state[theta]["momentum"] = torch.zeros_like(theta)
-                m = self.state[theta]["momentum"]
-                # Printed: ∇ log lᵢ, and −(ℓ/2) ∇ log p(θ), which would push θ away from 0. Eq. 7
-                # has the loss itself and the negative log prior: ∇U = n · grad + θ.
-                grad_U = theta.add(theta.grad, alpha=n)
-                m.mul_(beta).sub_(grad_U, alpha=ell / 2)  # line 14, and line 12 up to its noise
-                if T > 0 and is_noisy(k, K, group["explore"]):  # line 10
-                    epsilon = torch.randn(m.shape, dtype=m.dtype, device=m.device)  # line 11
-                    # ℓ is printed outside the root. Only inside, as in Eq. 4, does it give T.
-                    m.add_(epsilon, alpha=math.sqrt(T * (1 - beta) * ell))  # line 12
-                theta.add_(m)  # line 16
-            group["step"] += 1
+            # Printed: ∇ log lᵢ, and −(ℓ/2) ∇ log p(θ), which would push θ away from 0. Eq. 7 has
+            # the loss itself and the negative log prior.
+            grad_U = torch._foreach_add(theta, g, alpha=n)  # ∇U = θ + n g
+            torch._foreach_mul_(m, beta)  # m ← β m
+            torch._foreach_sub_(m, grad_U, alpha=ell / 2)  # m ← m − (ℓ / 2) ∇U: lines 12 and 14
+            if T > 0 and is_noisy(k, K, group["explore"]):  # line 10
+                epsilon = [torch.randn(w.shape, dtype=w.dtype, device=w.device) for w in theta]
+                # ℓ is printed outside the root. Only inside, as in Eq. 4, does it give T.
+                sigma = math.sqrt(T * (1 - beta) * ell)
+                torch._foreach_add_(m, epsilon, alpha=sigma)  # m ← m + σ ε: lines 11 and 12
+            torch._foreach_add_(theta, m)  # θ ← θ + m: line 16
         return loss
+
+    def momentum(self, weight: Tensor) -> Tensor:
+        """This weight's part of m, which starts at 0."""
+        if weight.element_size() < 4:
+            raise ValueError(f"{weight.dtype} rounds the noise away: use float32 weights")
+        if not self.state[weight]:
+            self.state[weight]["momentum"] = torch.zeros_like(weight)
+        return self.state[weight]["momentum"]
 
 
 class CyclicSGD(torch.optim.SGD):
