@@ -85,17 +85,16 @@ class Adapter(Encoder):
         state.update({f"{prefix}net.{name[len(prefix) :]}": value for name, value in own.items()})
 
 
-def small_encoder(widths: tuple[int, ...]) -> Encoder:
+def small_encoder(widths: tuple[int, ...], most_halvings: int | None = None) -> Encoder:
     """Convolution, BatchNorm and ReLU for each width, shaped for a CPU.
 
     The first layer cuts the image into 4×4 patches, since large feature maps cost the most time.
     The middle ones halve the map. The last is 1×1: a wide output helps a linear probe cheaply.
     """
     layers: OrderedDict[str, nn.Module] = OrderedDict()
+    halving = range(1, len(widths) - 1)[:most_halvings]
     for i, (before, after) in enumerate(pairwise((3, *widths))):
-        kernel, stride, pad = (
-            (4, 4, 0) if i == 0 else (3, 2, 1) if i < len(widths) - 1 else (1, 1, 0)
-        )
+        kernel, stride, pad = (4, 4, 0) if i == 0 else (3, 2, 1) if i in halving else (1, 1, 0)
         layers[f"conv{i}"] = nn.Conv2d(before, after, kernel, stride, pad, bias=False)
         layers[f"bn{i}"] = nn.BatchNorm2d(after)
         layers[f"relu{i}"] = nn.ReLU(inplace=True)
@@ -105,9 +104,13 @@ def small_encoder(widths: tuple[int, ...]) -> Encoder:
 def pooled_encoder(widths: tuple[int, ...]) -> Encoder:
     """The small encoder, with a first block that suits whitening: overlapping patches, averaged.
 
-    The average tells how strong each pattern is nearby, wherever exactly it lies.
+    The average tells how strong each pattern is nearby, wherever exactly it lies. Only one later
+    layer halves the map, so that a small view still leaves more than one position.
     """
-    rest = OrderedDict(small_encoder(widths)[3:-1].named_children())
+    rest = OrderedDict(small_encoder(widths, most_halvings=1)[3:-1].named_children())
+    for layer in rest.values():
+        if isinstance(layer, nn.Conv2d):
+            layer.weight.data /= 2  # before a BatchNorm, smaller weights learn sooner
     first: OrderedDict[str, nn.Module] = OrderedDict(
         conv0=nn.Conv2d(3, widths[0], 5, 2, bias=False),
         relu0=nn.ReLU(inplace=True),
@@ -126,10 +129,22 @@ def resnet18(cifar_stem: bool) -> Encoder:
     return Encoder(layers, 512)
 
 
+def start_shallow(resnet: Encoder) -> Encoder:
+    """Let most layers begin as the identity, since a deep network learns little in a short run."""
+    for block in resnet.modules():
+        if isinstance(block, torchvision.models.resnet.BasicBlock):
+            if block.downsample is None:
+                nn.init.constant_(block.bn2.weight, 0.1)  # the shortcut carries the features
+            else:
+                nn.init.dirac_(block.conv2.weight).data *= 2**0.5  # as long as its random filters
+    return resnet
+
+
 # Each row builds a module from images to features. If it has a parameter `widths`, it gets them.
 ENCODERS: dict[str, Callable[..., nn.Module]] = {
     "resnet18": lambda: resnet18(cifar_stem=False),
     "resnet18-cifar": lambda: resnet18(cifar_stem=True),
+    "resnet18-shallow": lambda: start_shallow(resnet18(cifar_stem=False)),
     "small": small_encoder,
     "pooled": pooled_encoder,
 }

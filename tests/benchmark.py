@@ -20,6 +20,7 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -32,10 +33,22 @@ from ssl_harness.options.experiments import BBYOL, CROSSSIAM, MATCHED, PARASIAM
 from ssl_harness.options.hardware import describe_device, pick_device
 from ssl_harness.options.presets import resolve_settings
 from ssl_harness.precision import autocast_dtype
+from ssl_harness.views import view_size
+from ssl_harness.whitening import whiten
 from ssl_harness.work.jobs import Inputs, Job
 
 # name -> its preset, and on a CPU the steps in an epoch and the rounds
-ENCODERS = {"quick-cpu": ("quick-cpu", 20, 15), "resnet18": ("quick-gpu", 5, 5)}
+ENCODERS = {
+    "quick-cpu": ("quick-cpu", 20, 15),
+    "resnet18": ("quick-gpu", 3, 5),
+    "speedrun": ("speedrun", 3, 2),
+}
+RATIOS = {  # of the first contender's speed to the second's
+    "peer_ratio": ("BBYOL", "lightly"),
+    "ceiling_share": ("BBYOL", "ceiling"),
+    "csghmc_over_sgd_time": ("SGD", "BBYOL"),
+    "crosssiam_over_parasiam_time": ("ParaSiam", "CrossSiam"),
+}
 THREADS = torch.get_num_threads()
 METHODS = {
     "BBYOL": BBYOL,
@@ -83,7 +96,7 @@ class Pictures(torch.utils.data.Dataset):
 
 
 def peer(encoder, device, workers, threads):
-    """lightly's BYOL recipe, with our encoder, sizes and precision, and no blur or solarising."""
+    """lightly's BYOL recipe, with our encoder, views and precision: no blur or solarising."""
     os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # some versions would call home
     from lightly.loss import NegativeCosineSimilarity
     from lightly.models.modules import BYOLPredictionHead, BYOLProjectionHead
@@ -92,10 +105,13 @@ def peer(encoder, device, workers, threads):
 
     job = workload("lightly", encoder, device)
     run, pixels = job.runs[0], job.inputs.train.x
-    kinds = {"input_size": 32, "min_scale": run.min_crop, "cj_strength": run.jitter}
+    kinds = {"input_size": view_size(32, run.view_scale), "cj_strength": run.jitter}
     kinds |= {"cj_bright": 0.8, "cj_contrast": 0.8, "cj_sat": 0.8, "cj_hue": 0.2}
     kinds |= {"gaussian_blur": 0.0, "solarization_prob": 0.0}
-    transform = BYOLTransform(BYOLView1Transform(**kinds), BYOLView2Transform(**kinds))
+    views = BYOLView1Transform(**kinds), BYOLView2Transform(**kinds)
+    for view in views:  # lightly has no argument for the largest crop
+        view.transform.transforms[0].scale = run.min_crop, run.max_crop
+    transform = BYOLTransform(*views)
     loader = torch.utils.data.DataLoader(
         Pictures(pixels, transform),
         run.batch_size,
@@ -105,6 +121,8 @@ def peer(encoder, device, workers, threads):
         pin_memory=device.type == "cuda",
     )
     backbone = build_encoder(run.encoder, run.widths)
+    if run.whiten:
+        whiten(backbone, pixels)
     backbone.pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())  # suits its layout
     backbone.precision = autocast_dtype(device, run.precision)
     online = nn.Sequential(backbone, BYOLProjectionHead(backbone.width, run.hidden, run.output))
@@ -163,13 +181,15 @@ class Counter(TorchDispatchMode):
 
 
 def operations(encoder, device):
-    """In a BBYOL step, views included, before the noise begins."""
+    """In a BBYOL step, views included, before the noise begins; and its GFLOP for each image."""
     chain = Chain(workload("BBYOL", encoder, device), device)
     views = chain.views.epoch(0)
     chain.train(itertools.islice(views, 1))
     with Counter() as counter:
         chain.train(itertools.islice(views, 1))
-    return counter.count
+    with FlopCounterMode(display=False) as arithmetic:
+        chain.train(itertools.islice(views, 1))
+    return counter.count, arithmetic.get_total_flops() / chain.views.share / 1e9
 
 
 def peak_memory(name, encoder, device):
@@ -187,10 +207,10 @@ def peak_memory(name, encoder, device):
     return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6)
 
 
-def race(encoder, device, short, memory):
+def race(encoder, device, short, names, memory):
     rounds, setting = 2 if short else ENCODERS[encoder][2], {}
-    contenders = {name: ours(name, encoder, device) for name in METHODS}
-    if find_spec("lightly"):
+    contenders = {name: ours(name, encoder, device) for name in METHODS if name in names}
+    if "lightly" in names and find_spec("lightly"):
         contenders["lightly"], setting = best_peer(encoder, device, short)
     speeds = {name: [] for name in contenders}
     for turn in range(rounds + 1):
@@ -207,39 +227,39 @@ def race(encoder, device, short, memory):
         median, low, high = statistics.median(values), min(values), max(values)
         print(f"{name:<12}{median:>9.0f}{low:>8.0f}{high:>8.0f}{memory.get(name) or '-':>9}")
         found[name] = {"median": median, "least": low, "most": high, "peak_mb": memory.get(name)}
-    ratios = {
-        **({"peer_ratio": ratio("BBYOL", "lightly")} if setting else {}),
-        "ceiling_share": ratio("BBYOL", "ceiling"),
-        "csghmc_over_sgd_time": ratio("SGD", "BBYOL"),
-        "crosssiam_over_parasiam_time": ratio("ParaSiam", "CrossSiam"),
-    }
+    ratios = {name: ratio(*pair) for name, pair in RATIOS.items() if set(pair) <= speeds.keys()}
     print(*(f"{name} {value:.3f}" for name, value in ratios.items()), sep="; ")
-    count, best = operations(encoder, device), {f"peer_{k}": v for k, v in setting.items()}
-    about_peer = f"lightly is fastest with {setting}" if setting else "lightly is not installed"
-    print(f"{rounds} rounds; {count} operations in a BBYOL step; {about_peer}", flush=True)
-    return ratios | best | {"operations": count, "images_per_second": found}
+    count, gflop = operations(encoder, device)
+    best = {f"peer_{name}": value for name, value in setting.items()}
+    about_peer = f"lightly is fastest with {setting}" if setting else "without lightly"
+    print(f"{count} operations in a BBYOL step; {gflop:.3f} GFLOP an image")
+    print(f"{rounds} rounds; {about_peer}", flush=True)
+    return ratios | best | {"operations": count, "gflop": gflop, "images_per_second": found}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="cuda, mps or cpu (default: the best there is)")
     parser.add_argument("--json", action="store_true", help="end with one line of JSON")
-    parser.add_argument("--encoders", nargs="+", choices=ENCODERS, default=list(ENCODERS))
+    parser.add_argument("--encoders", nargs="+", choices=ENCODERS, default=list(ENCODERS)[:2])
+    everyone = [*METHODS, "lightly"]
+    parser.add_argument("--only", nargs="+", choices=everyone, default=everyone)
     parser.add_argument("--short", action="store_true", help="two rounds, and no peak memory")
     args = parser.parse_args()
-    if not (args.short or find_spec("lightly")):
+    if not (args.short or "lightly" not in args.only or find_spec("lightly")):
         raise UserError('the peer is missing: pip install ".[dev]"')
     device = pick_device(args.device)
     print(f"{describe_device(device)}, torch {torch.__version__}", flush=True)
     # Memory comes first: a child's peak starts at its parent's, which is still small.
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         memory = {
-            encoder: {
-                n: pool.apply(peak_memory, (n, encoder, device)) for n in [*METHODS, "lightly"]
-            }
+            encoder: {n: pool.apply(peak_memory, (n, encoder, device)) for n in args.only}
             for encoder in ([] if args.short else args.encoders)
         }
-    found = {name: race(name, device, args.short, memory.get(name, {})) for name in args.encoders}
+    found = {
+        name: race(name, device, args.short, args.only, memory.get(name, {}))
+        for name in args.encoders
+    }
     if args.json:
         headline = {k: v for k, v in found.get("quick-cpu", {}).items() if isinstance(v, float)}
         print(json.dumps(headline | {"device": describe_device(device), "encoders": found}))

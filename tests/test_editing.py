@@ -21,7 +21,7 @@ import csghmc
 import evaluate
 import frechet
 import ood
-from ssl_harness import augment, finetuning, networks, probing, views
+from ssl_harness import augment, finetuning, networks, probing, views, whitening
 from ssl_harness.options import experiments
 from ssl_harness.options.cli import parse
 from ssl_harness.randomness import generator_for
@@ -61,7 +61,9 @@ EDITS = {  # the command; the edit; and the work that must be done again, which 
     "a loss": (BBYOL, scaled(byol, "regression_loss", 1.001), ALL),
     "when noise begins": (BBYOL, (csghmc, "is_noisy", lambda k, K, _: k % K >= 0.6 * K), ALL),
     "an augmentation": (BBYOL, (augment, "LUMA", (0.3, 0.587, 0.114)), ALL),
-    "the encoder": (BBYOL, (networks.Pool, "forward", lambda _, x: x.amax(dim=(2, 3))), ALL),
+    "the encoder": (BBYOL, (networks.Pool, "forward", lambda _, x: x.amax(dim=(2, 3)) ** 2), ALL),
+    "the whitening": (BBYOL, (whitening, "LARGEST_PATCH", 4), ALL),
+    "a view's size": (BBYOL, (views, "view_size", lambda size, _: size), ALL),
     "fine-tuning": (BBYOL, scaled(finetuning, "cosine", 0.99), {"finetuning", "logits"}),
     "the probe": (CROSSSIAM, scaled(probing, "cosine", 0.99), {"probe", "logits"}),
     "the folds": (
@@ -70,7 +72,7 @@ EDITS = {  # the command; the edit; and the work that must be done again, which 
         {"pretraining", "probe", "logits", "distances"},
     ),
     "a distance": (CROSSSIAM, scaled(frechet, "frechet_distance", 2), {"distances"}),
-    "a metric": (BBYOL, (ood.ece, "__defaults__", (5,)), set()),
+    "a metric": (BBYOL, (ood.ece, "__defaults__", (1,)), set()),
 }
 
 
@@ -259,7 +261,7 @@ def test_losing_the_record_does_not_pass_edited_work_off_as_the_originals(run):
 WIRINGS = {  # what a reader might hand to `work.finetune` in place of (encoder, x, y)
     "other labels": lambda encoder, x, y: (encoder, x, y.roll(1)),
     "fewer images": lambda encoder, x, y: (encoder, x[:30], y[:30]),
-    "a frozen layer": lambda encoder, x, y: (encoder.conv0.requires_grad_(False) and encoder, x, y),
+    "a frozen layer": lambda encoder, x, y: (encoder.conv1.requires_grad_(False) and encoder, x, y),
     "a new module": lambda encoder, x, y: (torch.nn.Sequential(encoder, torch.nn.Tanh()), x, y),
 }
 

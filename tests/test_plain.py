@@ -206,7 +206,8 @@ def test_the_plain_functions_give_the_commands_numbers(run):
     rows = run("p1 --methods BBYOL --finetune-lr 0.1 --probe-lr 0.05")
     train, test = load_images(run.data)
     encoder = load_encoder(run.out / "encoder.pt").place(CPU)
-    classifier = finetune(encoder, train.x, train.y, epochs=1, lr=0.1, min_steps=3)
+    settings = {"epochs": 1, "lr": 0.1, "min_steps": 3, "batch_size": 40, "holdout": 0}
+    classifier = finetune(encoder, train.x, train.y, **settings)
     log_probs = ood.marginalize(predict(classifier, test.x).double()[None])
     assert [ood.nll(log_probs, test.y)] == values(rows, method="BBYOL", metric="nll")
 

@@ -8,7 +8,7 @@ from evaluate import sample_encoders
 from ssl_harness.options.methods import BBYOL, BYOL, CROSSSIAM, ENSEMBLE, MATCHED, RANDOM, SNAP
 from ssl_harness.randomness import batches
 from ssl_harness.work.journal import due_after
-from ssl_harness.work.lab import Lab, build_parts
+from ssl_harness.work.lab import Lab
 from ssl_harness.work.store import Store
 from ssl_harness.work.stored import Work
 
@@ -20,9 +20,9 @@ def test_snapshots_are_saved_at_the_ends_of_the_last_cycles_and_differ(tmp_path)
     assert history["samples"] == [12, 18]
     assert history["rate"][::6] == [0.2] * 3 and history["rate"][11] == min(history["rate"])
     states = [store.load_encoder(member) for member in job.runs[0].members()]
-    assert len(torch.stack([state["conv0.weight"] for state in states]).unique(dim=0)) == 6
-    assert [int(s["bn0.num_batches_tracked"]) // 2 for s in states] == [18, 12, 17, 11, 16, 10]
-    assert [int(encoder.bn0.num_batches_tracked) // 2 for encoder in encoders] == [18, 12]
+    assert len(torch.stack([state["conv1.weight"] for state in states]).unique(dim=0)) == 6
+    assert [int(s["bn1.num_batches_tracked"]) // 2 for s in states] == [18, 12, 17, 11, 16, 10]
+    assert [int(encoder.bn1.num_batches_tracked) // 2 for encoder in encoders] == [18, 12]
 
 
 def test_the_twelve_members_of_the_paper_preset_are_epoch_ends():
@@ -35,7 +35,7 @@ def test_the_twelve_members_of_the_paper_preset_are_epoch_ends():
 
 
 def test_step_matched_sgd_takes_the_samplers_first_step_but_for_the_prior():
-    sampler, control = (Chain(make_job(method)) for method in (BBYOL, MATCHED))
+    sampler, control = (Chain(make_job(method, whiten=False)) for method in (BBYOL, MATCHED))
     start = flat(sampler.encoder)
     for chain in (sampler, control):
         chain.train()
@@ -44,7 +44,8 @@ def test_step_matched_sgd_takes_the_samplers_first_step_but_for_the_prior():
 
 def test_methods_share_their_start_their_views_and_their_budget():
     chains = [Chain(make_job(method)) for method in (BYOL, SNAP, BBYOL)]
-    untrained = flat(build_parts(make_job(RANDOM).runs[0], 0, CPU).encoder)
+    job = make_job(RANDOM)
+    untrained = flat(Work(Lab(None, CPU), job).networks(job.runs[0], job.inputs.train.x)[0].encoder)
     first, second = (next(chains[0].views.epoch(epoch))[0] for epoch in (0, 1))
     for chain in chains:
         assert flat(chain.encoder).equal(untrained) and len(chain.views) == 6
@@ -56,7 +57,7 @@ def test_methods_share_their_start_their_views_and_their_budget():
 @pytest.mark.parametrize("k", [2, 3, 5])
 def test_the_loop_shows_a_network_nothing_of_its_own_fold(k):
     def network_0_after_a_step(replaced):
-        job = make_job(CROSSSIAM, folds=k)
+        job = make_job(CROSSSIAM, folds=k, whiten=False)  # or its teachers start from that fold
         if replaced is not None:
             job.inputs.train.pixels[replaced::k] //= 2
         chain = Chain(job)

@@ -163,6 +163,12 @@ def test_work_of_an_edited_release_is_reused_only_on_request(released, monkeypat
     assert len(steps) == (0 if flag else 15 + 6 + 9 + 9)
 
 
+def test_a_quick_run_in_a_folder_of_the_release_names_the_released_preset(released, capsys):
+    for preset, is_named in ("quick-cpu", True), ("quick-cpu-1.0", False):
+        evaluate.main(f"p1 {FLAGS} --preset {preset} --methods Random --dry-run".split())
+        assert ("pass --preset quick-cpu-1.0" in capsys.readouterr().out) == is_named
+
+
 def test_the_trials_of_every_released_method_and_encoder_are_as_on_record():
     """Or all the work that the release stored of it would be done again."""
     record = json.loads(RELEASED.read_bytes())

@@ -206,7 +206,9 @@ def test_every_setting_changes_the_key_of_some_work():
             other = next(choice for choice in entry.metadata["allowed"] if choice != value)
         else:
             other = {bool: not value, tuple: value * 2, int: value * 2}.get(type(value))
-            other = (0.5,) if entry.name == "labels" else value / 2 if other is None else other
+            other = (
+                (0.5,) if entry.name == "labels" else (value / 2 or 0.1) if other is None else other
+            )
         assert keys(replace(base, **{entry.name: other})) != before, entry.name
 
 

@@ -135,6 +135,8 @@ def parse(argv: Sequence[str] | None = None) -> Request:
             overrides = {"encoder": encoder, "widths": widths} | overrides
 
     experiments = list(dict.fromkeys(args.experiments or (STUDY if preset == "study" else TOUR)))
+    if preset == "speedrun" and not args.experiments and not args.methods:
+        experiments, args.methods = ["p1"], ["BBYOL"]
     known = [method.name for name in experiments for method in EXPERIMENTS[name].methods]
     for name in args.methods:
         if not any(EXPERIMENTS[experiment].chosen([name]) for experiment in experiments):

@@ -48,10 +48,20 @@ FIRST_QUICK_CPU = (
 )
 PRESETS: dict[str, Changes] = {
     "paper": {},
-    "quick-gpu": FIRST_QUICK_GPU,
+    "quick-gpu": FIRST_QUICK_GPU
+    | ours(TUNED, encoder="resnet18-shallow", fold_encoder="resnet18-shallow", whiten=True)
+    | ours("sized for ten minutes", epochs=16, cycle_epochs=4, tau=0.95)
+    | ours("sized for ten minutes", fold_width=512, probe_batch_size=512),
+    "speedrun": SHORT
+    | ours("sized for ten minutes on an H100", encoder="resnet18-cifar", batch_size=1024)
+    | ours("sized for ten minutes on an H100", epochs=400, cycle_epochs=100)
+    | ours("sized for ten minutes on an H100", whiten=True, view_scale=0.75, max_crop=0.9)
+    | ours("for a long run; not tuned", lr=0.07, tau=0.99, min_crop=0.2, hidden=1024),
     "quick-cpu": FIRST_QUICK_CPU
-    | ours(TUNED, encoder="pooled", fold_encoder="pooled", widths=(64, 96, 512), hidden=128)
-    | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7),
+    | ours(TUNED, encoder="pooled", fold_encoder="pooled", widths=(48, 64, 512), hidden=128)
+    | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7)
+    | ours(TUNED, finetune_epochs=6, finetune_batch_size=40)
+    | ours("a hundred images are too few to pick an epoch", holdout=0.0),
     "study": SMALL
     | ours("three repeats", seeds=(0, 1, 2))
     | ours("sized for two hours", epochs=8, cycle_epochs=1, fold_epochs=4, finetune_epochs=3),
@@ -62,15 +72,17 @@ PRESETS: dict[str, Changes] = {
 
 # Shortcuts would spoil ImageNet's weights, and may not suit an encoder that a user has added.
 NO_SHORTCUTS = ours("not with this encoder", whiten=False, view_scale=1.0, max_crop=1.0)
-OUR_ENCODERS = {"resnet18", "resnet18-cifar", "small", "pooled"}
+OUR_ENCODERS = {"resnet18", "resnet18-cifar", "resnet18-shallow", "small", "pooled"}
 
 # ImageNet weights need a ResNet-18, whatever the preset; a CPU then gets through fewer images.
-ON_A_CPU = {"encoder": ("resnet18", "P1 D.2")} | ours(
+RESNET: Changes = {"encoder": ("resnet18", "P1 D.2")}
+ON_A_CPU = RESNET | ours(
     "ResNet-18 on a CPU", train_limit=2_000, epochs=4, cycle_epochs=1, finetune_epochs=2
 )
 FROM_IMAGENET: dict[str, Changes] = {
     "paper": {"epochs": (200, "P1 D.2")},
-    "quick-gpu": NO_SHORTCUTS,
+    "quick-gpu": NO_SHORTCUTS | RESNET,
+    "speedrun": NO_SHORTCUTS | RESNET,
     "quick-cpu": NO_SHORTCUTS | ON_A_CPU,
     "study": ON_A_CPU,
     "quick-gpu-1.0": {},

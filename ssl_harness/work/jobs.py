@@ -14,6 +14,7 @@ from ..options.settings import Settings
 from .specs import Code, Distances, Finetuning, Logits, Member, Pretraining, Probe
 
 FEWEST_LABELS = 200
+SHAPES_LABELS = 100  # with many more, even an untrained encoder learns the built-in shapes
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,6 @@ class Job:
         return [self.probe(self.members[0]), *tuned] if 1 in self.sizes else [*tuned]
 
 
-def enough_labels(share: float, n: int) -> float:
+def enough_labels(share: float, n: int, fewest: int = FEWEST_LABELS) -> float:
     """A preset's share of the labels, raised so that a small data set still has some to learn."""
-    return max(share, min(1.0, math.ceil(100 * FEWEST_LABELS / n) / 100))
+    return max(share, min(1.0, math.ceil(100 * fewest / n) / 100))

@@ -18,7 +18,7 @@ from ..options.cli import Request
 from ..options.experiments import EXPERIMENTS, Experiment
 from ..options.presets import resolve_settings
 from ..options.settings import Settings
-from .jobs import Inputs, Job, enough_labels
+from .jobs import SHAPES_LABELS, Inputs, Job, enough_labels
 from .specs import key
 
 T = TypeVar("T")
@@ -148,7 +148,10 @@ class Planner:
             )
             settings = s
             if len(s.labels) == 1 and "labels" not in self.request.overrides:
-                settings = replace(s, labels=(enough_labels(s.labels[0], len(train)),))
+                share = enough_labels(s.labels[0], len(train))
+                if source == "shapes" and self.request.preset in ("quick-cpu", "quick-gpu"):
+                    share = enough_labels(0, len(train), SHAPES_LABELS)
+                settings = replace(s, labels=(share,))
             for seed in s.seeds:
                 for folds in s.folds if p2 else (1,):
                     yield from (Job(name, m, seed, settings, inputs, folds) for m in methods)

@@ -25,6 +25,7 @@ from torch.overrides import TorchFunctionMode
 
 import csghmc
 
+from .. import whitening
 from ..data.images import Images
 from ..errors import raise_if_out_of_memory
 from ..networks import Encoder, build_encoder
@@ -217,7 +218,8 @@ def try_job(experiment: Experiment, job: Job) -> dict[str, Numbers]:
 
 def try_views(run: Pretraining, job: Job) -> list[float]:
     """A thousand views, enough to show a small change in the odds of an augmentation."""
-    pixels = job.inputs.train.x.repeat(6, 1, 1, 1)
+    tiles = 1 if run.view_scale == 1 else 3  # a tiny image has no smaller view
+    pixels = job.inputs.train.x.repeat(6, tiles, tiles, 1)
     views = views_for(replace(run, batch_size=len(pixels), min_steps=1), pixels, None, CPU)
     return summary(next(iter(views)))
 
@@ -247,10 +249,12 @@ def try_rule(run: Pretraining, job: Job) -> list[float]:
     return summary([torch.stack(losses).log()])
 
 
-def try_encoder(name: str, widths: tuple[int, ...], size: int) -> Numbers:
+def try_encoder(name: str, widths: tuple[int, ...], size: int, whitened: bool = False) -> Numbers:
     """The real encoder's first outputs and gradient, or nothing if it fails."""
     with in_private():
         encoder = build_encoder(name, widths, size)
+        if whitened:
+            whitening.whiten(encoder, torch.randint(256, (20, size, size, 3)))
         images = torch.randn(4, 3, size, size, requires_grad=True)
         layers = [(name, weight.requires_grad) for name, weight in encoder.named_parameters()]
         outputs = [encoder.requires_grad_(False)(images)]

@@ -102,7 +102,7 @@ class Versions:
         name = subjects(job)["results"]
         if name not in self.trials:
             run, stages = job.runs[0], try_job(self.experiment, job)
-            at_size = partial(self.try_encoder, run.encoder, run.widths)
+            at_size = partial(self.try_encoder, run.encoder, run.widths, whitened=run.whiten)
             encoder = at_size(32) or at_size(job.settings.image_size or 32)  # small, if it can be
             by_source: Numbers = {"source": self.source}
             if "results" not in stages:

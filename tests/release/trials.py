@@ -4,7 +4,8 @@
 
 The release had no trials, so this takes them from the present code. Run it only while
 test_wiring.py and test_promises.py show that the two compute alike, and only to add to the file:
-its numbers decide whether the work that the release stored is reused.
+its numbers decide whether the work that the release stored is reused. Later encoders are on
+record too, so that their work gets the keys that a program written for the release expects.
 """
 
 import hashlib
@@ -16,6 +17,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import evaluate
+from ssl_harness.networks import ENCODERS, takes_widths
 from ssl_harness.options.experiments import EXPERIMENTS
 from ssl_harness.options.settings import Settings
 from ssl_harness.work.jobs import Job
@@ -35,7 +37,7 @@ def trial(method):
 
 
 if __name__ == "__main__":
-    widths = {"resnet18": (), "resnet18-cifar": (), "small": Settings().widths}
+    widths = {name: Settings().widths if takes_widths(name) else () for name in ENCODERS}
     methods = {method.name: method for entry in EXPERIMENTS.values() for method in entry.methods}
     parts = {
         "idea files": {path.name: digests(path.name) for path in IDEA_FILES},

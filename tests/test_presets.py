@@ -1,0 +1,107 @@
+"""What each preset asks for, and how it gives way to a user's flags and files."""
+
+import pytest
+import torch
+import torchvision
+from benchmark import Counter
+from helpers import Chain, make_job
+from torch import nn
+
+from ssl_harness import build_encoder, load_encoder, networks
+from ssl_harness.options.cli import parse
+from ssl_harness.options.experiments import EXPERIMENTS
+from ssl_harness.options.methods import BBYOL, CROSSSIAM
+from ssl_harness.options.presets import PRESETS, resolve_settings
+from ssl_harness.work.plan import make_plan
+from ssl_harness.work.specs import key
+
+
+def plan(line, *paths):
+    return make_plan(parse([*f"--device cpu --dry-run {line}".split(), *map(str, paths)]))
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_suits_every_experiment(preset):
+    for experiment in EXPERIMENTS.values():
+        settings, _ = resolve_settings(preset, experiment, {})
+        assert settings.cycles() >= settings.samples
+        if experiment.imagenet_weights:
+            assert (settings.encoder, settings.view_scale) == ("resnet18", 1)
+
+
+@pytest.mark.parametrize(
+    "preset, keys",
+    [
+        ("quick-cpu-1.0", "5c49c531421fb8bc"),
+        ("quick-gpu-1.0", "82e2a29a95d3ce00"),
+    ],
+)
+def test_the_quick_presets_of_the_release_keep_its_keys(preset, keys):
+    jobs = [make_job(method, preset=preset) for method in (BBYOL, CROSSSIAM)]
+    assert key([key(spec) for job in jobs for spec in job.classifiers()]) == keys
+
+
+def test_speedrun_is_bbyol_alone_unless_more_is_asked_for():
+    for more, expected in ("", ["BBYOL"]), ("--methods Random", ["Random"]):
+        jobs = plan(f"--preset speedrun --data shapes --train-limit 50 {more}").jobs
+        assert [job.method.name for job in jobs] == expected
+
+
+@pytest.mark.parametrize(
+    "flags, share",
+    [("", 0.01), ("--train-limit 500", 0.2), ("--labels 0.3", 0.3)],
+)
+def test_a_quick_run_on_shapes_has_a_hundred_labels(flags, share):
+    assert plan(f"p1 --quick --data shapes {flags}").jobs[0].settings.labels == (share,)
+
+
+def test_a_least_crop_above_the_presets_largest_lifts_that(run):
+    settings, _ = resolve_settings("quick-cpu", None, {"min_crop": 0.9})
+    assert (settings.min_crop, settings.max_crop) == (0.9, 1)
+    assert "above --max-crop" in run.fails("--min-crop 0.9 --max-crop 0.5")
+
+
+def test_an_encoder_of_ones_own_takes_shortcuts_only_on_request(run, monkeypatch):
+    def dense():
+        return nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 6))
+
+    monkeypatch.setitem(networks.ENCODERS, "dense", dense)
+    run("p1 --methods BBYOL --encoder dense")
+    assert [run.results["settings"][name] for name in ("whiten", "view_scale")] == [False, 1]
+    assert "no convolution" in run.fails("p1 --methods BBYOL --encoder dense --whiten")
+
+
+@pytest.mark.parametrize("name", ["small", "pooled"])
+def test_weights_of_either_small_encoder_need_no_other_flag(tmp_path, name):
+    state = build_encoder(name, (6, 10, 12)).state_dict()
+    torch.save(state, tmp_path / "encoder.pt")
+    found = plan("p1 --quick --data shapes --train-limit 50 --weights", tmp_path / "encoder.pt")
+    assert (found.jobs[0].runs[0].encoder, found.jobs[0].runs[0].widths) == (name, (6, 10, 12))
+    torch.testing.assert_close(load_encoder(tmp_path / "encoder.pt").state_dict(), state)
+
+
+@pytest.mark.parametrize("widths", ["5", "3 4", "4 4 4 4 4"])
+def test_the_pooled_encoder_takes_any_widths(run, widths):
+    run(f"--methods BBYOL CrossSiam --widths {widths}")
+    assert load_encoder(run.out / "encoder.pt").width == int(widths[-1])
+
+
+def test_a_quick_gpu_step_takes_few_operations_and_leaves_torchvisions_resnet():
+    chain = Chain(make_job(BBYOL, n=4, size=32, preset="quick-gpu"))
+    views = chain.views.epoch(0)
+    chain.train([next(views)])
+    with Counter() as counter:
+        chain.train([next(views)])
+    assert 500 < counter.count <= 950
+
+    theirs, x = torchvision.models.resnet18().eval(), torch.randn(2, 3, 32, 32)
+    theirs.fc = nn.Identity()
+    theirs.load_state_dict(chain.encoder.state_dict())
+    torch.testing.assert_close(theirs(x), chain.encoder.eval()(x), atol=1e-4, rtol=1e-3)
+
+
+def test_a_shallow_start_passes_features_through_most_layers():
+    encoder, x = build_encoder("resnet18-shallow"), torch.rand(8, 128, 4, 4)
+    first, second = encoder.layer2
+    assert torch.cosine_similarity(first.conv2(x), x).min() > 0.999
+    assert (second(x) - x).norm() < 0.3 * x.norm()
