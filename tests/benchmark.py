@@ -40,8 +40,8 @@ from ssl_harness.work.jobs import Inputs, Job
 # name -> its preset, and on a CPU the steps in an epoch and the rounds
 ENCODERS = {
     "quick-cpu": ("quick-cpu", 20, 15),
-    "resnet18": ("quick-gpu", 3, 5),
-    "speedrun": ("speedrun", 3, 2),
+    "resnet18": ("quick-gpu", 5, 5),
+    "speedrun": ("speedrun", 5, 2),
 }
 RATIOS = {  # of the first contender's speed to the second's
     "peer_ratio": ("BBYOL", "lightly"),

@@ -105,7 +105,7 @@ def test_pre_training_learns_the_shapes(run):
     """Not a ranking of methods: a trained encoder against the same one untrained."""
     rows = run(
         "p1 --methods Random BBYOL --data shapes --image-size 32 --train-limit 3000 --samples 1 "
-        "--widths 16 32 64 64 --hidden 128 --output 32 --batch-size 64 --epochs 8 --cycle-epochs 8 "
+        "--widths 32 32 128 --hidden 128 --output 32 --batch-size 64 --epochs 8 --cycle-epochs 8 "
         "--probe-epochs 20 --labels 0.01"
     )
     untrained, trained = values(rows, metric="linear_accuracy")

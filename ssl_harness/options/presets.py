@@ -50,11 +50,11 @@ PRESETS: dict[str, Changes] = {
     "paper": {},
     "quick-gpu": FIRST_QUICK_GPU
     | ours(TUNED, encoder="resnet18-shallow", fold_encoder="resnet18-shallow", whiten=True)
-    | ours("sized for ten minutes", epochs=16, cycle_epochs=4, tau=0.95)
+    | ours("sized for ten minutes", epochs=12, cycle_epochs=3, tau=0.95)
     | ours("sized for ten minutes", fold_width=512, probe_batch_size=512),
     "speedrun": SHORT
     | ours("sized for ten minutes on an H100", encoder="resnet18-cifar", batch_size=1024)
-    | ours("sized for ten minutes on an H100", epochs=400, cycle_epochs=100)
+    | ours("sized for ten minutes on an H100", epochs=320, cycle_epochs=80)
     | ours("sized for ten minutes on an H100", whiten=True, view_scale=0.75, max_crop=0.9)
     | ours("for a long run; not tuned", lr=0.07, tau=0.99, min_crop=0.2, hidden=1024),
     "quick-cpu": FIRST_QUICK_CPU
