@@ -138,7 +138,7 @@ class CSGHMC(Optimizer):
             # whole list at once, so that a GPU does not wait for Python between the layers.
             theta = [weight for weight in group["params"] if weight.grad is not None]
             g = [weight.grad for weight in theta]
-            m = [self.momentum(weight) for weight in theta]
+            m = [self.momentum_of(weight) for weight in theta]
             group["step"] += 1
             if not theta:
                 continue
@@ -158,7 +158,7 @@ class CSGHMC(Optimizer):
             torch._foreach_add_(theta, m)  # θ ← θ + m: line 16
         return loss
 
-    def momentum(self, weight: Tensor) -> Tensor:
+    def momentum_of(self, weight: Tensor) -> Tensor:
         """This weight's part of m, which starts at 0."""
         if weight.element_size() < 4:
             raise ValueError(f"{weight.dtype} rounds the noise away: use float32 weights")
