@@ -207,8 +207,6 @@ def freezing(chosen):
     ],
 )
 def test_edits_of_deep_layers_and_of_seeds_are_told_from_the_release(run, command, change):
-    (run.out / "work").mkdir(parents=True)
-    (run.out / "work/pretraining-of-the-release.pt").touch()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(*change)
         plan = run.match_code(make_plan(parse(run.arguments(command))), evaluate.experiment)

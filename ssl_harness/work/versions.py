@@ -3,8 +3,7 @@
 Each stage of a job, from pre-training to its results, has a label, which is part of its key in the
 store. `work/versions.json` holds the numbers of a trial (see trial.py) for each label. Code that
 gives those numbers gets that label, and so its work. Other code gets a new label, and the old work
-stays where it is. The first code in a store has the empty label. So has code that computes what
-release 1.0 did, which thereby has that release's keys.
+stays where it is. Code that computes what release 1.0 did has the empty label, and so its keys.
 """
 
 import json
@@ -90,7 +89,6 @@ class Versions:
         self.book = {"stages": {}, "sources": {}, "attempts": {}}
         self.book |= read_json(self.path) if self.path.exists() else {}
         self.book["sources"][self.source] = self.files
-        self.is_empty = not any(self.path.parent.glob("*-*"))  # it holds no work, and no findings
         marker = self.path.with_name("store.json")
         begun: Payload = read_json(marker) if marker.exists() else {"versioned": True}
         self.released_files = {} if begun.get("versioned") else begun["code"]  # if 1.0 began it
@@ -137,7 +135,6 @@ class Versions:
         records = self.book["stages"].setdefault(subject, [])
         alike = [record for record in records if agree(numbers, record["numbers"])]
         unlabelled_is_free = all(record["label"] for record in records)
-        may_be_first = unlabelled_is_free and not retrain
         if retrain:  # the trial may have missed an edit, so this source must stand alone
             alike = [record for record in alike if record["sources"] == [self.source]]
 
@@ -150,7 +147,7 @@ class Versions:
             record["sources"] = [*dict.fromkeys([*record["sources"], self.source])]
             record["numbers"] = numbers | record["numbers"]
             return record["label"]
-        elif may_be_first and (self.is_empty or self.is_as_released(job, stage)):
+        elif unlabelled_is_free and not retrain and self.is_as_released(job, stage):
             label = ""
         else:
             label = key([numbers, self.source, len(records)])[:8]
