@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +18,14 @@ from ..precision import LossScaler, autocast_dtype
 from ..progress import progress
 from ..randomness import random_state, seed_for, set_random_state
 from ..views import TwoViews
+from .jobs import Job
 from .lab import Lab
 from .specs import Member, Pretraining
-from .store import Payload, Store
+from .store import WATCH_FILE, Payload, Store
+from .watch import Watch
 
 LONG_EPOCH_SECONDS = 60.0  # a longer epoch is saved in parts
+RECENT_STEPS = 20
 
 
 def each_encoder(encoder: Any) -> list[nn.Module]:
@@ -75,22 +79,39 @@ class Journal:
     def steps_done(self) -> int:
         return len(self.history) + len(self.losses)
 
+    def recent_loss(self) -> float:
+        """The mean of the last few steps. It waits for the device."""
+        latest = [loss.cpu()[None] for loss in self.losses[-RECENT_STEPS:]]
+        return torch.cat([self.history[-RECENT_STEPS:], *latest])[-RECENT_STEPS:].mean().item()
+
+    def status(self, K: int) -> str:
+        """The loss, the cycle and its stage, for the progress bar."""
+        run, step = self.run, self.steps_done - 1
+        words = [f"loss {self.recent_loss():.3f}"]
+        if run.cycles > 1:
+            words.append(f"cycle {step // K + 1}/{run.cycles}")
+        if run.temperature:
+            words.append("sampling" if csghmc.is_noisy(step, K, run.explore) else "exploring")
+        return ", ".join(words)
+
     def steps(
         self,
         epoch_views: Callable[[int], Any],
         epoch_steps: int,
         steps: int,
         after_step: Callable[[], None],
+        status: Callable[[], str] | None = None,
     ) -> Iterator[Any]:
         """The views of the steps that remain. The caller appends each step's loss to `losses`."""
         run, done = self.run, self.steps_done
-        for step in progress(range(done, steps), self.name, steps, done):
+        for step in progress(range(done, steps), self.name, steps, done, status=status):
             epoch, within = divmod(step, epoch_steps)
             if within == 0 or step == done:
                 torch.manual_seed(seed_for("noise", run.seed, run.restart, epoch))
                 views = epoch_views(epoch)
                 for _ in range(within):  # it was stopped inside this epoch
                     next(views)
+                if within:
                     set_random_state(self.device, self.random)
             yield next(views)
             if self.steps_done != step + 1:
@@ -125,7 +146,7 @@ class Journal:
 
 
 def sample_and_save(
-    lab: Lab, run: Pretraining, name: str, model: Any, sampler: Any, views: TwoViews, K: int
+    lab: Lab, run: Pretraining, job: Job, model: Any, sampler: Any, views: TwoViews, K: int
 ) -> Payload:
     """Run Algorithm 1 from the last checkpoint, and store the samples that `run` keeps."""
     steps = run.cycles * K
@@ -133,7 +154,8 @@ def sample_and_save(
     due = {member: due_after(member, ends, K) for member in run.members()}
     scaler = LossScaler(sampler, lab.device, autocast_dtype(lab.device, run.precision))
     parts = {"model": model, "optimizer": sampler, "scaler": scaler}
-    journal = Journal(lab.store, run, name, parts, due)
+    journal = Journal(lab.store, run, job.name, parts, due)
+    onlooker = Watch(lab.store.root / WATCH_FILE, job, run, views, K) if lab.watched else None
 
     def watch(loss: Tensor) -> None:
         journal.losses.append(loss.detach())
@@ -146,8 +168,11 @@ def sample_and_save(
         journal.keep(extras, model.encoder)
         if journal.steps_done % views.epoch_steps == 0 or journal.steps_done == steps:
             scaler.check(journal.name, finished=journal.steps_done == steps)
+        if onlooker and onlooker.is_due(journal.steps_done):
+            onlooker.look(each_encoder(model.encoder)[0], journal.steps_done, journal.recent_loss())
 
-    remaining = journal.steps(views.epoch, views.epoch_steps, steps, after_step)
+    status = partial(journal.status, K)
+    remaining = journal.steps(views.epoch, views.epoch_steps, steps, after_step, status)
     for encoder in csghmc.sample(model, sampler, remaining, K, start, watch):
         yielded.append(journal.steps_done)
         journal.keep((member for member in due if not member.back), encoder)

@@ -26,6 +26,7 @@ class Lab:
     device: torch.device
     weights: dict[str, Tensor] | None = None
     build_encoder: BuildEncoder | None = None  # in place of the table of encoders
+    watched: bool = False  # pre-training reports on itself: see watch.py
 
 
 class Parts(NamedTuple):

@@ -36,7 +36,7 @@ def run_plan(
     lead_job = min(
         plan.jobs, key=lambda job: (job.method.name != "BBYOL", job.method.rule == "none")
     )
-    lab, start = Lab(store, plan.request.device, plan.weights), time.monotonic()
+    lab, start = Lab(store, plan.request.device, plan.weights, watched=True), time.monotonic()
     store.on_epoch = Forecast(store, plan.jobs).hear
     for number, job in enumerate(plan.jobs, 1):
         elapsed = tqdm.format_interval(time.monotonic() - start)

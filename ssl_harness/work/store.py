@@ -21,7 +21,8 @@ from .specs import Member, Pretraining, describe, key
 
 FORMAT = 1
 CHECKPOINT_SECONDS = 120.0
-OUTPUTS = ("results.json", "report.md", "predictions.csv", "encoder.pt")
+WATCH_FILE = "watch.csv"
+OUTPUTS = ("results.json", "report.md", "predictions.csv", "encoder.pt", WATCH_FILE)
 Payload = dict[str, Any]
 
 

@@ -102,7 +102,7 @@ class Work:
         run = replace(run, images=self.key_of(views.x), **given)
         self.folds = views.folds
         model.to(self.lab.device)  # for any layers that the objective has added
-        compute = partial(sample_and_save, self.lab, run, self.job.name, model, sampler, views, K)
+        compute = partial(sample_and_save, self.lab, run, self.job, model, sampler, views, K)
         return self.encoders(run, compute, model.encoder)
 
     def encoders(self, run: Pretraining, compute: Callable, like: nn.Module) -> list[nn.Module]:

@@ -1,0 +1,70 @@
+"""How alike two encoders are, and which images one encoder finds alike. It is in neither paper.
+
+An encoder's features mean the same after any rotation, shift or change of scale, since the next
+linear layer can undo it. So the features of two encoders cannot be compared number by number.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def weight_cosine(a: nn.Module, b: nn.Module) -> float:
+    """The cosine between two networks' trained weights, each taken as one long vector."""
+    pairs = [(v, w) for v, w in zip(a.parameters(), b.parameters(), strict=True) if v.requires_grad]
+    both = torch.cat([torch.stack(pair).detach().cpu().flatten(1) for pair in pairs], dim=1)
+    return F.cosine_similarity(*both.double(), dim=0).item()
+
+
+def cka(x: Tensor, y: Tensor) -> float:
+    """Linear centred kernel alignment of two encoders' features: [N, D₁], [N, D₂] -> 0 to 1.
+
+    It is the cosine between their two N × N tables of how alike each pair of images is. So it is
+    1 if one set of features is the other rotated, shifted or scaled (Kornblith et al., 2019).
+    """
+    x, y = centred(x), centred(y)
+    return (unit(x @ x.T) * unit(y @ y.T)).sum().item()
+
+
+def align(features: Sequence[Tensor]) -> Tensor:
+    """Several encoders' features for the same images, in one frame: S of [N, D] -> [S, N, d].
+
+    Each set is centred, scaled so that its rows have a mean square of 1, and turned to lie as
+    close to the first as it can. Whatever difference remains is a real one.
+    """
+    sets = [unit(centred(x)) * len(x) ** 0.5 for x in features]
+    sets = [torch.linalg.qr(x.T).R.T for x in sets]  # the same points, in d = min(N, D) dimensions
+    return torch.stack([turned(x, sets[0]) for x in sets])
+
+
+def turned(x: Tensor, target: Tensor) -> Tensor:
+    """x under the rotation or reflection that brings it closest to the target (Procrustes)."""
+    u, _, vh = torch.linalg.svd(x.T @ target)
+    return x @ u @ vh
+
+
+def nearest(queries: Tensor, bank: Tensor, k: int) -> Tensor:
+    """Each query's k nearest rows of the bank, by angle about its mean: [N, D], [M, D] -> [N, k]"""
+    mean = bank.mean(dim=0)
+    similarity = F.normalize(queries - mean, dim=1) @ F.normalize(bank - mean, dim=1).T
+    return similarity.topk(min(k, len(bank)), dim=1).indices
+
+
+def knn_accuracy(queries: Tensor, y: Tensor, bank: Tensor, y_bank: Tensor, k: int = 10) -> float:
+    """How often the commonest label among a query's k neighbours is its own. Ties go by rank."""
+    labels = y_bank[nearest(queries, bank, k)]  # [N, k], the nearest first
+    votes = (labels[:, :, None] == labels[:, None, :]).sum(dim=2)  # for each neighbour's label
+    guess = labels.gather(1, votes.argmax(dim=1, keepdim=True))[:, 0]
+    return (guess == y).sum().item() / len(y)
+
+
+def centred(x: Tensor) -> Tensor:
+    x = x.detach().cpu().double()
+    return x - x.mean(dim=0)
+
+
+def unit(x: Tensor) -> Tensor:
+    """At a length of 1, as one long vector. The features of a collapsed encoder stay 0."""
+    return x / x.norm().clamp(min=1e-30)

@@ -1,0 +1,109 @@
+"""What a user sees of a pre-training while it runs."""
+
+import csv
+import io
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import steps_taken, write_npz
+from torch import nn
+
+from ssl_harness import networks, progress
+from ssl_harness.work import watch
+
+BBYOL = "p1 --methods BBYOL --epochs 4 --cycle-epochs 2 --explore 0.5"
+
+
+def lines_of(run):
+    with open(run.out / "watch.csv", encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_each_cycle_is_printed_and_written_as_it_ends(run, monkeypatch):
+    early = []
+    steps_taken(monkeypatch, stop_at=7, stop=lambda: early.extend(lines_of(run)))
+    run(BBYOL, "--data", write_npz(run.out.with_name("=猫.npz")))
+    lines = lines_of(run)
+    assert [(x["step"], x["cycle"]) for x in lines] == [("6", "1"), ("12", "2")]
+    assert early == lines[:1] and (lines[0]["format"], lines[0]["data"]) == ("1", "'=猫")
+    assert list(run.out.glob(f"encoders/*{lines[0]['run']}"))
+    assert float(lines[1]["knn_accuracy"]) > 0.6 and 0.02 < float(lines[1]["spread"]) < 1
+    assert f"cycle 2/2: loss {float(lines[1]['loss']):.3f}, kNN" in run.printed
+
+
+def test_a_run_of_one_cycle_is_seen_before_its_end_and_asked_about_its_validation_fold(
+    run, monkeypatch
+):
+    seen, look = [], watch.Watch.look
+    monkeypatch.setattr(watch.Watch, "look", lambda w, *rest: seen.append(w) or look(w, *rest))
+    monkeypatch.setattr(watch, "FEWEST_IMAGES", 48)
+    run("p2 --methods CrossSiam --folds 4 --fold-epochs 3")
+    assert [line["step"] for line in lines_of(run)] == ["3", "6", "9", "12"]
+    assert int(seen[0].held.sum()) == 12
+
+
+def test_watching_changes_no_number_even_with_a_layer_that_is_always_random(run, monkeypatch):
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x + 0.1 * torch.randn_like(x)
+
+    def noisy():
+        return nn.Sequential(nn.Flatten(), nn.Linear(192, 6), nn.BatchNorm1d(6), Noisy())
+
+    monkeypatch.setitem(networks.ENCODERS, "noisy", noisy)
+    command = "p2 --methods CrossSiam --fold-encoder noisy --min-steps 8"  # it looks in mid-epoch
+    run(command)
+    monkeypatch.setattr(watch.Watch, "is_due", lambda *_: False)
+    run(command, out=run.out.with_name("unwatched"))
+    both = [torch.load(out / "encoder.pt") for out in (run.out, run.out.with_name("unwatched"))]
+    torch.testing.assert_close(*both, atol=0, rtol=0)
+
+
+def test_a_run_that_goes_on_writes_no_line_twice(run, monkeypatch):
+    command = "p2 --methods CrossSiam --min-steps 8"
+    steps_taken(monkeypatch, stop_at=5)
+    with pytest.raises(SystemExit, match="130"):
+        run(command)
+    run(command)
+    assert [line["step"] for line in lines_of(run)] == ["4", "8", "12", "16"]
+
+
+def test_a_collapse_shows_at_once(run, monkeypatch):
+    monkeypatch.setattr(watch, "apply", lambda encoder, x, device: torch.ones(len(x), 4))
+    run(BBYOL)
+    assert re.search(r"cycle 1/2: .* spread 0.000 \(collapsed\)", run.printed)
+
+
+def test_a_file_that_is_held_open_or_is_not_ours_costs_only_its_lines(run, monkeypatch):
+    run("p1 --methods Random")
+    (run.out / "watch.csv").write_bytes(b"my,notes\n")
+    run(BBYOL)
+    assert (run.out / "watch.csv").read_bytes() == b"my,notes\n" and "left as it is" in run.printed
+
+    def refuse(path, *given, opener=Path.open, **named):
+        if path.name == "watch.csv" and "encoding" in named:
+            raise PermissionError(13, "Access is denied")
+        return opener(path, *given, **named)
+
+    monkeypatch.setattr(Path, "open", refuse)
+    assert run(BBYOL, "--seeds", 1) and "this line is missing" in run.printed
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_the_bar_and_the_log_show_the_loss_the_cycle_and_its_stage(run, monkeypatch, terminal):
+    screen, bar = io.StringIO(), progress.tqdm
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(progress, "STATUS_SECONDS", 0)
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    if terminal:
+        at_once = {"delay": 0, "mininterval": 0, "miniters": 1}
+        monkeypatch.setattr(progress, "tqdm", lambda *a, **named: bar(*a, **named | at_once))
+    run(BBYOL)
+    shown = re.findall(r"loss \d\.\d{3}, cycle (\d)/2, (\w+)", screen.getvalue())
+    stages = [(cycle, stage) for cycle in "12" for stage in ("exploring", "sampling")]
+    assert shown[0] == stages[0]
+    assert [*dict.fromkeys(shown)] == stages or not terminal  # a log shows only a few steps
