@@ -19,6 +19,7 @@ FOLDERS = {  # where the released modules are now
 MODULES = {name: f"{folder}.{name}" for folder in FOLDERS for name in FOLDERS[folder].split()}
 NAMES = {  # a released module -> the modules that have taken some of its names
     "device": ("options.hardware", "precision", "released.leftovers"),
+    "figures": ("report.galleries",),
     "files": ("released.leftovers",),
     "images": ("randomness",),
     "networks": ("data.weights", "work.lab"),

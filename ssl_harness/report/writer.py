@@ -13,7 +13,7 @@ from ..work.files import InUse, locked, write_atomically
 from ..work.plan import Plan
 from ..work.specs import key
 from ..work.store import FORMAT, Payload, Store
-from . import figures
+from . import figures, galleries
 from .predictions import predictions_csv
 from .results import Findings, results_file, sort_findings
 from .tables import Table, build_table, contrast_table, distinct, escape, one_line, select
@@ -77,8 +77,8 @@ class Report:
         who = f"{lead.verdicts_of}, seed {lead.job.seed}, on {inputs.train.name}"
         yield f"## Images\n\n`predictions.csv` and `encoder.pt` are those of {escape(who)}."
         for name, plot, title in (
-            ("pairs", figures.pairs, f"Augmented pairs: {inputs.unlabelled.name}"),
-            ("certainty", figures.certainty, f"The most and least certain images: {who}"),
+            ("pairs", galleries.pairs, f"Augmented pairs: {inputs.unlabelled.name}"),
+            ("certainty", galleries.certainty, f"The most and least certain images: {who}"),
         ):
             yield self.figure(name, figures.render(partial(plot, lead=lead), title), title)
 
