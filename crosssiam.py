@@ -13,11 +13,15 @@ P2 (CrossSiam), sections 3.1, 3.2 and 4.3. For an image of fold l, and each netw
 Online network i has no direct exposure to fold i. That is less than "no leakage": its teachers
 trained on fold i. And CrossSiam's target i gathers BatchNorm statistics from fold i, so never
 evaluate or export a target.
+
+Does fold i leak in all the same? The paper leaves that open, and `membership_score` is our test.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from byol import BYOL, regression_loss
@@ -129,6 +133,19 @@ class CrossSiam(ParaSiam):
         """
         z = [network.target(fold) for network, fold in zip(self.networks, folds, strict=True)]
         return [all_but(i, z) for i in range(self.k)]
+
+
+@torch.no_grad()
+def membership_score(network: nn.Module, pairs: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+    """How well the views of each image agree: pairs of [N, ...] -> [N], from −1 to 1.
+
+    Training pulls an image's views together, so a high score suggests that the network learned
+    from that image. `network` is an online encoder with its projector. Row i of every view
+    comes from image i, and the score is the mean over the pairs of the projections' cosine.
+    """
+    network = copy.deepcopy(network).eval()  # so that no image's score depends on its batch
+    cosines = [F.cosine_similarity(network(x1), network(x2)) for x1, x2 in pairs]
+    return torch.stack(cosines).mean(dim=0)
 
 
 def who_teaches(method: type[ParaSiam], k: int) -> list[list[list[int]]]:

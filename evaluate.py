@@ -23,10 +23,12 @@ import ood
 from ssl_harness import embed, released
 from ssl_harness.device import device_of
 from ssl_harness.errors import clear_failures
+from ssl_harness.networks import copy_to
 from ssl_harness.options.cli import parse
 from ssl_harness.options.methods import OBJECTIVES, RULES
 from ssl_harness.randomness import generator_for
 from ssl_harness.report.results import Findings, Verdict
+from ssl_harness.report.samples import compare_samples
 from ssl_harness.work.dryrun import dry_run
 from ssl_harness.work.jobs import Job
 from ssl_harness.work.lab import Lab
@@ -60,6 +62,8 @@ def bayesian_ssl(lab: Lab, job: Job) -> Findings:
         for size in job.sizes:  # 1 is the paper's "BBYOL", and more are "BBYOL ENS"
             ensemble = [logits[:size] for logits in logits_by_set]
             assess(work.found, ensemble, "accuracy", labels=share)
+        if job.wants("posterior", "diversity"):  # our addition: how far apart do the samples lie?
+            compare_samples(work.found, encoders, logits_by_set[0], lab.device, labels=share)
     return work.found
 
 
@@ -87,6 +91,8 @@ def cross_validation(lab: Lab, job: Job) -> Findings:
             sets = train.x[folds != i], train.x[folds == i], test.x
             measure = partial(fold_distances, seed=job.seed)
             work.found.add(work.distances(measure, encoders[i], *sets), members=1, fold=i)
+        if job.wants("membership"):  # our own test of that
+            assess_membership(work, encoders[i], folds, i)
 
     for size in job.sizes:  # section 6.2: the k networks as an ensemble, then their samples too
         ensemble = [logits[:size] for logits in logits_by_set]
@@ -180,6 +186,24 @@ def fold_distances(
         for pair in "train_val", "val_test":
             scores[f"{prefix}ratio_{pair}"] = scores[f"{prefix}fd_{pair}"] / denominator
     return scores
+
+
+def assess_membership(work: Work, encoder: nn.Module, folds: Tensor, i: int) -> None:
+    """Can network i tell its training images, or its validation fold, from images that none saw?"""
+    job, x = work.job, work.job.inputs.train.x
+    assert job.inputs.unseen
+    network = copy_to(nn.Sequential(encoder, work.projectors[i]), work.lab.device)
+    views = work.two_views(job.runs[0], x)
+
+    def score(images: Tensor) -> Tensor:
+        parts = images.split(256)
+        return torch.cat([crosssiam.membership_score(network, views.pairs(p)) for p in parts])
+
+    train, val, unseen = score(x[folds != i]), score(x[folds == i]), score(job.inputs.unseen.x)
+    found = {"membership_train": ood.auroc(unseen, train), "membership_val": ood.auroc(unseen, val)}
+    work.found.add(found, members=1, fold=i)
+    scores = {"train": train.tolist(), "val": val.tolist(), "unseen": unseen.tolist()}
+    work.found.curve("membership", scores, fold=i)  # for the figure
 
 
 def experiment(lab: Lab, job: Job) -> Findings:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 def weight_cosine(a: nn.Module, b: nn.Module) -> float:
     """The cosine between two networks' trained weights, each taken as one long vector."""
     pairs = [(v, w) for v, w in zip(a.parameters(), b.parameters(), strict=True) if v.requires_grad]
-    both = torch.cat([torch.stack(pair).detach().cpu().flatten(1) for pair in pairs], dim=1)
-    return F.cosine_similarity(*both.double(), dim=0).item()
+    v, w = torch.cat([torch.stack(pair).detach().cpu().reshape(2, -1) for pair in pairs], dim=1)
+    return F.cosine_similarity(v.double(), w.double(), dim=0).item()
 
 
 def cka(x: Tensor, y: Tensor) -> float:

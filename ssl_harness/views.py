@@ -87,3 +87,12 @@ class TwoViews:
         for index, choice in zip(order.to(images.home), choices, strict=True):
             x1, x2 = self.augment(images[index], choice)  # lines 2 and 4
             yield x1, x2
+
+    def pairs(self, x: Any, count: int = 16) -> Iterator[tuple[Tensor, Tensor]]:
+        """`count` pairs of such views for any images x of this size. Row i always shows x[i]."""
+        pixels, random = as_pixels(x).to(self.images.device), generator_for("pairs", self.seed)
+        require(pixels.shape[1:] == self.pixels.shape[1:], "images of the size that is trained on")
+        for _ in range(count):
+            choices = draw(2 * len(pixels), self.min_crop, self.jitter, random, self.max_crop)
+            x1, x2 = self.augment(pixels, choices.view(2, len(pixels), -1).to(pixels.device))
+            yield x1, x2

@@ -33,7 +33,7 @@ def test_alignment_removes_a_disguise_and_keeps_a_real_difference(n, width):
     torch.testing.assert_close(same, first, atol=1e-5, rtol=0)
     assert first.square().sum(dim=1).mean() == pytest.approx(1)
     ratios = torch.pdist(other) / torch.pdist(moved.double())
-    assert ratios.max() == pytest.approx(ratios.min(), rel=1e-4)
+    assert ratios.max() - ratios.min() < 1e-4
     assert (other - first).norm() > 0.1
 
 

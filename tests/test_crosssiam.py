@@ -120,3 +120,12 @@ def test_crosssiam_targets_of_one_fold_do_not_depend_on_another():
 def test_impossible_numbers_of_folds_are_refused(k):
     with pytest.raises(ValueError):
         crosssiam.stratified_folds(torch.zeros(4), k)
+
+
+def test_membership_score_is_the_mean_cosine_and_leaves_the_network_alone():
+    network = nn.BatchNorm1d(2)  # in eval mode it is the identity, and in train mode it is not
+    x1 = torch.tensor([[1.0, 0], [2, 0], [0, 3]])
+    x2 = torch.tensor([[5.0, 0], [0, 1], [0, -1]])
+    scores = crosssiam.membership_score(network, iter([(x1, x2), (x1, x1)]))
+    assert scores.tolist() == pytest.approx([1, 0.5, 0]) and not scores.requires_grad
+    assert network.training and network.num_batches_tracked == 0

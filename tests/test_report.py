@@ -1,10 +1,16 @@
-"""Tables, and names that must stay text."""
+"""Tables, figures and sentences, and names that must stay text."""
 
+import base64
 import csv
+import re
+from html.parser import HTMLParser
 
+import pytest
 from helpers import write_npz
+from PIL import Image
 
 from ssl_harness import progress
+from ssl_harness.report import figures, galleries, words
 from ssl_harness.report.tables import align, build_table, contrast_table
 
 
@@ -61,3 +67,74 @@ def test_progress_in_a_log_is_a_few_plain_lines(monkeypatch, capsys):
     assert sum(1 for _ in progress.progress(range(3600), "training", 3600)) == 3600
     lines = capsys.readouterr().err.split("\n")
     assert lines[0] == "  training: 1%, 59:40 left" and len(lines) < 30
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], []
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text.append(data)
+
+
+def test_every_figure_is_drawn_once_with_its_sentence_and_the_html_stands_alone(run, tmp_path):
+    name = "$^^$ 猫 ' onload='<i>&amp;"
+    data = write_npz(tmp_path / f"{name}.npz", classes=["$^$", "<script>", "猫"])
+    line = "scale-model leakage semi-supervised ensemble-size crosssiam --folds 2 --labels 1"
+    run(f"{line} --methods BBYOL CrossSiam --data", data, draw=True)
+    report, page = (run.out / "report.md").read_text("utf-8"), Page(run.out / "report.html")
+    links = re.findall(r"\]\((figures/.*?)\)", report)
+    assert len({*links}) == len(links) == len(words.LOOK_FOR) == len(figures.FIGURES) + 3
+    opening = ["neighbours", "posterior", "diversity", "leakage"]
+    assert all(kind in link for kind, link in zip(opening, links, strict=False))
+    assert report.index(links[3]) < report.index("| method")
+    for link in links:
+        with Image.open(run.out / link) as image:
+            assert image.convert("L").entropy() > 0.2
+
+    embedded = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
+    pngs = [base64.b64decode(text.removeprefix("data:image/png;base64,")) for text in embedded]
+    assert pngs == [(run.out / link).read_bytes() for link in links]
+    assert {*words.LOOK_FOR.values(), f"leakage on {name}"} <= {*page.text}
+    assert not {tag for tag, _ in page.tags} & {"script", "i", "link", "a"}
+    assert not any("onload" in attributes for _, attributes in page.tags)
+    assert any("'<script>' 16" in text for text in page.text)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "scale-model --methods Random",
+        "scale-model --methods EnsembleBYOL",
+        "scale-model --methods BYOL --samples 1",
+        "scale-model --methods BBYOL --widths 2 1",
+    ],
+)
+def test_a_part_of_an_experiment_draws_what_it_can(run, monkeypatch, line):
+    for slow in "pairs", "certainty", "neighbours":
+        monkeypatch.setattr(galleries, slow, lambda *_, **__: None)
+    run(line, draw=True)
+    drawn = " ".join(path.name for path in run.out.glob("figures/*"))
+    assert ("posterior" in drawn) == ("Random" not in line and "--samples" not in line)
+    assert "entropy" in drawn
+
+
+def test_the_opening_sentences_quote_the_rows(run):
+    rows = run("p1")
+    found = {
+        (row["method"], row["metric"]): f"{100 * row['value']:.1f}%"
+        for row in rows
+        if "accuracy" in row["metric"]
+    }
+    learned, averaged = re.findall(r"^- (.*)", (run.out / "report.md").read_text("utf-8"), re.M)[:2]
+    percents = r"\d+\.\d%"
+    assert re.findall(percents, learned) == [
+        found[m, "linear_accuracy"] for m in ("BBYOL", "Random")
+    ]
+    names = "BBYOL", "BBYOL ENS", "Step-matched SGD", "Step-matched SGD ENS"
+    assert re.findall(percents, averaged) == [found[name, "accuracy"] for name in names]

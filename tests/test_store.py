@@ -199,7 +199,7 @@ def test_every_setting_changes_the_key_of_some_work():
         return {key(job.classifiers()[end]) for job in changed for end in (0, -1)}
 
     before = keys(base)
-    others = {"seeds", "folds", "image_size", "train_limit"}  # these choose the jobs and the images
+    others = {"seeds", "folds", "image_size", "train_limit", "pretrain_limit"}  # jobs and images
     for entry in (entry for entry in fields(Settings) if entry.name not in others):
         value = getattr(base, entry.name)
         if isinstance(value, str):

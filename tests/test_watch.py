@@ -28,7 +28,7 @@ def test_each_cycle_is_printed_and_written_as_it_ends(run, monkeypatch):
     run(BBYOL, "--data", write_npz(run.out.with_name("=猫.npz")))
     lines = lines_of(run)
     assert [(x["step"], x["cycle"]) for x in lines] == [("6", "1"), ("12", "2")]
-    assert early == lines[:1] and (lines[0]["format"], lines[0]["data"]) == ("1", "'=猫")
+    assert early == lines[:1] and {(x["format"], x["data"]) for x in lines} == {("1", "'=猫")}
     assert list(run.out.glob(f"encoders/*{lines[0]['run']}"))
     assert float(lines[1]["knn_accuracy"]) > 0.6 and 0.02 < float(lines[1]["spread"]) < 1
     assert f"cycle 2/2: loss {float(lines[1]['loss']):.3f}, kNN" in run.printed

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -34,6 +34,13 @@ class Images:
     def y(self) -> Tensor:
         assert self.labels is not None, f"{self.name} has no labels"
         return self.labels
+
+    def part(self, index: Tensor, which: str) -> "Images":
+        """Some of the images. `which` joins their key, so it must settle the choice."""
+        labels = None if self.labels is None else self.labels[index]
+        files = [self.files[i] for i in index.tolist()] if self.files else ()
+        key = f"{self.key}/{which}"
+        return replace(self, key=key, pixels=self.pixels[index], labels=labels, files=files)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,9 +12,9 @@ import torch
 from ..data.loading import DATA_DIR
 from ..data.weights import kind_of, read_weights
 from ..errors import UserError, unknown
-from .experiments import EXPERIMENTS, STUDY, TOUR
+from .experiments import EXPERIMENTS, TOUR
 from .hardware import choose_device, describe_device
-from .presets import PRESETS, resolve_settings
+from .presets import PRESETS, PROGRAMMES, resolve_settings
 from .settings import Settings, flag
 
 ABOUT = """Bayesian self-supervised learning (P1) and CrossSiam (P2). Start with --quick.
@@ -61,7 +61,7 @@ def build_parser() -> Parser:
     listing = "\n".join(f"  {name:<20}{entry.about}" for name, entry in EXPERIMENTS.items())
     parser = Parser(
         usage="%(prog)s [EXPERIMENT ...] (--quick | --preset NAME) [options]",
-        description=f"{ABOUT}\n\nexperiments (by default p1 and p2):\n{listing}",
+        description=f"{ABOUT}\n\nexperiments (--quick runs the first three):\n{listing}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,  # or a new flag could break a command that works today
     )
@@ -134,7 +134,7 @@ def parse(argv: Sequence[str] | None = None) -> Request:
         if widths and (encoder, widths) != (settings.encoder, settings.widths):
             overrides = {"encoder": encoder, "widths": widths} | overrides
 
-    experiments = list(dict.fromkeys(args.experiments or (STUDY if preset == "study" else TOUR)))
+    experiments = list(dict.fromkeys(args.experiments or PROGRAMMES.get(preset, TOUR)))
     if preset == "speedrun" and not args.experiments and not args.methods:
         experiments, args.methods = ["p1"], ["BBYOL"]
     known = [method.name for name in experiments for method in EXPERIMENTS[name].methods]

@@ -16,6 +16,7 @@ from .methods import (
     CROSSSIAM,
     ENSEMBLE,
     MATCHED,
+    MATCHED_CROSSSIAM,
     PARASIAM,
     RANDOM,
     RESTARTS,
@@ -68,12 +69,28 @@ SEMI_SUPERVISED = Experiment(
     data=FOUR_SETS,
 )
 
+
+def ours(reason: str, **values: Any) -> Changes:
+    return {name: (value, f"us: {reason}") for name, value in values.items()}
+
+
+def leakage(about: str, **size: int) -> Experiment:
+    return Experiment(
+        about,
+        (PARASIAM, CROSSSIAM),
+        ("membership",),
+        ("leakage",),
+        (("CrossSiam", "ParaSiam"),),
+        ours("few images and many epochs", folds=(2,), fold_lr=0.3, fold_width=256, **size),
+    )
+
+
 EXPERIMENTS = {
     "p1": Experiment(
         "A tour of P1: pre-train, fine-tune each snapshot, average, detect OOD images",
         (RANDOM, BYOL, SNAP, BBYOL, MATCHED, BSIMCLR),
         ("overview",),
-        ("training", "ensemble-size", "entropy", "reliability"),
+        ("posterior", "training", "entropy"),
         (("BBYOL", "BYOL"), ("BBYOL", "Step-matched SGD"), ("BBYOL ENS", "BBYOL")),
         ood=("svhn",),
     ),
@@ -81,9 +98,16 @@ EXPERIMENTS = {
         "A tour of P2: ParaSiam and CrossSiam with two folds",
         (PARASIAM, CROSSSIAM),
         ("linear", "distances"),
-        ("distances",),
+        (),
         (("CrossSiam", "ParaSiam"),),
         {"folds": ((2,), "us")},
+    ),
+    "p2-leakage": leakage(
+        "A small version of leakage, for a quick run",
+        pretrain_limit=100,
+        fold_batch_size=50,
+        fold_epochs=30,
+        min_steps=10,
     ),
     "semi-supervised": SEMI_SUPERVISED,
     "ensemble-size": Experiment(
@@ -157,15 +181,40 @@ EXPERIMENTS = {
     ),
     "bayesian-crosssiam": Experiment(
         "CrossSiam sampled with cSGHMC; ensembles over folds and samples, agreement and OOD",
-        (PARASIAM, CROSSSIAM, BCROSSSIAM),
+        (PARASIAM, CROSSSIAM, MATCHED_CROSSSIAM, BCROSSSIAM),
         ("fold-ensembles", "ood"),
         ("entropy", "reliability"),
         (
             ("CrossSiam ENS", "CrossSiam"),
             ("CrossSiam ENS", "ParaSiam ENS"),
             ("BCrossSiam ENS", "CrossSiam ENS"),
+            ("BCrossSiam", "Step-matched CrossSiam"),
+            ("BCrossSiam ENS", "Step-matched CrossSiam ENS"),
         ),
         ood=("svhn",),
+    ),
+    "scale-model": Experiment(
+        "The sampler at P1's strength: few images, and cycles with as much noise as the paper's",
+        (RANDOM, BYOL, SNAP, ENSEMBLE, MATCHED, TEMPERATURES[0], BBYOL),
+        ("overview", "diversity"),
+        ("posterior", "diversity", "training", "entropy"),
+        (
+            *(("BBYOL", rival) for rival in ("BYOL", "Step-matched SGD", "BBYOL T=0")),
+            *((f"{name} ENS", name) for name in ("BBYOL", "Step-matched SGD")),
+            *(("BBYOL ENS", f"{rival} ENS") for rival in ("Step-matched SGD", "BBYOL T=0")),
+            ("BBYOL ENS", "EnsembleBYOL"),
+        ),
+        # What the noise and the prior do in a cycle depends on cycle_epochs / batch_size.
+        ours("10 / 50 is P1's 50 / 256", cycle_epochs=10, batch_size=50, min_steps=3)
+        | ours("few images, so that long cycles are cheap", pretrain_limit=1000, epochs=100),
+        ood=("svhn",),
+    ),
+    "leakage": leakage(
+        "P2's open question: a membership test of the validation fold",
+        pretrain_limit=200,
+        fold_batch_size=32,
+        fold_epochs=500,
+        min_steps=3,
     ),
 }
 TOUR = ("p1", "p2")

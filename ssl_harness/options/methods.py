@@ -88,6 +88,7 @@ class Method:
     temperature: float | None = None  # if not the setting's
     restarts: bool = False  # members come from independent runs, which share the budget
     dense: bool = False  # all the snapshots of each cycle are evaluated as well
+    keeps_cycles: bool = False  # with folds, it has a sampler's cycles and snapshots, even as SGD
 
     @property
     def cross_validated(self) -> bool:
@@ -124,5 +125,6 @@ BSIMCLR = Method("BSimCLR", "SimCLR", "csghmc", "simclr_lr")
 PARASIAM = Method("ParaSiam", "ParaSiam", "cyclic", "fold_lr")
 CROSSSIAM = Method("CrossSiam", "CrossSiam", "cyclic", "fold_lr")
 BCROSSSIAM = Method("BCrossSiam", "CrossSiam", "csghmc", "fold_lr", 2.0)  # CrossSiam's own step
+MATCHED_CROSSSIAM = replace(CROSSSIAM, name="Step-matched CrossSiam", keeps_cycles=True)
 RESTARTS = [replace(BBYOL, name=f"BBYOL lr x{scale}", scale=scale) for scale in (0.5, 1.5)]
 TEMPERATURES = [replace(BBYOL, name=f"BBYOL T={t:g}", temperature=t) for t in (0.0, 0.01, 1.0)]

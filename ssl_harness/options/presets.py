@@ -3,13 +3,8 @@
 from dataclasses import fields
 from typing import Any
 
-from .experiments import Changes, Experiment
+from .experiments import STUDY, TOUR, Changes, Experiment, ours
 from .settings import Settings
-
-
-def ours(reason: str, **values: Any) -> Changes:
-    return {name: (value, f"us: {reason}") for name, value in values.items()}
-
 
 TUNED = "chosen on held-out training images"
 
@@ -46,6 +41,14 @@ FIRST_QUICK_CPU = (
     | ours("sized for five minutes", train_limit=10_000, epochs=8, cycle_epochs=2, fold_epochs=4)
     | ours("best for the small encoder on held-out training images", finetune_epochs=8)
 )
+QUICK_CPU = (
+    FIRST_QUICK_CPU
+    | ours(TUNED, encoder="pooled", fold_encoder="pooled", widths=(48, 64, 512), hidden=128)
+    | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7)
+    | ours(TUNED, finetune_epochs=6, finetune_batch_size=40)
+    | ours("a hundred images are too few to pick an epoch", holdout=0.0)
+)
+THREE_SEEDS = ours("three repeats", seeds=(0, 1, 2))
 PRESETS: dict[str, Changes] = {
     "paper": {},
     "quick-gpu": FIRST_QUICK_GPU
@@ -57,17 +60,24 @@ PRESETS: dict[str, Changes] = {
     | ours("sized for ten minutes on an H100", epochs=320, cycle_epochs=80)
     | ours("sized for ten minutes on an H100", whiten=True, view_scale=0.75, max_crop=0.9)
     | ours("for a long run; not tuned", lr=0.07, tau=0.99, min_crop=0.2, hidden=1024),
-    "quick-cpu": FIRST_QUICK_CPU
-    | ours(TUNED, encoder="pooled", fold_encoder="pooled", widths=(48, 64, 512), hidden=128)
-    | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7)
-    | ours(TUNED, finetune_epochs=6, finetune_batch_size=40)
-    | ours("a hundred images are too few to pick an epoch", holdout=0.0),
-    "study": SMALL
-    | ours("three repeats", seeds=(0, 1, 2))
-    | ours("sized for two hours", epochs=8, cycle_epochs=1, fold_epochs=4, finetune_epochs=3),
-    # The quick presets of version 1.0, with which the work that it stored goes on.
+    "quick-cpu": QUICK_CPU | ours("sized for five minutes", fold_epochs=2),
+    "study": QUICK_CPU
+    | THREE_SEEDS
+    | ours("sized for three hours on one core", train_limit=20_000, finetune_epochs=3),
+    # The presets of version 1.0, with which the work that it stored goes on.
     "quick-gpu-1.0": FIRST_QUICK_GPU,
     "quick-cpu-1.0": FIRST_QUICK_CPU,
+    "study-1.0": SMALL
+    | THREE_SEEDS
+    | ours("sized for two hours", epochs=8, cycle_epochs=1, fold_epochs=4, finetune_epochs=3),
+}
+
+# What a preset runs when no experiment is named, if that is not the tour of both papers.
+PROGRAMMES = {
+    "quick-gpu": (*TOUR, "p2-leakage"),
+    "quick-cpu": (*TOUR, "p2-leakage"),
+    "study": (*STUDY, "scale-model", "leakage"),
+    "study-1.0": STUDY,
 }
 
 # Shortcuts would spoil ImageNet's weights, and may not suit an encoder that a user has added.
@@ -84,9 +94,10 @@ FROM_IMAGENET: dict[str, Changes] = {
     "quick-gpu": NO_SHORTCUTS | RESNET,
     "speedrun": NO_SHORTCUTS | RESNET,
     "quick-cpu": NO_SHORTCUTS | ON_A_CPU,
-    "study": ON_A_CPU,
+    "study": NO_SHORTCUTS | ON_A_CPU,
     "quick-gpu-1.0": {},
     "quick-cpu-1.0": ON_A_CPU,
+    "study-1.0": ON_A_CPU,
 }
 
 # P1, Table 2: fine-tuning rates at 100, 50, 25 and 10% of the labels. The rest are all 5e-4.

@@ -89,6 +89,7 @@ class Settings:
     whiten: bool = setting(False, US, "the first layer whitens the images, and is frozen")
     view_scale: float = setting(1.0, US, "a view's side, as a share of the image's", "(0, 1]")
     max_crop: float = setting(1.0, CODE, "a crop's largest share of the area", "(0, 1]")
+    pretrain_limit: int = setting(0, US, "pre-train on this many of the images; 0: all", NATURAL)
 
     def __post_init__(self) -> None:
         for entry in fields(self):
@@ -99,8 +100,9 @@ class Settings:
             raise UserError(f"--min-crop {self.min_crop} is above --max-crop {self.max_crop}.")
         if 0 < self.image_size < 8:
             raise UserError(f"--image-size must be 0, or at least 8, not {self.image_size}.")
-        if 0 < self.train_limit < 4:
-            raise UserError(f"--train-limit must be 0, or at least 4, not {self.train_limit}.")
+        for name in "train_limit", "pretrain_limit":
+            if 0 < (limit := getattr(self, name)) < 4:
+                raise UserError(f"{flag(name)} must be 0, or at least 4, not {limit}.")
 
     def cycles(self) -> int:
         """The number of cycles, which must be whole, and enough for the samples."""

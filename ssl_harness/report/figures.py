@@ -1,5 +1,6 @@
-"""The figures. Each is drawn from saved findings, or from the images of the lead job."""
+"""The figures. Each is drawn from the saved findings of one experiment."""
 
+import base64
 import io
 import math
 import warnings
@@ -8,14 +9,23 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+import torch
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.offsetbox import AnnotationBbox, OffsetImage
+from torch import Tensor
 
-from .results import Row
-from .tables import METRICS, by_seed, distinct, mean_and_error, one_line, select
+from ..comparing import turned
+from .results import INFORMATION_RANGE, Row
+from .tables import METRICS, by_seed, distinct, mean_and_error, one_line, select, show
 
 CJK_FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Malgun Gothic", "Arial Unicode MS")
+MAPPED_METHODS = ("SnapBYOL", "BYOL", "Step-matched SGD", "BBYOL T=0", "BBYOL")  # the last three
+SCORES = {  # a kind of curve -> the metric that ranks images by it, and what it is
+    "entropy": ("auroc", "predictive entropy"),
+    "information": ("auroc_mutual_information", "mutual information"),
+}
 
 
 def render(plot: Callable[[Figure], None], title: str) -> bytes:
@@ -89,8 +99,16 @@ def training(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
             ax.plot(curve["samples"], marks, "o", markersize=4, **style)
     for ax, objective in zip(axes, objectives, strict=True):
         ax.set(xlabel="step (dots: samples)", ylabel=f"{objective} loss")
+        shade_noise(ax, select(curves, objective=objective))
+    shade_noise(rates, curves)
     rates.set(xlabel="step (dots: samples)", ylabel="step size on the mean loss")
     legend(figure, rates)
+
+
+def shade_noise(ax: Axes, curves: list[Row]) -> None:
+    spans: list = next((curve["noisy"] for curve in curves if curve.get("noisy")), [])
+    for i, span in enumerate(spans):
+        ax.axvspan(*span, color="gold", alpha=0.3, lw=0, label=None if i else "samplers add noise")
 
 
 def ensemble_size(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
@@ -134,17 +152,34 @@ def ensembles(curves: list[Row], kind: str) -> dict[str, list[Row]]:
 
 
 def entropy(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
-    groups = ensembles(curves, "entropy")
-    axes = panels(figure, len(groups), sharey=True)
-    for ax, (title, group) in zip(axes, groups.items(), strict=True):
-        for name in group[0]["counts"]:
+    """The first trained method alone; then the main one's ensemble, by both kinds of doubt."""
+    curves = most_labels([curve for curve in curves if curve["kind"] in SCORES])
+    curves = select(curves, folds=curves[0].get("folds"))
+    families = sorted(dict.fromkeys(map(family, curves)), key=lambda name: name == "Random")
+    main = next((name for name in ("BBYOL", "BCrossSiam") if name in families), families[0])
+    mains = [curve for curve in curves if family(curve) == main]
+    largest = max(distinct(mains, "members"))
+    groups = [select(curves, kind="entropy", method=families[0], members=1)] * (largest > 1)
+    groups += [select(mains, kind=kind, members=largest) for kind in SCORES]
+    groups = [group for group in groups if group]
+    for ax, group in zip(panels(figure, len(groups)), groups, strict=True):
+        first = group[0]
+        metric, meaning = SCORES[first["kind"]]
+        which = {name: first.get(name) for name in ("method", "members", "labels", "folds")}
+        scores = select(rows, metric=metric, **which)
+        for name in first["counts"]:
             counts = np.sum([c["counts"][name] for c in group if name in c["counts"]], axis=0)
-            edges = np.linspace(0, group[0]["top"], len(counts) + 1)
+            edges = np.logspace(*INFORMATION_RANGE, len(counts) + 1)
+            if first["kind"] == "entropy":
+                edges = np.linspace(0, first["top"], len(counts) + 1)
             ax.stairs(counts / counts.sum(), edges, fill=True, alpha=0.5, label=one_line(name))
-        ax.set_title(title)
-    figure.supxlabel("predictive entropy (nats)")
-    figure.supylabel("share of the images")
-    legend(figure, axes[0])
+        aurocs = [by_seed(select(scores, ood=name)).values() for name in distinct(scores, "ood")]
+        title = first["method"] + (f" ({first['members']})" if first["members"] > 1 else "")
+        ax.set_title(title + "".join(f"\nAUROC {show(metric, values)}" for values in aurocs))
+        ax.set(xlabel=f"{meaning} (nats)", xscale="linear" if "top" in first else "log")
+        ax.xaxis.set_major_formatter("{x:g}")
+    figure.supylabel("share of the images", fontsize=9)
+    legend(figure, ax)
 
 
 def reliability(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
@@ -178,6 +213,91 @@ def distances(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     legend(figure, axes[0])
 
 
+def posterior(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    """The first seed of BBYOL, and of the methods that tell most beside it."""
+    first = {family(c): c for c in reversed(most_labels(select(curves, kind="posterior")))}
+    names = [name for name in MAPPED_METHODS if name in first][-3:] or [*first][-3:]
+    axes = panels(figure, len(names))
+    figure.set_size_inches(max(3.5 * len(names), 9), 4.3)
+    maps = [torch.tensor(first[name]["points"]) for name in names]  # [samples, images, 2]
+    frame, reach = maps[-1].mean(dim=0), max(points.norm(dim=2).max().item() for points in maps)
+    spots = around(frame) * 1.3 * reach
+    for ax, name, points in zip(axes, names, maps, strict=True):
+        curve = first[name]
+        facing = turned(points.flatten(0, 1), frame.repeat(len(points), 1))  # as the last panel
+        pixels = np.frombuffer(base64.b64decode(curve["pixels"]), np.uint8)
+        pictures = pixels.reshape(-1, curve["side"], curve["side"], 3)
+        for i, cloud in enumerate(facing.view_as(points).unbind(dim=1)):
+            draw_cloud(ax, cloud, pictures[i], spots[i], f"C{i}")
+        limits = -1.6 * reach - 1e-6, 1.6 * reach + 1e-6
+        ax.set(xticks=[], yticks=[], aspect="equal", xlim=limits, ylim=limits)
+        ax.spines[:].set(visible=True, color="0.8")
+        ax.set_title(f"{name}: {len(points)} samples\ncloud radius {curve['radius']:.2f}")
+
+
+def around(points: Tensor) -> Tensor:
+    """Evenly spaced spots on the unit circle, each on about the side of its point: [N, 2]."""
+    angles = torch.atan2(points[:, 1], points[:, 0])
+    even = 2 * math.pi * angles.argsort().argsort() / len(angles)
+    even += (angles - even).mean()
+    return torch.stack([even.cos(), even.sin()], dim=1)
+
+
+def draw_cloud(ax: Axes, cloud: Tensor, picture: Any, spot: Tensor, paint: str) -> None:
+    """An image's points, the area between them, and the image itself at `spot`."""
+    centre = cloud.mean(dim=0)
+    outline = cloud[torch.atan2(*(cloud - centre).T).argsort()]
+    ax.fill(*outline.T.tolist(), color=paint, alpha=0.3, linewidth=0)
+    ax.plot(*cloud.T.tolist(), "o", markersize=4, color=paint, mec="white", mew=0.4)
+    ax.plot(*torch.stack([centre, spot]).T.tolist(), color=paint, linewidth=0.5, alpha=0.5)
+    image, frame = OffsetImage(picture, zoom=28 / len(picture)), {"ec": paint, "lw": 2}
+    ax.add_artist(AnnotationBbox(image, (*spot.tolist(),), pad=0.05, bboxprops=frame))
+
+
+def diversity(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    shown = most_labels(select(rows, metric="member_accuracy"))
+    axes = panels(figure, 2, sharey=True)
+    figure.set_size_inches(9, 3.8)
+    for method in distinct(shown, "method"):
+        row = select(shown, method=method)[0]
+        mine = select(rows, **{name: row[name] for name in ("method", "labels", "members")})
+
+        def mean(metric: str, mine: list[Row] = mine) -> float:
+            return mean_and_error(by_seed(select(mine, metric=metric)).values())[0]
+
+        name = family(row) + (" (independent runs)" if method == family(row) else "")
+        heights, paint = [100 * mean("member_accuracy"), 100 * mean("accuracy")], colour(row, rows)
+        for ax, x in zip(axes, (1 - mean("cka"), 100 - 100 * mean("agreement")), strict=True):
+            ax.plot([x, x], heights, "o-", color=paint, markerfacecolor="white")
+            ax.plot(x, heights[1], "o", color=paint, label=name)
+    axes[0].set(xlabel="how the samples' features differ (1 − CKA)")
+    axes[0].set(ylabel="accuracy %: ○ members, ● ensemble")
+    axes[1].set(xlabel="how often two fine-tuned members disagree, %")
+    legend(figure, axes[0])
+
+
+def leakage(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    curves = select(curves, kind="membership")
+    groups = list(dict.fromkeys((curve["method"], curve["folds"]) for curve in curves))
+    axes = panels(figure, len(groups), across=2, sharey=True)
+    sets = {"train": "training images", "val": "validation fold", "unseen": "unseen images"}
+    for ax, (method, folds) in zip(axes, groups, strict=True):
+        mine, scores = (select(x, method=method, folds=folds) for x in (curves, rows))
+        mine = select(mine, seed=mine[0]["seed"])
+        for height, (name, paint) in enumerate(zip(sets, ("C3", "C1", "0.5"), strict=True)):
+            values = np.concatenate([curve[name] for curve in mine])
+            jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(values))
+            ax.scatter(values, height + jitter, s=6, color=paint, alpha=0.5, linewidth=0)
+            ax.vlines(np.median(values), height - 0.35, height + 0.35, color="black")
+            if found := by_seed(select(scores, metric=f"membership_{name}")):
+                text = f"AUROC {show('membership_val', found.values())}"
+                ax.text(0.01, height - 0.33, text, transform=ax.get_yaxis_transform())
+        ax.axvline(np.median(values), color="0.5", linewidth=0.8, linestyle="--")
+        ax.set(title=f"{method}, k = {folds}", ylim=(2.5, -0.6))
+        ax.set_yticks(range(3), sets.values())
+    figure.supxlabel("agreement between an image's views (first seed; bars: medians)", fontsize=9)
+
+
 FIGURES = {  # how to draw it, and its title
     "training": (training, "Loss and step size"),
     "ensemble-size": (ensemble_size, "Accuracy and NLL against ensemble size"),
@@ -185,4 +305,17 @@ FIGURES = {  # how to draw it, and its title
     "entropy": (entropy, "Entropy in and out of distribution"),
     "reliability": (reliability, "Reliability"),
     "distances": (distances, "Fréchet distances against their noise floor"),
+    "posterior": (posterior, "The posterior over representations"),
+    "diversity": (diversity, "Diversity against accuracy"),
+    "leakage": (leakage, "The membership test"),
 }
+
+
+def has_data(kind: str, rows: list[Row], curves: list[Row]) -> bool:
+    """Random has no training curve, and a single sample has no others to differ from."""
+    needs = {
+        "training": any(curve.get("loss") for curve in curves),
+        "posterior": select(curves, kind="posterior"),
+        "diversity": select(rows, metric="cka"),
+    }
+    return bool(needs.get(kind, True))

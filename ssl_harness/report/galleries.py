@@ -1,15 +1,21 @@
 """The figures that show images. They are drawn from the lead job."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from matplotlib.figure import Figure
 
-from ..augment import MEAN, STD, Augmenter, draw
+from ..augment import MEAN, STD
+from ..comparing import nearest
+from ..prediction import embed
 from ..randomness import generator_for
-from ..views import view_size
+from ..work.stored import CPU, views_for
 from .results import Findings
+from .samples import COMPARED, varied
 from .tables import one_line
+
+QUERIES, NEIGHBOURS, SEARCHED = 6, 5, 5000
 
 
 def gallery(figure: Figure, strips: dict[str, list[tuple[Any, str]]], height: float) -> None:
@@ -27,13 +33,11 @@ def gallery(figure: Figure, strips: dict[str, list[tuple[Any, str]]], height: fl
 
 
 def pairs(figure: Figure, lead: Findings) -> None:
-    pixels, run = lead.job.inputs.unlabelled.pixels, lead.job.runs[0]
-    random = generator_for("figure")
-    pixels = pixels[torch.randperm(len(pixels), generator=random)[:8]]
-    choices = draw(2 * len(pixels), run.min_crop, run.jitter, random, run.max_crop)
-    size, strips = pixels.shape[1], {"image": [(image, "") for image in pixels]}
-    augment = Augmenter(size, pixels.device, view_size=view_size(size, run.view_scale))
-    for i, view in enumerate(augment(pixels, choices.view(2, len(pixels), -1)), 1):
+    pixels = lead.job.inputs.unlabelled.pixels
+    pixels = pixels[torch.randperm(len(pixels), generator=generator_for("figure"))[:8]]
+    views = views_for(replace(lead.job.runs[0], epochs=1, batch_size=2), pixels, None, CPU)
+    strips = {"image": [(image, "") for image in pixels]}
+    for i, view in enumerate(next(views.pairs(pixels)), 1):
         shown = (view.permute(0, 2, 3, 1) * torch.tensor(STD) + torch.tensor(MEAN)).clamp(0, 1)
         strips[f"view {i}"] = [(image, "") for image in shown]
     gallery(figure, strips, 1.15)
@@ -55,3 +59,31 @@ def certainty(figure: Figure, lead: Findings) -> None:
                 strip.append((images.pixels[i], caption))
             strips[f"{name}\n{end}"] = strip
     gallery(figure, strips, 1.45)
+
+
+def neighbours(figure: Figure, lead: Findings, device: torch.device) -> None:
+    """Test images, with the training images that lie nearest before and after pre-training."""
+    train, test = lead.job.inputs.train, lead.job.inputs.test
+    shown = varied(test, QUERIES)
+    bank = torch.randperm(len(train), generator=generator_for("figure"))[:SEARCHED]
+    figure.set_size_inches(9.4, 0.8 * len(shown) + 0.8)
+    widths = [1.5, NEIGHBOURS, NEIGHBOURS]
+    left, *sides = figure.subfigures(1, 3, squeeze=False, width_ratios=widths, wspace=0.12).flat
+    left.suptitle("test image")
+    for ax, i in zip(left.subplots(len(shown), squeeze=False).flat, shown.tolist(), strict=True):
+        ax.imshow(test.x[i].numpy())
+        ax.set(xticks=[], yticks=[], frame_on=False)
+        ax.set_ylabel(one_line(test.classes[int(test.y[i])])[:11], fontsize=7)
+
+    queries = varied(test, COMPARED)  # those that are shown come first
+    names = "before pre-training", f"after {one_line(lead.job.method.name)}"
+    for side, name, encoder in zip(sides, names, lead.before_and_after, strict=True):
+        z, z_bank = (embed(encoder, x, device) for x in (test.x[queries], train.x[bank]))
+        found = bank[nearest(z, z_bank, NEIGHBOURS)]  # [queries, neighbours]
+        same = train.y[found] == test.y[queries, None]
+        side.suptitle(f"{name}: {same.float().mean():.0%} match, over {len(queries)} images")
+        axes = side.subplots(len(shown), found.shape[1], squeeze=False)
+        for ax, i, is_same in zip(axes.flat, found.flatten(), same.flatten(), strict=False):
+            ax.imshow(train.x[i].numpy())
+            ax.set(xticks=[], yticks=[], frame_on=bool(is_same))
+            ax.spines[:].set(visible=True, color="#00b050", linewidth=3)

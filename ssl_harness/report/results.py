@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torchvision
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..health import COLLAPSED
 from ..options.experiments import EXPERIMENTS
@@ -17,11 +17,13 @@ from ..options.presets import resolve_settings
 from ..work.files import locked
 from ..work.jobs import Job
 from ..work.plan import Plan
-from ..work.specs import Member, describe, key
+from ..work.specs import Member, Pretraining, describe, key
 from ..work.store import Payload, Store, read_json, write_json
+from .noise import PAPERS_VARIANCE, cycle_variance, noisy_spans
 
 Row = dict[str, Any]
 BINS = 30
+INFORMATION_RANGE = (-4.0, 0.0)  # of its histogram, in powers of ten
 
 
 class Verdict(NamedTuple):
@@ -43,6 +45,7 @@ class Findings:
     verdicts: list[Verdict] = field(default_factory=list)  # of its last ensemble: test, then OOD
     verdicts_of: str = ""
     last_encoder: Member | None = None  # if not the job's first member
+    before_and_after: list[nn.Module] = field(default_factory=list)  # an encoder, for a figure
 
     def where(self, **keys: Any) -> Row:
         job = self.job
@@ -76,6 +79,13 @@ class Findings:
         self.curves = [curve for curve in self.curves if curve["kind"] != "training"]
         self.curve("training", values | {"samples": history["samples"]}, objective=method.objective)
 
+    def note_noise(self, run: Pretraining, n: int, K: int) -> None:
+        """Add to the last trace where its noise was on, and how strong it was."""
+        (trace,) = [curve for curve in self.curves if curve["kind"] == "training"]
+        trace["noisy"] = noisy_spans(run, K)
+        if run.rule == "csghmc":
+            trace["noise"] = cycle_variance(run, n, K) / PAPERS_VARIANCE
+
     def keep(self, verdicts: list[Verdict], reliability: tuple[Tensor, ...], **keys: Any) -> None:
         """Keep what the figures and predictions.csv need of an ensemble's verdicts."""
         self.verdicts, self.verdicts_of = verdicts, self.where(**keys)["method"]
@@ -87,6 +97,10 @@ class Findings:
             verdict.entropy.clamp(0, top).histc(BINS, 0, top).tolist() for verdict in verdicts
         ]
         self.curve("entropy", {"top": top, "counts": dict(zip(names, counts, strict=True))}, **keys)
+        if keys.get("members", 1) > 1:
+            powers = [verdict.information.log10().clamp(*INFORMATION_RANGE) for verdict in verdicts]
+            counts = [power.histc(BINS, *INFORMATION_RANGE).tolist() for power in powers]
+            self.curve("information", {"counts": dict(zip(names, counts, strict=True))}, **keys)
 
     def check_spread(self, spread: float) -> None:
         text = f"{self.job.name} has collapsed: all images get nearly the same embedding."

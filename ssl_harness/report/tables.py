@@ -29,15 +29,22 @@ METRICS = {  # heading, (factor, format)
     "fd_val_test": ("FD val-test", SMALL),
     "ratio_train_val": ("train-val ratio", (1, ".2f")),
     "ratio_val_test": ("val-test ratio", (1, ".2f")),
+    "weight_cosine": ("weights' cosine", PLAIN),
+    "cka": ("CKA", PLAIN),
+    "member_accuracy": ("a member's %", PERCENT),
+    "membership_train": ("training AUROC %", PERCENT),
+    "membership_val": ("validation AUROC %", PERCENT),
 }
 OOD = ("auroc", "auroc_max_prob", "auroc_mutual_information", "ood_entropy", "kl_from_uniform")
 SCORES = "Scores are of the fine-tuned network; lower NLL and ECE are better."
 LINEAR = "'linear' probes the frozen encoder with all the labels."
+AGREEMENT = "Agreement is how often two members predict the same class."
 TABLES = {  # the metrics, and how to read them
     "overview": (
-        ("accuracy", "nll", "ece", "auroc", "linear_accuracy"),
-        f"{SCORES} AUROC is by entropy; 50 is guessing. {LINEAR} Step-matched SGD has BBYOL's "
-        "step but no noise and no prior: only a gain over that row is the sampler's.",
+        ("accuracy", "nll", "ece", "agreement", "auroc", OOD[2], "linear_accuracy"),
+        f"{SCORES} {AGREEMENT} AUROC finds OOD images by entropy, or by mutual information (MI); "
+        f"50 is guessing. {LINEAR} Step-matched SGD has BBYOL's step but no noise and no prior: "
+        "only a gain over that row is the sampler's.",
     ),
     "accuracy": (("accuracy", "nll", "ece", "linear_accuracy"), f"{SCORES} {LINEAR}"),
     "members": (("accuracy", "nll", "ece"), f"{SCORES} Members are added from the last backwards."),
@@ -57,10 +64,23 @@ TABLES = {  # the metrics, and how to read them
     ),
     "fold-ensembles": (
         ("linear_accuracy", "nll", "ece", "agreement"),
-        "Linear probes. ENS averages the k folds' networks, and for BCrossSiam their samples too. "
-        "Agreement is how often two members predict the same class.",
+        "Linear probes. ENS averages the k folds' networks, and any samples of them too. "
+        f"{AGREEMENT} Step-matched CrossSiam is BCrossSiam with no noise and no prior.",
+    ),
+    "diversity": (
+        ("weight_cosine", "cka", "agreement", "member_accuracy", "accuracy", "nll", "auroc"),
+        "The first three compare pairs of samples by their weights, their features and their "
+        "predictions after fine-tuning: lower means further apart. Then come a member's mean "
+        "accuracy, and the ensemble's scores. EnsembleBYOL's members are independent runs.",
+    ),
+    "membership": (
+        ("membership_train", "membership_val", "fd_train_val", "fd_val_test", "linear_accuracy"),
+        "An AUROC is how well the agreement of an image's views tells a network's training images, "
+        "or its validation fold, from unseen images; 50 is guessing. ParaSiam's validation fold is "
+        "the control. The noise floor is the FD that chance gives sets of those sizes.",
     ),
 }
+CONTRASTED = ("accuracy", "nll", "auroc", "membership_train", "membership_val", "linear_accuracy")
 INDEX = ("method", "folds", "labels", "members")
 
 
@@ -74,7 +94,7 @@ class Table:
 
     def markdown(self) -> str:
         rule = ["---", *["---:"] * (len(self.cells[0]) - 1)]
-        head, *body = [[escape(cell) for cell in line] for line in self.cells]
+        head, *body = [map(escape, line) for line in self.cells]
         return "\n".join(f"| {' | '.join(line)} |" for line in (head, rule, *body))
 
 
@@ -166,6 +186,10 @@ def without_empty_columns(cells: list[list[str]]) -> list[list[str]]:
     return [[cell for cell, keep in zip(line, used, strict=True) if keep] for line in cells]
 
 
+def cell(rows: list[Row], column: tuple[str, str | None]) -> str:
+    return show(column[0], by_seed(rows).values()) if rows else ""
+
+
 def build_table(kind: str, rows: list[Row], samples: int, beside_published: bool) -> Table:
     """One table for the rows of one experiment on one data set."""
     metrics, note = TABLES[kind]
@@ -173,17 +197,12 @@ def build_table(kind: str, rows: list[Row], samples: int, beside_published: bool
     cells = [["method", "k", "labels", "members", *(heading(*c, columns) for c in columns)]]
     for index, line in lines_of(rows, None if kind == "members" else samples).items():
         found = [select(line, metric=metric, ood=ood) for metric, ood in columns]
-        if not any(found) or (kind == "linear" and index[3] > 1):
+        if not select(line, metric=metrics[0]) or (kind == "linear" and index[3] > 1):
             continue
-        ours = [show(f[0]["metric"], by_seed(f).values()) if f else "" for f in found]
-        cells.append(
-            [*label(index[:3] + (None if kind in ("linear", "distances") else index[3],)), *ours]
-        )
-        if kind == "distances":
-            floors = [
-                show(m, by_seed(select(line, metric=f"floor_{m}")).values()) for m, _ in columns
-            ]
-            cells.append(["  noise floor", "", "", "", *floors])
+        members = None if kind in ("linear", "distances", "membership") else index[3]
+        cells.append([*label((*index[:3], members)), *map(cell, found, columns)])
+        if any(floors := [select(line, metric=f"floor_{metric}") for metric, _ in columns]):
+            cells.append(["  noise floor", "", "", "", *map(cell, floors, columns)])
         theirs = [published(f[0]) if f and beside_published else None for f in found]
         if any(theirs):
             shown = [show(m, [v]) if v else "" for (m, _), v in zip(columns, theirs, strict=True)]
@@ -195,7 +214,7 @@ def build_table(kind: str, rows: list[Row], samples: int, beside_published: bool
 
 def contrast_table(pairs: Iterable[tuple[str, str]], rows: list[Row], samples: int) -> Table | None:
     """Differences within each seed, which cancel the start and the labels that methods share."""
-    columns = columns_of(rows, ("accuracy", "nll", "auroc", "linear_accuracy"))
+    columns = columns_of(rows, CONTRASTED)
     cells = [["difference", "k", "labels", "members", *(heading(*c, columns) for c in columns)]]
     lines = lines_of(rows, samples)
     for first, second in pairs:

@@ -1,9 +1,9 @@
-"""The report: tables on the console, and report.md with its figures beside results.json."""
+"""The report: tables on the console, and report.md and report.html beside results.json."""
 
 import json
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +13,14 @@ from ..work.files import InUse, locked, write_atomically
 from ..work.plan import Plan
 from ..work.specs import key
 from ..work.store import FORMAT, Payload, Store
-from . import figures, galleries
+from . import figures, galleries, page, words
+from .page import Block
 from .predictions import predictions_csv
-from .results import Findings, results_file, sort_findings
-from .tables import Table, build_table, contrast_table, distinct, escape, one_line, select
+from .results import Findings, Row, results_file, sort_findings
+from .tables import Table, build_table, contrast_table, distinct, one_line, select
 
+TITLE = "Bayesiam report"
+OPENING = ("posterior", "diversity", "leakage")  # the figures that follow the neighbours
 NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."
 CHANGED = "These are not the papers' own settings and data, so this is no reproduction."
 
@@ -29,29 +32,65 @@ class Report:
         self.at_paper_settings = request.preset == "paper" and set(request.overrides) <= {"seeds"}
         self.files: dict[str, bytes] = {}
         self.console: list[str] = []
+        self.sections = {
+            (name, data): select(pieces, experiment=name, data=data)
+            for name, data in dict.fromkeys((p["experiment"], p["data"]) for p in pieces)
+        }
 
-    def figure(self, name: str, content: bytes, title: str) -> str:
+    def figure(self, name: str, content: bytes, title: str) -> Block:
         self.files[f"figures/{name}.png"] = content
-        return f"![{escape(title)}](figures/{name}.png)"
+        return page.picture(f"figures/{name}.png", content, title)
 
-    def table(self, table: Table, caveat: str = "") -> str:
+    def draw(self, name: str, kind: str, plot: Callable, title: str) -> list[Block]:
+        """A figure and what to look for in it, unless the report has shown it already."""
+        if f"figures/{name}.png" in self.files:
+            return []
+        picture = self.figure(name, figures.render(plot, title), title)
+        return [picture, page.paragraph(words.LOOK_FOR[kind])]
+
+    def chart(self, kind: str, name: str, data: str, pieces: list[Payload]) -> list[Block]:
+        rows, curves = gathered(pieces)
+        if not figures.has_data(kind, rows, curves):
+            return []
+        plot, caption = figures.FIGURES[kind]
+        suffix = data if re.fullmatch(r"[a-z0-9-]{1,40}", data) else key(data)[:6]
+        plot, title = partial(plot, rows=rows, curves=curves), f"{caption}: {title_of(pieces)}"
+        return self.draw(f"{name}-{kind}-{suffix}", kind, plot, title)
+
+    def table(self, table: Table, caveat: str = "") -> Block:
         self.console += [table.text(), textwrap.fill(table.note, 100), caveat and f"{caveat}\n"]
-        return f"{table.markdown()}\n\n{table.note} {caveat}".strip()
+        return page.join([page.table(table), page.paragraph(f"{table.note} {caveat}".strip())])
 
-    def section(self, name: str, data: str, pieces: list[Payload]) -> Iterator[str]:
+    def opening(self) -> Iterator[Block]:
+        """A few sentences, and the pictures that say most."""
+        if sentences := words.findings([gathered(pieces) for pieces in self.sections.values()]):
+            yield page.heading("In short")
+            yield page.bullets(sentences)
+        if self.lead.before_and_after:
+            plot = partial(galleries.neighbours, lead=self.lead, device=self.plan.request.device)
+            title = f"What was learned: nearest neighbours on {self.lead.job.inputs.train.name}"
+            yield from self.draw("neighbours", "neighbours", plot, title)
+        for kind in OPENING:
+            for name, data in reversed(self.sections):  # the tours come first, and show less
+                if kind in EXPERIMENTS[name].figures:
+                    yield from self.chart(kind, name, data, self.sections[name, data])
+                    break
+
+    def section(self, name: str, data: str, pieces: list[Payload]) -> Iterator[Block]:
         """One experiment on one data set."""
-        experiment, first = EXPERIMENTS[name], pieces[0]
-        rows, curves = ([x for piece in pieces for x in piece[part]] for part in ("rows", "curves"))
+        experiment, first, (rows, curves) = EXPERIMENTS[name], pieces[0], gathered(pieces)
         seeds, source = sorted(distinct(rows, "seed")), first["pretrain_data"]
-        title = f"{name} on {data}" + (f", pre-trained on {source}" if source != data else "")
         about = f"{experiment.about}. Seeds: {', '.join(map(str, seeds))}"
         about += "; mean ± standard error." if len(seeds) > 1 else "."
         if len(pieces) < len(seeds) * len({(p["method"], p.get("folds")) for p in pieces}):
             about += " Some methods have not yet run on every seed."
-        self.console += [f"== {one_line(title)} ==", about, ""]
-        yield f"## {escape(title)}\n\n{about}"
+        about = " ".join([about, *words.on_noise(rows, curves), *words.on_leakage(rows, curves)])
+        self.console += [f"== {one_line(title_of(pieces))} ==", textwrap.fill(about, 100), ""]
+        yield page.heading(title_of(pieces))
+        yield page.paragraph(about)
 
         theirs = self.at_paper_settings and (source == experiment.pretrain_data or "folds" in first)
+        theirs = theirs and not first["settings"].get("pretrain_limit")
         caveat = (
             "" if theirs else CHANGED if self.plan.request.preset == "paper" else NO_REPRODUCTION
         )
@@ -59,62 +98,74 @@ class Report:
         if not {"overview", "ood"} & set(kinds) and select(rows, metric="auroc"):
             kinds += ["ood"]
         for kind in kinds:
-            yield self.table(build_table(kind, rows, samples, theirs), caveat)
+            if len((table := build_table(kind, rows, samples, theirs)).cells) > 1:
+                yield self.table(table, caveat)
         if contrasts := contrast_table(experiment.contrasts, rows, samples):
             yield self.table(contrasts)
-        for warning in dict.fromkeys(text for piece in pieces for text in piece["warnings"]):
-            self.console += [f"warning: {warning}", ""]
-            yield f"**Warning:** {warning}"
-        suffix = data if re.fullmatch(r"[a-z0-9-]{1,40}", data) else key(data)[:6]
         for kind in experiment.figures:
-            plot, caption = figures.FIGURES[kind]
-            if kind != "training" or distinct(rows, "method") != ["Random"]:
-                png = figures.render(partial(plot, rows=rows, curves=curves), f"{caption}: {title}")
-                yield self.figure(f"{name}-{kind}-{suffix}", png, caption)
+            yield from self.chart(kind, name, data, pieces)
 
-    def images(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[Block]:
+        for warning in dict.fromkeys(text for piece in self.pieces for text in piece["warnings"]):
+            self.console += [f"warning: {warning}", ""]
+            yield page.paragraph(warning, lead="Warning:")
+
+    def images(self) -> Iterator[Block]:
         lead, inputs = self.lead, self.lead.job.inputs
         who = f"{lead.verdicts_of}, seed {lead.job.seed}, on {inputs.train.name}"
-        yield f"## Images\n\n`predictions.csv` and `encoder.pt` are those of {escape(who)}."
+        yield page.heading("Images")
+        yield page.paragraph(f"predictions.csv and encoder.pt are those of {who}.")
         for name, plot, title in (
             ("pairs", galleries.pairs, f"Augmented pairs: {inputs.unlabelled.name}"),
             ("certainty", galleries.certainty, f"The most and least certain images: {who}"),
         ):
-            yield self.figure(name, figures.render(partial(plot, lead=lead), title), title)
+            yield from self.draw(name, name, partial(plot, lead=lead), title)
 
-    def appendix(self, results: Payload) -> Iterator[str]:
-        yield "## Encoders\n\nEach method's last encoder. Its other snapshots lie beside it."
+    def appendix(self, results: Payload) -> Iterator[Block]:
+        yield page.heading("Encoders")
+        yield page.paragraph("Each method's last encoder. Its other snapshots lie beside it.")
         encoders = {
             (p["method"], p.get("folds", ""), p["seed"], p["encoder"]): 0 for p in self.pieces
         }
         lines = [[str(cell) for cell in line] for line in encoders]
-        yield Table([["method", "k", "seed", "file"], *lines], "").markdown()
-        yield "## Settings"
+        yield page.table(Table([["method", "k", "seed", "file"], *lines], ""))
+        yield page.heading("Settings")
         settings, origins = results["settings"], results["origins"]
         lines = [[flag(name), str(settings[name]), origin] for name, origin in origins.items()]
         for experiment, changes in results["experiments"].items():
             for name, change in changes.items():
                 lines.append([f"{flag(name)} in {experiment}", *map(str, change.values())])
-        yield Table([["setting", "value", "origin"], *lines], "").markdown()
+        yield page.table(Table([["setting", "value", "origin"], *lines], ""))
 
     def build(self) -> dict[str, bytes]:
         results = results_file(self.plan, self.pieces)
-        where = results["environment"]
-        blocks = [
-            "# Bayesiam report",
-            f"Preset `{self.plan.request.preset}` on {where['device']}, torch {where['torch']}.",
-            "\n".join(f"- {escape(note)}" for note in self.plan.sources.notes),
-        ]
-        for name, data in dict.fromkeys((p["experiment"], p["data"]) for p in self.pieces):
-            blocks += self.section(name, data, select(self.pieces, experiment=name, data=data))
+        where, preset = results["environment"], self.plan.request.preset
+        blocks = [*self.opening(), page.heading("The data")]
+        blocks.append(page.bullets(self.plan.sources.notes))
+        for (name, data), pieces in self.sections.items():
+            blocks += self.section(name, data, pieces)
         blocks += [*self.images(), *self.appendix(results)]
+        top = page.paragraph(f"Preset {preset} on {where['device']}, torch {where['torch']}.")
+        whole = page.join([page.heading(TITLE, 1), top, *self.warnings(), *blocks])
         return self.files | {
             "predictions.csv": predictions_csv(self.lead),
-            "report.md": ("\n\n".join(blocks) + "\n").encode(),
+            "report.md": f"{whole}\n".encode(),
+            "report.html": page.document(TITLE, whole).encode(),
             "results.json": json.dumps(
                 {"format": FORMAT} | results, indent=1, allow_nan=False
             ).encode(),
         }
+
+
+def gathered(pieces: list[Payload]) -> tuple[list[Row], list[Row]]:
+    """The rows and the curves of several jobs."""
+    rows, curves = ([x for piece in pieces for x in piece[part]] for part in ("rows", "curves"))
+    return rows, curves
+
+
+def title_of(pieces: list[Payload]) -> str:
+    name, data, source = (pieces[0][part] for part in ("experiment", "data", "pretrain_data"))
+    return f"{name} on {data}" + (f", pre-trained on {source}" if source != data else "")
 
 
 def replace_copy(path: Path, content: bytes) -> None:
@@ -155,3 +206,4 @@ def write_report(store: Store, plan: Plan, lead: Findings) -> None:
     if others:
         print(f"note: {plan.sources.notes[-1]}")
     print(f"Wrote report.md, results.json, predictions.csv and encoder.pt to {store.root}")
+    print(f"For the pictures, open {store.root / 'report.html'}")

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from ..data.images import Images
 from ..errors import UserError
 from ..networks import takes_widths
@@ -11,9 +13,10 @@ from ..options.experiments import EXPERIMENTS
 from ..options.methods import OBJECTIVES, Method
 from ..options.presets import table_2_lr
 from ..options.settings import Settings
+from ..randomness import generator_for
 from .specs import Code, Distances, Finetuning, Logits, Member, Pretraining, Probe
 
-FEWEST_LABELS = 200
+FEWEST_LABELS, UNSEEN = 200, 500
 SHAPES_LABELS = 100  # with many more, even an untrained encoder learns the built-in shapes
 
 
@@ -26,6 +29,7 @@ class Inputs:
     unlabelled: Images
     ood: tuple[Images, ...] = ()
     weights: str = ""
+    unseen: Images | None = None  # for the membership test: like `train`, but given to no network
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,8 @@ class Job:
             **{"hidden": s.fold_width // 4, "output": s.fold_width},
             **{"batch_size": s.fold_batch_size, "epochs": epochs},
         }
-        if not self.method.sampled:  # a cosine decay is one cycle
+        shared["keeps_projectors"] = self.wants("membership")
+        if not (self.method.sampled or self.method.keeps_cycles):  # a cosine decay is one cycle
             return shared | {"cycles": 1, "weight_decay": s.fold_weight_decay}
         if epochs * s.min_steps < s.cycles():
             raise UserError(f"--fold-epochs {s.fold_epochs} is too few for {s.cycles()} cycles.")
@@ -126,9 +131,14 @@ class Job:
             return sorted({self.folds, count})
         return sorted({*range(1, min(count, self.settings.samples) + 1), count})
 
+    def wants(self, *shown: str) -> bool:
+        """Does its experiment report any of these tables or figures?"""
+        experiment = EXPERIMENTS[self.experiment]
+        return not {*experiment.tables, *experiment.figures}.isdisjoint(shown)
+
     @property
     def wants_distances(self) -> bool:
-        return "distances" in EXPERIMENTS[self.experiment].tables
+        return self.wants("distances", "membership")
 
     def finetuning(self, member: Member, labels: float) -> Finetuning:
         s, train = self.settings, self.inputs.train
@@ -178,3 +188,23 @@ class Job:
 def enough_labels(share: float, n: int, fewest: int = FEWEST_LABELS) -> float:
     """A preset's share of the labels, raised so that a small data set still has some to learn."""
     return max(share, min(1.0, math.ceil(100 * fewest / n) / 100))
+
+
+def with_few_images(job: Job) -> Job:
+    """The job with the images that --pretrain-limit leaves it. Each seed draws its own.
+
+    The draw ignores the labels, so nothing but chance tells those images from the unseen ones.
+    """
+    inputs, is_tested = job.inputs, job.wants("membership")
+    images, n = inputs.unlabelled, len(inputs.unlabelled)
+    count = min(job.settings.pretrain_limit or n, n // 2 if is_tested else n)
+    count = max(count, 2 * job.folds)
+    if count >= n:  # with only two images a fold, none can be kept back
+        return replace(job, inputs=replace(inputs, unseen=inputs.test)) if is_tested else job
+    order = torch.randperm(n, generator=generator_for("few", job.seed))
+    few = images.part(order[:count].sort().values, f"{count} at seed {job.seed}")
+    inputs = replace(inputs, unlabelled=few)
+    if job.method.cross_validated:  # its folds are dealt from the labelled images
+        unseen = images.part(order[count : count + UNSEEN], f"not {count} at seed {job.seed}")
+        inputs = replace(inputs, train=few, unseen=unseen)
+    return replace(job, inputs=inputs)

@@ -18,7 +18,7 @@ from ..options.cli import Request
 from ..options.experiments import EXPERIMENTS, Experiment
 from ..options.presets import resolve_settings
 from ..options.settings import Settings
-from .jobs import SHAPES_LABELS, Inputs, Job, enough_labels
+from .jobs import SHAPES_LABELS, Inputs, Job, enough_labels, with_few_images
 from .specs import key
 
 T = TypeVar("T")
@@ -102,11 +102,14 @@ class Planner:
                 return replace(test, labels=None)
             return self.sources.unlabelled(name, "OOD", test.pixels.shape[1])
 
+        if "membership" in experiment.tables:  # its networks are too poor to be worth asking
+            return ()
         if self.ood or not experiment.ood:
             return tuple(map(load, self.ood))
         if self.data or source == "shapes":
             return (load("unseen-shapes"),)
-        defaults = {"paper": experiment.ood, "study": ("cifar100",)}.get(self.request.preset)
+        preset = self.request.preset.removesuffix("-1.0")
+        defaults = {"paper": experiment.ood, "study": ("cifar100",)}.get(preset)
         return tuple(self.or_else(name, "unseen-shapes", load) for name in defaults or ("svhn",))
 
     def start(self, experiment: Experiment, s: Settings) -> str:
@@ -154,7 +157,8 @@ class Planner:
                 settings = replace(s, labels=(share,))
             for seed in s.seeds:
                 for folds in s.folds if p2 else (1,):
-                    yield from (Job(name, m, seed, settings, inputs, folds) for m in methods)
+                    first = with_few_images(Job(name, methods[0], seed, settings, inputs, folds))
+                    yield from (replace(first, method=method) for method in methods)
 
 
 def make_plan(request: Request) -> Plan:

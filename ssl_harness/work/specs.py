@@ -54,6 +54,7 @@ class Pretraining:
     whiten: bool = False  # the first layer is fitted to `images`, even with 0 epochs
     view_scale: float = 1.0
     max_crop: float = 1.0
+    keeps_projectors: bool = False  # as training leaves them, for the membership test
 
     def members(self) -> list["Member"]:
         """Every encoder that it leaves: cycle ends, latest first, then the earlier snapshots."""

@@ -22,7 +22,7 @@ from .specs import Member, Pretraining, describe, key
 FORMAT = 1
 CHECKPOINT_SECONDS = 120.0
 WATCH_FILE = "watch.csv"
-OUTPUTS = ("results.json", "report.md", "predictions.csv", "encoder.pt", WATCH_FILE)
+OUTPUTS = ("results.json", "report.md", "predictions.csv", "encoder.pt", "report.html", WATCH_FILE)
 Payload = dict[str, Any]
 
 

@@ -83,13 +83,16 @@ class Work:
         self.origins: WeakKeyDictionary[nn.Module, tuple[Any, str]] = WeakKeyDictionary()
         self.folds: Tensor | None = None
         self.asked: set[object] = set()
+        self.projectors: list[nn.Module] = []  # after `sample`, trained if the run keeps them
 
     def two_views(self, run: Pretraining, x: Tensor, folds: Tensor | None = None) -> TwoViews:
         return views_for(run, x, folds, self.lab.device)
 
     def networks(self, run: Pretraining, x: Tensor, folds: Tensor | None = None) -> list[Parts]:
         """Each network's encoder, projector and predictor, as they start."""
-        return build_networks(self.lab, run, as_pixels(x), folds)
+        networks = build_networks(self.lab, run, as_pixels(x), folds)
+        self.projectors = [network.projector for network in networks]
+        return networks
 
     def untrained(self, run: Pretraining, encoder: nn.Module) -> list[nn.Module]:
         return self.encoders(run, partial(save_untrained, self.lab.store, run, encoder), encoder)
@@ -102,14 +105,26 @@ class Work:
         run = replace(run, images=self.key_of(views.x), **given)
         self.folds = views.folds
         model.to(self.lab.device)  # for any layers that the objective has added
-        compute = partial(sample_and_save, self.lab, run, self.job, model, sampler, views, K)
-        return self.encoders(run, compute, model.encoder)
+        untrained = copy_to(each_encoder(model.encoder)[0], CPU)
+
+        def compute() -> Payload:
+            result = sample_and_save(self.lab, run, self.job, model, sampler, views, K)
+            if run.keeps_projectors:
+                result["projectors"] = [copy_to(g, CPU).state_dict() for g in self.projectors]
+            return result
+
+        encoders = self.encoders(run, compute, model.encoder)
+        self.found.note_noise(run, views.n, K)
+        self.found.before_and_after = [untrained, copy_to(encoders[0], CPU)]
+        return encoders
 
     def encoders(self, run: Pretraining, compute: Callable, like: nn.Module) -> list[nn.Module]:
         if run in self.asked:
             raise UserError("one run was pre-trained twice. Tell them apart by their `restart`.")
         self.asked.add(run)
-        self.found.trace(self.lab.store.once(run, compute))
+        self.found.trace(result := self.lab.store.once(run, compute))
+        for projector, state in zip(self.projectors, result.get("projectors", ()), strict=False):
+            projector.load_state_dict(state)
         self.found.last_encoder = self.found.last_encoder or run.members()[0]
         encoders = []
         for member in run.members():

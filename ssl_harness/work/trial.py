@@ -54,7 +54,8 @@ def tiny_inputs(weights: bool) -> Inputs:
         return Images(name, name, pixels.byte(), torch.arange(n) % 3, "abc")
 
     train, ood = images("train", 84), replace(images("ood", 100), labels=None)
-    return Inputs(train, images("test", 250), train, (ood,), "trial" if weights else "")
+    start = "trial" if weights else ""
+    return Inputs(train, images("test", 250), train, (ood,), start, images("unseen", 40))
 
 
 def shrink(job: Job) -> Job:

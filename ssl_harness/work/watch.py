@@ -79,9 +79,8 @@ def append(path: Path, line: Sequence[object]) -> None:
     """Add a line, unless a run that was stopped and has gone on wrote it before."""
     cells = [str(cell) for cell in line]
     try:
-        with locked(path), path.open("a+", encoding="utf-8-sig", newline="") as file:
-            file.seek(0)
-            lines = list(csv.reader(file))
+        with locked(path), path.open("a", encoding="utf-8-sig", newline="") as file:
+            lines = list(csv.reader(path.read_text("utf-8-sig").splitlines(keepends=True)))
             if lines and lines[0] != COLUMNS:
                 tqdm.write(f"warning: {path} has other columns than ours, and is left as it is.")
             elif not any(other[: len(NAMES)] == cells[: len(NAMES)] for other in lines):

@@ -1,0 +1,121 @@
+"""The report's sentences. A caption says what to look for, and only a run's numbers say more."""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+from .figures import most_labels
+from .noise import in_words
+from .tables import Row, by_seed, distinct, select, show
+
+LOOK_FOR = {
+    "neighbours": "Each row shows a test image, and the training images whose features lie "
+    "nearest to it. A green frame marks its own class, which pre-training was never told. Look at "
+    "whether the neighbours share only its colours, or also what it shows.",
+    "posterior": "Each colour is one image, and each dot is where one sampled encoder puts it, "
+    "after the encoders have been turned to match. A wider cloud means more doubt about that "
+    "image's representation. Look at whether BBYOL's clouds are wider than those of SGD, whose "
+    "snapshots differ too. The radius is a cloud's size over the spread of all the images, in all "
+    "dimensions, of which the map shows two.",
+    "diversity": "Members that differ usefully lie far to the right and still high up. Each line "
+    "runs from the members' mean accuracy to that of their ensemble, so its length is what "
+    "averaging gains. Independent runs show how far apart encoders can lie.",
+    "training": "The step size restarts in every cycle, and a sample is kept at a cycle's end. "
+    "Look at whether the loss jumps at a restart, and whether it rises in the shaded part, where "
+    "a sampler adds noise.",
+    "entropy": "A classifier that notices foreign images moves them to the right of the test "
+    "images. The AUROC is the chance that a foreign image lies to the right of a test image, and "
+    "50 is guessing. Mutual information counts only the members' disagreement.",
+    "leakage": "Each dot is an image. A network makes the views of an image agree by training on "
+    "it, so look at whether the validation fold lies with the unseen images, or has moved towards "
+    "the training images. ParaSiam has no path to its validation fold, so it shows chance.",
+    "ensemble-size": "Look at whether accuracy rises and NLL falls as members are added, and "
+    "whether that is more than the error bars, which need several seeds.",
+    "labels": "Pre-training should matter most where labels are few, so look at the gaps on the "
+    "left. Solid lines are ensembles.",
+    "reliability": "A calibrated classifier lies on the diagonal. Dots below it are too sure of "
+    "themselves, and dots above it too modest.",
+    "distances": "Compare each bar with the gray one beside it, which is what chance gives. Only "
+    "the part above that floor is a distance between the two sets.",
+    "pairs": "Pre-training learns to ignore whatever differs between two views. Check that each "
+    "view still shows what makes the image one of its class.",
+    "certainty": "Each image has the predicted class and its probability. Look for images that "
+    "are certain and wrong, and for foreign images that are taken for a class.",
+}
+
+
+def score(rows: list[Row], metric: str, method: str, **keys: Any) -> str:
+    """In percent, or "" if the run has no such figure."""
+    found = by_seed(select(rows, metric=metric, method=method, **keys))
+    return show(metric, found.values()) if found else ""
+
+
+def on_learning(rows: list[Row], curves: list[Row]) -> Iterator[str]:
+    trained, untrained = (score(rows, "linear_accuracy", name) for name in ("BBYOL", "Random"))
+    if trained and untrained:
+        yield (
+            f"A linear classifier is right on {trained}% of the test images with the features "
+            f"that BBYOL learned without labels, and on {untrained}% with untrained ones."
+        )
+
+
+def on_averaging(rows: list[Row], curves: list[Row]) -> Iterator[str]:
+    rows = most_labels(rows)
+    size = max(distinct(select(rows, method="BBYOL ENS"), "members"), default=0)
+    one, many, sgd_one, sgd_many = (
+        score(rows, "accuracy", name + ending, members=members)
+        for name in ("BBYOL", "Step-matched SGD")
+        for ending, members in (("", 1), (" ENS", size))
+    )
+    if one and many:
+        text = f"Fine-tuned on {rows[0]['labels']:.0%} of the labels, BBYOL's last sample scores "
+        text += f"{one}%, and the average of {size} scores {many}%."
+        rival = f" SGD with the same steps and no noise scores {sgd_one}% and {sgd_many}%."
+        yield text + (rival if sgd_one and sgd_many else "")
+
+
+def on_noise(rows: list[Row], curves: list[Row]) -> Iterator[str]:
+    traces = select(curves, kind="training")
+    shares = {curve["method"]: curve["noise"] for curve in traces if "noise" in curve}
+    if shares:
+        listed = ", ".join(f"{in_words(share)} for {name}" for name, share in shares.items())
+        text = f"As a share of the paper's, the variance of a cycle's noise is {listed}."
+        if max(shares.values()) < 0.5:
+            text += " That is too little to judge sampling by; the experiment scale-model has more."
+        yield text
+    elif all(curve.get("noisy") == [] for curve in traces if curve["loss"]):
+        yield "No method here adds noise."
+
+
+def on_leakage(rows: list[Row], curves: list[Row]) -> Iterator[str]:
+    tested = select(curves, kind="membership")
+    for method, folds in dict.fromkeys((curve["method"], curve["folds"]) for curve in tested):
+        mine, found = (select(part, method=method, folds=folds) for part in (tested, rows))
+        aurocs = by_seed(select(found, metric="membership_val"))
+        margin = chance_margin(len(mine[0]["val"] + mine[0]["train"]), len(mine[0]["unseen"]))
+        margin /= len(aurocs) ** 0.5
+        verdict = "outside" if abs(fmean(aurocs.values()) - 0.5) > margin else "inside"
+        yield (
+            f"{method} (k = {folds}) tells its validation fold from unseen images with an AUROC "
+            f"of {score(found, 'membership_val', method)}, which is {verdict} the "
+            f"{50 - 100 * margin:.1f} to {50 + 100 * margin:.1f} that chance allows."
+        )
+
+
+def chance_margin(n_val: int, n_unseen: int) -> float:
+    """How far from ½ chance takes an AUROC in 19 runs of 20. `n_val` counts all k folds."""
+    return 1.96 * ((n_val + n_unseen + 1) / (12 * n_val * n_unseen)) ** 0.5
+
+
+def findings(sections: list[tuple[list[Row], list[Row]]]) -> list[str]:
+    """On each topic, what the last section that speaks of it says. The tours come first."""
+    said = []
+    for topics in (on_learning,), (on_averaging, on_noise), (on_leakage,):
+        for rows, curves in reversed(sections):
+            if any(topics[0](rows, curves)):
+                text = " ".join(line for topic in topics for line in topic(rows, curves))
+                said.append(f"{text} ({rows[0]['experiment']} on {rows[0]['data']})")
+                break
+    if said and len({row["seed"] for rows, _ in sections for row in rows}) == 1:
+        said.append("This is one seed, so take differences of a point or two for chance.")
+    return said

@@ -1,0 +1,107 @@
+"""How much noise a run has, and how far its samples lie apart."""
+
+import itertools
+
+import pytest
+import torch
+from helpers import make_job, values
+
+from csghmc import CSGHMC
+from ssl_harness import embed, load_encoder, load_images
+from ssl_harness.comparing import align, cka
+from ssl_harness.options.cli import parse
+from ssl_harness.options.experiments import EXPERIMENTS
+from ssl_harness.options.methods import BBYOL, BCROSSSIAM, MATCHED, MATCHED_CROSSSIAM
+from ssl_harness.options.presets import PRESETS, resolve_settings
+from ssl_harness.report.noise import PAPERS_VARIANCE, cycle_variance, noisy_spans
+from ssl_harness.report.samples import posterior_map
+from ssl_harness.work.plan import make_plan
+
+
+def test_a_free_weight_wanders_as_far_as_the_formula_says():
+    run, n, K = make_job(BBYOL, preset="paper").runs[0], 10**6, 100
+    theta = torch.zeros(200_000, requires_grad=True)
+    sampler = CSGHMC([theta], run.lr, n, K, run.momentum, run.temperature, run.explore)
+    theta.grad = torch.zeros_like(theta)
+    for _ in range(K + 75):  # a cycle, and the time for its last momentum to be spent
+        sampler.step()
+    assert theta.var().item() == pytest.approx(cycle_variance(run, n, K), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "preset, share",
+    [("paper", 1), ("quick-cpu", 1 / 12.5), ("study-1.0", 1 / 25), ("quick-gpu-1.0", 1 / 50)],
+)
+def test_each_presets_share_of_the_papers_noise(preset, share):
+    job = make_job(BBYOL, preset=preset)
+    n, K = 2000 * job.settings.batch_size, 2000 * job.settings.cycle_epochs
+    assert cycle_variance(job.runs[0], n, K) / PAPERS_VARIANCE == pytest.approx(share, rel=0.01)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_scale_model_has_the_papers_noise_and_prior_in_every_preset(preset):
+    s, _ = resolve_settings(preset, EXPERIMENTS["scale-model"], {})
+    pull = s.lr * s.cycle_epochs / s.batch_size / (0.2 * 50 / 256)
+    assert pull == pytest.approx(0.35 if preset == "speedrun" else 1, rel=0.03)
+    assert s.temperature == 0.1 and s.pretrain_limit // s.batch_size >= s.min_steps
+
+
+def test_the_scale_model_pre_trains_on_few_images_and_fine_tunes_on_all():
+    line = "scale-model --quick --data shapes --device cpu --dry-run --train-limit 1500"
+    inputs = make_plan(parse(line.split())).jobs[0].inputs
+    assert (len(inputs.unlabelled), len(inputs.train)) == (1000, 1500)
+
+
+def test_the_report_states_the_share_that_the_run_really_had(run):
+    """Few images repeat here, so an epoch is 10 steps, not 3: K / n is 20 / 48."""
+    run("controls p2 --min-steps 10 --epochs 4 --cycle-epochs 2")
+    share = sum(1 + torch.cos(torch.pi * torch.arange(16, 20) / 20)) / 2 / 48 / 0.00645 / (50 / 256)
+    said = f"0 for BBYOL T=0, {share / 10:.0%} for BBYOL T=0.01, {share:.0f}x for BBYOL,"
+    for text in (" ".join(run.printed.split()), (run.out / "report.html").read_text("utf-8")):
+        assert said in text and "No method here adds noise" in text
+
+
+def test_the_noise_is_marked_in_the_last_fifth_of_each_cycle():
+    assert noisy_spans(make_job(BBYOL).runs[0], 10) == [[8, 10], [18, 20]]
+    assert noisy_spans(make_job(MATCHED).runs[0], 10) == []
+
+
+def test_the_map_shows_no_cloud_for_a_rotation_and_a_known_one_for_noise():
+    x = torch.randn(500, 4) * torch.tensor([3, 2, 1, 0.5])
+    turns = [torch.linalg.qr(torch.randn(4, 4)).Q for _ in range(4)]
+    still = posterior_map(align([x @ turn for turn in turns]))
+    assert still["radius"] < 1e-5 and torch.tensor(still["points"]).std(dim=0).max() < 1e-4
+    noisy = [(x + 0.1 * x.std() * torch.randn_like(x)) @ turn for turn in turns]
+    assert posterior_map(align(noisy))["radius"] == pytest.approx(0.1, rel=0.05)
+
+
+def test_the_samples_distances_are_those_of_the_stored_encoders(run):
+    rows = run("scale-model --methods BBYOL --epochs 3 --samples 3")
+    encoders = [load_encoder(path) for path in run.out.glob("encoders/*/cycle?.pt")]
+    x = load_images(str(run.data))[1].x
+    found = {"cka": [], "weight_cosine": []}
+    for pair in itertools.combinations(encoders, 2):
+        found["cka"].append(cka(*(embed(encoder, x) for encoder in pair)))
+        weights = (torch.cat([w.flatten() for w in e[1:].parameters()]) for e in pair)
+        found["weight_cosine"].append(torch.cosine_similarity(*weights, dim=0).item())
+    for metric, three in found.items():
+        assert values(rows, metric=metric) == [pytest.approx(sum(three) / 3, abs=1e-6)]
+
+
+def test_a_members_accuracy_is_the_mean_over_the_members(run):
+    rows = run("scale-model --methods BBYOL")
+    y = torch.arange(48, 60) % 3
+    stored = [torch.load(path) for path in run.out.glob("work/logits-*.pt")]
+    tested = load_images(str(run.data))[1].key
+    members = [
+        s for s in stored if s["spec"]["images"] == tested and "labels" in s["spec"]["classifier"]
+    ]
+    right = torch.stack([s["content"]["logits"].argmax(dim=1) == y for s in members])
+    assert len(right) == 2
+    assert values(rows, metric="member_accuracy") == [pytest.approx(right.float().mean().item())]
+
+
+def test_bcrosssiams_control_differs_only_in_the_noise_and_the_prior():
+    sampled, control = (make_job(m).runs[0] for m in (BCROSSSIAM, MATCHED_CROSSSIAM))
+    differ = {name for name, value in vars(control).items() if vars(sampled)[name] != value}
+    assert differ == {"rule", "lr", "temperature", "explore"} and sampled.lr == 2 * control.lr
