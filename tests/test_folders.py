@@ -1,12 +1,15 @@
 """Folders of images as people keep them."""
 
 import random
+import re
 import shutil
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import load, write_folder
+from PIL import Image
 
 from ssl_harness.data.sources import Sources
 from ssl_harness.errors import UserError
@@ -103,7 +106,10 @@ def test_a_flat_folder_is_unlabelled(tmp_path):
     [
         ([*tree(), "test/dogs/0.png"], "'dogs'. Did you mean 'dog'"),
         ([*tree(), "train/stray.png"], "train/stray.png"),
-        ([*tree(), "extra/cat/0.png"], "'extra'"),
+        ([*tree(("train",)), "extra/cat/0.png"], "'extra'"),
+        ([*tree(("val", "test")), "extra/cat/0.png"], "'extra'"),
+        (["train/1.png", "test/1.png"], "Labels in a table"),
+        (["images/train/1.png", "images/train/2.png"], "Labels in a table"),
         (tree(("train", "Training", "test")), "both 'Training' and 'train'"),
         (tree(("cat", "dog"), ("train", "test")), "'cat' would be a class"),
         (tree(("val", "test")), "no train split"),
@@ -146,3 +152,77 @@ def test_sixty_unbalanced_images_get_through_the_quick_tour(run, tmp_path):
     rows = run("--folds 5 --batch-size 128 --fold-batch-size 128 --data", tmp_path / "few")
     assert np.isfinite([row["value"] for row in rows]).all()
     assert {row["labels"] for row in rows if "labels" in row} == {1.0}
+
+
+@pytest.mark.parametrize("splits", [[""], ["train", "test"]])
+def test_images_deeper_than_the_layout_needs_are_counted_by_folder(tmp_path, splits):
+    write_folder(tmp_path / "a", tree(splits))
+    assert "warning" not in load(tmp_path / "a")[2]
+    inside = [f"{c}/{folder}" for c in ("cat", "dog") for folder in ("images", "masks")]
+    write_folder(tmp_path / "b", [*tree(splits, inside), f"{splits[0]}/cat/x.png".lstrip("/")])
+    n, sources = 6 * len(splits), Sources(tmp_path)
+    sources.unlabelled(str(tmp_path / "b"), "pre-training", 8)
+    for notes in load(tmp_path / "b")[2], sources.notes[0]:
+        assert re.search(f"warning: .*{n} in images/, {n} in masks/, 1 in none", notes)
+
+
+@pytest.mark.parametrize("stray", ["seg_pred/seg_pred/0.png", "extra/cat/0.png", "banner.png"])
+def test_what_lies_beside_two_splits_is_skipped_with_a_note(tmp_path, stray):
+    write_folder(tmp_path, [*tree(("seg_train/seg_train", "seg_test/seg_test")), stray])
+    train, test, notes = load(tmp_path)
+    assert (len(train), len(test)) == (6, 6)
+    assert f"skipped 1 images that belong to no split: {stray.removesuffix('0.png')}" in notes
+
+
+@pytest.mark.parametrize("inside", ["", "unknown/", "images/", "test/"])
+@pytest.mark.parametrize("splits", [["train"], ["train", "val"]])
+def test_a_test_split_with_no_labels_is_what_ood_scores(run, tmp_path, inside, splits):
+    loose, source = [f"test/{inside}{i}.png" for i in range(3)], tmp_path / "photos"
+    write_folder(source, [*tree(splits, each=5), *loose])
+    plan = make_plan(parse(run.arguments("p1 --data", source, "--ood", source)))
+    inputs = plan.jobs[0].inputs
+    assert inputs.ood[0].files == loose and not {*loose} & {*inputs.test.files}
+    assert f"skipped the test split: {loose[0]} has no label" in "".join(plan.sources.notes)
+
+
+def test_test_images_that_are_also_learned_from_are_counted(run, tmp_path):
+    write_folder(tmp_path / "a", tree())
+    assert "identical" not in load(tmp_path / "a")[2]
+    shutil.copytree(tmp_path / "a/test/dog", tmp_path / "more")
+    run("p1 --dry-run --data", tmp_path / "a", "--pretrain-data", tmp_path / "more")
+    assert "warning: a: 3 of its 6 test images, such as test/dog/0.png" in run.printed
+    for i in (0, 2):
+        with Image.open(tmp_path / f"a/test/cat/{i}.png") as image:
+            image.save(tmp_path / f"a/train/dog/copy{i}.bmp")
+    assert "warning: a: 2 of its 6 test images" in load(tmp_path / "a")[2]
+
+
+def test_classes_that_are_too_small_to_be_tested_are_named(tmp_path):
+    write_folder(tmp_path, [*tree([""], each=5), "lone/0.png", "pair/0.png", "pair/1.png"])
+    assert re.search("2 of its 4 classes have no test image.*'lone', 'pair'", load(tmp_path)[2])
+
+
+@pytest.mark.parametrize("out", ["runs/quick-cpu", ".", "cat/results"])
+def test_our_own_output_is_never_data(run, tmp_path, monkeypatch, out):
+    write_folder(tmp_path / "photos", tree([""], ("cat", "figures", "reports"), 10))
+    monkeypatch.chdir(tmp_path / "photos")
+    clean = [images.key for images in load(".")[:2]]
+    run("p1 --methods Random --data .", out=Path(out))
+    write_folder(Path(out), ["figures/pairs.png", "reports/0001/figures/pairs.png"])
+    for folder, table, picture in ("a", "predictions", "certainty"), ("b", *["comparison"] * 2):
+        write_folder(Path(folder), [f"{picture}.png"])
+        Path(folder, f"{table}.csv").touch()
+    for source in ".", shutil.make_archive(tmp_path / "zipped", "zip", "."):
+        assert [images.key for images in load(source)[:2]] == clean
+
+
+def test_an_archive_with_a_password_is_refused_and_a_corrupt_note_is_skipped(tmp_path):
+    write_folder(tmp_path / "photos", tree())
+    path = Path(shutil.make_archive(tmp_path / "photos", "zip", tmp_path / "photos"))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("train/notes.txt", "to do")
+    path.write_bytes(content := path.read_bytes().replace(b"to do", b"to go"))
+    assert "not images: train/notes.txt" in load(path)[2]
+    path.write_bytes(re.sub(rb"(?s)(PK\x01\x02....)\0", b"\\1\1", content))  # the encrypted flag
+    with pytest.raises(UserError, match="has a password"):
+        load(path)

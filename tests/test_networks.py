@@ -1,13 +1,9 @@
-import json
-
 import pytest
 import torch
 import torchvision
 from helpers import Chain, flat, make_job
 
 from ssl_harness import build_encoder, load_encoder
-from ssl_harness.data.weights import read_weights
-from ssl_harness.errors import UserError
 from ssl_harness.options.experiments import BBYOL, BSIMCLR, CROSSSIAM
 
 
@@ -35,32 +31,3 @@ def test_a_resnet_passes_between_us_and_torchvision(tmp_path):
     theirs.fc = torch.nn.Identity()
     torch.testing.assert_close(ours(x), theirs(x))
     theirs.load_state_dict(ours.state_dict(), strict=True)
-
-
-def test_a_renamed_key_is_named(run, tmp_path):
-    state = build_encoder("small", (4, 8)).state_dict()
-    state["bn1.gamma"] = state.pop("bn1.weight")
-    torch.save(state, tmp_path / "weights.pt")
-    message = run.fails("p1 --weights", tmp_path / "weights.pt")
-    assert "lacks 'bn1.weight'" in message and "unknown 'bn1.gamma'" in message
-
-
-def test_a_weights_file_runs_no_code(tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return open, (str(tmp_path / "ran"), "wb")
-
-    torch.save({"conv1.weight": Trap()}, tmp_path / "weights.pt")
-    with pytest.raises(UserError, match="not a plain state dict"):
-        read_weights(tmp_path / "weights.pt")
-    assert not (tmp_path / "ran").exists()
-
-
-def test_safetensors(tmp_path):
-    w = torch.randn(2, 3)
-    header = {"__metadata__": {}, "w": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}}
-    text = json.dumps(header).encode()
-    (tmp_path / "w.safetensors").write_bytes(
-        len(text).to_bytes(8, "little") + text + w.numpy().tobytes()
-    )
-    assert read_weights(tmp_path / "w.safetensors")["w"].equal(w)

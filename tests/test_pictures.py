@@ -12,6 +12,7 @@ import pytest
 from helpers import ROOT, write_folder
 from PIL import Image
 
+from ssl_harness.data.images import cgroup_limits, memory_limit
 from ssl_harness.data.pictures import read_picture
 from ssl_harness.errors import UserError
 
@@ -45,6 +46,26 @@ def test_gray_at_any_depth(format, values):
     assert (through(Image.fromarray(values), format) == GRAY[..., None]).all()
 
 
+def tiff(bits, values, tags):
+    """A gray TIFF written by hand, since Pillow writes none of 12 bits."""
+    packed = np.unpackbits(values.astype(">u2").view(np.uint8).reshape(-1, 2), axis=1)[:, -bits:]
+    data = values.astype("<u2").tobytes() if bits == 16 else np.packbits(packed).tobytes()
+    tags = {256: 32, 257: 32, 258: bits, 259: 1, 262: 1, 273: 8, 278: 32, 279: len(data)} | tags
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, tags[tag]) for tag in sorted(tags))
+    table = struct.pack("<H", len(tags)) + entries + bytes(4)
+    return b"II*\0" + struct.pack("<I", 8 + len(data)) + data + table
+
+
+@pytest.mark.parametrize(
+    "bits, black, white, tags",
+    [(12, 0, 4095, {}), (16, 0, 4095, {281: 4095}), (16, 0, 1023, {281: 1023})]
+    + [(16, 65535, 0, {262: 0}), (16, 0, 65535, {281: 1})],
+)
+def test_a_tiffs_own_tags_say_what_is_white(bits, black, white, tags):
+    content = tiff(bits, (black + GRAY / 255 * (white - black)).round(), tags)
+    assert (read_picture("it", lambda: io.BytesIO(content), 32) == GRAY[..., None]).all()
+
+
 def test_what_is_transparent_shows_white():
     assert (through(Image.new("RGBA", (32, 32), (9, 9, 9, 0)), "PNG") == 255).all()
 
@@ -73,6 +94,27 @@ def png_claiming(side):
 def test_too_many_pixels_are_refused_from_the_header():
     with pytest.raises(UserError, match="huge.png has 60000 x 60000 pixels"):
         read_picture("huge.png", lambda: io.BytesIO(png_claiming(60_000)), 32)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has a fixed limit")
+def test_the_memory_limit_respects_a_jobs_own(tmp_path, monkeypatch):
+    for variables in {"MEM_PER_NODE": 600}, {"MEM_PER_CPU": 200, "CPUS_ON_NODE": 3}:
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(f"SLURM_{name}", str(value))
+            assert memory_limit() == 300 * 2**20
+    files = {
+        "proc/self/cgroup": "4:memory:/slurm/job7/step\n3:cpu:/other\n0::/user/job8/step\n",
+        "sys/fs/cgroup/memory/slurm/job7/memory.limit_in_bytes": "700\n",
+        "sys/fs/cgroup/memory/other/memory.limit_in_bytes": "1\n",
+        "sys/fs/cgroup/user/job8/memory.max": "800\n",
+        "sys/fs/cgroup/user/job8/step/memory.max": "max\n",
+        "sys/fs/cgroup/memory.max": "900\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text, "utf-8")
+    assert sorted(cgroup_limits(tmp_path)) == [700, 800, 900]
 
 
 UNDER_A_CAP = """

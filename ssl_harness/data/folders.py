@@ -1,8 +1,12 @@
 """Reads a folder of images, or a zip archive of one. An archive is read in place, not unpacked."""
 
 import os
+import re
 import statistics
 import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -14,10 +18,21 @@ from torch import Tensor
 from ..errors import UserError, unknown
 from ..progress import progress
 from .images import Collection, Split
-from .layouts import Parts, Tree, find_classes, find_splits
-from .pictures import SUFFIXES, UNREADABLE, Opener, is_picture, opened, read_picture
+from .layouts import Parts, Tree, find_classes, find_splits, too_deep
+from .pictures import (
+    SUFFIXES,
+    UNREADABLE,
+    Opener,
+    blamed_on,
+    is_picture,
+    opened,
+    read_picture,
+    refuse_unreadable,
+    suffix_of,
+)
 
 Listing = dict[Parts, Opener]
+SHEETS = {"predictions.csv": "certainty.png", "comparison.csv": "comparison.png"}
 
 
 def is_junk(name: str) -> bool:
@@ -26,8 +41,8 @@ def is_junk(name: str) -> bool:
     return name.startswith(".") or name.lower() in leftovers
 
 
-def open_file(path: Path) -> IO[bytes]:
-    return path.open("rb")
+def open_file(path: str | Path) -> IO[bytes]:
+    return open(path, "rb")
 
 
 def list_folder(folder: Path, skipped: list[str], above: tuple[Path, ...] = ()) -> Listing:
@@ -35,14 +50,14 @@ def list_folder(folder: Path, skipped: list[str], above: tuple[Path, ...] = ()) 
     listing: Listing = {}
     above = (*above, folder.resolve())
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        path = Path(entry.path)
-        if is_junk(entry.name) or (entry.is_dir() and path.resolve() in above):
+        path = entry.path
+        if is_junk(entry.name) or (entry.is_dir() and Path(path).resolve() in above):
             skipped.append(entry.name)
         elif entry.is_dir():
-            inner = list_folder(path, skipped, above)
+            inner = list_folder(Path(path), skipped, above)
             listing |= {(entry.name, *parts): opener for parts, opener in inner.items()}
             skipped += [] if inner else [f"{entry.name}/"]
-        elif entry.is_file() or not path.exists():  # a broken link is named when it is read
+        elif entry.is_file() or not os.path.exists(path):  # a broken link is named when it is read
             listing[entry.name,] = partial(open_file, path)
         else:
             skipped.append(entry.name)
@@ -61,25 +76,51 @@ def list_archive(path: Path, skipped: list[str]) -> Listing:
             continue
         if any(map(is_junk, parts)):
             skipped.append(entry.filename)
+        elif entry.flag_bits & 1:
+            raise UserError(f"{path} has a password. Unpack it, and pass the folder.")
         else:
             listing[parts] = partial(archive.open, entry)
     return listing
 
 
-def keep_pictures(source: str, listing: Listing, skipped: list[str]) -> Listing:
+def our_figures(listing: Listing) -> Iterator[Parts]:
+    """The pictures that a report of ours shows, or that `predict` or `compare` drew."""
+    for *folder, name in listing:
+        if name in SHEETS:
+            yield *folder, SHEETS[name]
+        elif name == "report.md":
+            with suppress(Exception), listing[*folder, name]() as file:
+                if file.readline().strip() == b"# Bayesiam report":
+                    for link in re.findall(r"\]\(figures/(.*?)\)", file.read().decode()):
+                        yield *folder, "figures", link
+
+
+def list_source(path: Path, skipped: list[str]) -> Listing:
+    """The files of a folder or an archive. Our own output is never data, wherever it lies."""
+    listing = list_folder(path, skipped) if path.is_dir() else list_archive(path, skipped)
+    for parts in [*our_figures(listing)]:
+        listing.pop(parts, None)
+    return listing
+
+
+def only_pictures(listing: Listing, skipped: list[str]) -> Listing:
+    """All that are pictures, even those that we cannot read."""
     pictures = {}
     for parts in sorted(listing):
-        suffix = os.path.splitext(parts[-1])[1].lower()
-        if suffix in UNREADABLE:
-            raise UserError(
-                f"{source}: cannot read '{'/'.join(parts)}'. Convert it to JPEG or PNG."
-            )
-        if suffix in SUFFIXES or is_picture(listing[parts]):
+        suffix = suffix_of(parts[-1])
+        if suffix in SUFFIXES or suffix in UNREADABLE or is_picture(listing[parts]):
             pictures[parts] = listing[parts]
         else:
             skipped.append("/".join(parts))
+    return pictures
+
+
+def keep_pictures(source: str, listing: Listing, skipped: list[str]) -> Listing:
+    pictures = only_pictures(listing, skipped)
     if not pictures:
         raise UserError(f"{source} holds no images.")
+    for parts in pictures:
+        refuse_unreadable(f"{source}/{'/'.join(parts)}")
     return pictures
 
 
@@ -88,7 +129,7 @@ def tiny_imagenet_val(source: str, listing: Listing, val: Tree) -> Tree:
     tables = [parts for parts in listing if parts[-1] == "val_annotations.txt"]
     if not tables:
         return val
-    with listing[tables[0]]() as file:
+    with blamed_on(f"{source}/{'/'.join(tables[0])}"), listing[tables[0]]() as file:
         lines = [line.split() for line in file.read().decode("utf-8", "replace").splitlines()]
     class_of = {line[0]: line[1] for line in lines if len(line) > 1}
     for path in val:
@@ -98,13 +139,18 @@ def tiny_imagenet_val(source: str, listing: Listing, val: Tree) -> Tree:
 
 
 def open_split(
-    source: str, pictures: Listing, tree: Tree, classes: list[str], labelled: bool
+    source: str,
+    pictures: Listing,
+    tree: Tree,
+    classes: list[str],
+    labelled: bool,
+    measure: bool = True,
 ) -> Split:
-    """Reads every header, so that an empty or oversized file is named before any is decoded."""
+    """To `measure` the images' typical side, it reads every header. Without that, the side is 0."""
     class_of = find_classes(source, tree, classes) if labelled else None
     names = sorted(set(class_of.values())) if class_of else []
-    if len(names) == 1 and names[0].lower() == "images" and names[0] not in classes:
-        class_of = None  # test/images/ is a flat folder, and no class
+    if len(names) == 1 and names[0] not in classes:
+        class_of = None  # a lone folder such as test/images/ or test/unknown/ is not a class
     paths = sorted(tree, key=lambda path: (class_of[path] if class_of else "", path))
     labels = None
     if class_of:
@@ -115,8 +161,8 @@ def open_split(
                 raise UserError(f"{source} has a class that its train split lacks: {hint}")
         labels = torch.tensor([index[class_of[path]] for path in paths])
     files, sides = ["/".join(path) for path in paths], []
-    for path, file in progress(zip(paths, files, strict=True), "checking images", len(paths)):
-        with opened(f"{source}/{file}", pictures[path]) as image:
+    for i in progress(range(len(paths)), "checking images", len(paths)) if measure else ():
+        with opened(f"{source}/{files[i]}", pictures[paths[i]]) as image:
             sides.append(min(image.size))
 
     def read(index: Tensor, size: int) -> Tensor:
@@ -125,24 +171,46 @@ def open_split(
             pixels[row] = read_picture(f"{source}/{files[i]}", pictures[paths[i]], size)
         return torch.from_numpy(pixels)
 
-    return Split(files, statistics.median_low(sides), read, labels, classes if class_of else ())
+    side = statistics.median_low(sides or [0])
+    return Split(files, side, read, labels, classes if class_of else ())
 
 
-def read_listing(source: str, listing: Listing, skipped: list[str], labelled: bool) -> Collection:
+def some(names: Iterable[str], most: int = 3) -> str:
+    names = [*dict.fromkeys(names)]
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
+
+
+def layout_notes(pictures: Listing, trees: dict[str, Tree], classes: list[str]) -> Iterator[str]:
+    """What the layout leaves out, and what it takes although it did not expect it."""
+    if left := [path for path in pictures if not any(path in tree for tree in trees.values())]:
+        homes = ("/".join(path[:-1]) + "/" if path[1:] else path[0] for path in left)
+        yield f"skipped {len(left)} images that belong to no split: {some(homes)}"
+    deeper = sum((too_deep(tree, classes) for tree in trees.values()), Counter[str]())
+    if deeper:
+        counts = (f"{n} in {f'{name}/' if name else 'none'}" for name, n in deeper.most_common())
+        yield (
+            f"warning: some images lie in folders inside their class's folder ({some(counts, 6)}), "
+            "and all are used. If some are masks, thumbnails or copies, move those away."
+        )
+
+
+def read_listing(
+    source: str, listing: Listing, skipped: list[str], labelled: bool, measure: bool = True
+) -> Collection:
     pictures = keep_pictures(source, listing, skipped)
     trees = find_splits(source, pictures, labelled)
     if "val" in trees:
         trees["val"] = tiny_imagenet_val(source, listing, trees["val"])
     class_of = find_classes(source, trees["train"]) if labelled and "train" in trees else None
     classes = sorted(set(class_of.values())) if class_of else []
-    found = Collection({k: partial(open_split, source, pictures, trees[k], classes) for k in trees})
+    opener = partial(open_split, source, pictures, measure=measure)
+    found = Collection({kind: partial(opener, tree, classes) for kind, tree in trees.items()})
+    found.notes += layout_notes(pictures, trees, classes)
     if skipped:
-        examples = ", ".join([*dict.fromkeys(skipped)][:3]) + (", ..." if len(skipped) > 3 else "")
-        found.notes.append(f"skipped {len(skipped)} entries that are no images: {examples}")
+        found.notes.append(f"skipped {len(skipped)} entries that are not images: {some(skipped)}")
     return found
 
 
-def read_folder(path: Path, labelled: bool) -> Collection:
+def read_folder(path: Path, labelled: bool, measure: bool = True) -> Collection:
     skipped: list[str] = []
-    listing = list_folder(path, skipped) if path.is_dir() else list_archive(path, skipped)
-    return read_listing(str(path), listing, skipped, labelled)
+    return read_listing(str(path), list_source(path, skipped), skipped, labelled, measure)

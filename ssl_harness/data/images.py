@@ -5,11 +5,14 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from torch import Tensor
 
 from ..errors import UserError
+
+SLURM = ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,13 +75,31 @@ def memory_limit() -> int:
         return 16 * 10**9
     import resource
 
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    with contextlib.suppress(OSError, ValueError):  # a container's
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *cgroup_limits(Path("/"))]
     for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):  # those of `ulimit`
         if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             limits.append(cap)
+    # What a Slurm job has asked for, in MB. A cluster may enforce it by watching, with no cgroup.
+    per_node, per_cpu, cpus = (int(os.environ.get(f"SLURM_{name}") or 0) for name in SLURM)
+    limits += [2**20 * megabytes for megabytes in (per_node, per_cpu * cpus) if megabytes]
     return min(limits) // 2
+
+
+@cache
+def cgroup_limits(root: Path) -> list[int]:
+    """Linux's limits on the group of processes that we are in, and on each group around it."""
+    groups, limits = {"/"}, []
+    with contextlib.suppress(OSError):
+        lines = [
+            line.split(":", 2)
+            for line in (root / "proc/self/cgroup").read_text("utf-8").splitlines()
+        ]
+        groups |= {group for _, kinds, group in lines if not kinds or "memory" in kinds}
+    for group in {above for own in groups for above in (Path(own), *Path(own).parents)}:
+        for limit in f"{group}/memory.max", f"memory/{group}/memory.limit_in_bytes":  # v2, v1
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int(Path(f"{root}/sys/fs/cgroup/{limit}").read_bytes()))
+    return limits
 
 
 def require_memory(size: int, what: str, advice: str) -> None:

@@ -5,7 +5,7 @@ Nothing here touches the disk. A path is the tuple of its parts.
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from ..errors import UserError
@@ -52,7 +52,10 @@ def unwrap(tree: Tree, classes: Collection[str] = ()) -> Tree:
 
 
 def find_splits(source: str, paths: Collection[Parts], labelled: bool) -> dict[str, Tree]:
-    """The images of each split. With no splits, all are "train"."""
+    """The images of each split. With no splits, all are "train".
+
+    A training split and one more settle the layout, and whatever lies beside them is left out.
+    """
     tree = unwrap({path: path for path in paths})
     folders, loose = branches(tree)
     kinds = {name: kind for name in folders if (kind := split_named(name))}
@@ -62,7 +65,8 @@ def find_splits(source: str, paths: Collection[Parts], labelled: bool) -> dict[s
     no_class = any(name.lower() in NEVER_A_CLASS for name in kinds)
     if not kinds or (others and not nested and not no_class and len(plain) < 2):  # bus/, train/
         return {"train": tree}
-    if others or loose:
+    is_settled = "train" in kinds.values() and len(set(kinds.values())) > 1
+    if (others or loose) and not is_settled:
         if not labelled and len(set(kinds.values())) < 2:
             return {"train": tree}
         stray = f"the folder '{others[0]}'" if others else f"the image '{'/'.join(loose[0])}'"
@@ -97,3 +101,9 @@ def find_classes(source: str, tree: Tree, known: Collection[str] = ()) -> dict[P
                 "Put the splits outside the classes: train/CLASS/ and test/CLASS/."
             )
     return {path: name for name, inner in folders.items() for path in inner}
+
+
+def too_deep(tree: Tree, known: Collection[str] = ()) -> Counter[str]:
+    """How many images lie in each kind of folder inside the classes. "" is the class's own."""
+    counts = Counter("/".join(rest[1:-1]) for rest in unwrap(tree, known).values())
+    return counts if counts.keys() - {""} else Counter()

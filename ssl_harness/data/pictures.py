@@ -1,9 +1,11 @@
 """One image file, as a viewer would show it, at the size that the networks need."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO
+from functools import cache
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -21,31 +23,53 @@ UNREADABLE = {
     *(".heic", ".heif", ".hif", ".jxl", ".dcm", ".dicom", ".exr", ".hdr", ".psd", ".fits"),
     *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".arw", ".raf", ".orf", ".rw2", ".pef", ".raw"),
 }
+BITS_PER_SAMPLE, PHOTOMETRIC, MAX_SAMPLE_VALUE = 258, 262, 281  # TIFF tags
 Opener = Callable[[], IO[bytes]]
+
+
+def suffix_of(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
+def refuse_unreadable(name: str) -> None:
+    """By its name, since Pillow would take a raw file's small preview for the picture."""
+    if suffix_of(name) in UNREADABLE:
+        raise UserError(f"cannot read {name}. Convert it to JPEG or PNG.")
+
+
+@cache
+def formats() -> list[str]:
+    known = Image.registered_extensions()
+    return sorted({known[suffix] for suffix in SUFFIXES if suffix in known})
+
+
+@contextmanager
+def blamed_on(name: str) -> Iterator[None]:
+    """Any failure in the block is that file's fault."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # decoders and archives raise errors of many kinds
+        raise_if_out_of_memory(error)
+        cause = "empty, or no image" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise UserError(f"cannot read {name} ({cause}). Repair or remove it.") from None
 
 
 @contextmanager
 def opened(name: str, opener: Opener) -> Iterator[Image.Image]:
     """The image with only its header read. Any failure in the block is blamed on the file."""
-    known = Image.registered_extensions()
-    formats = sorted({known[suffix] for suffix in SUFFIXES if suffix in known})
+    refuse_unreadable(name)
     pillows_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
-        with warnings.catch_warnings(), opener() as file:
-            warnings.simplefilter("ignore")  # of odd metadata, mostly
-            image = Image.open(file, formats=formats)
+        with blamed_on(name), warnings.catch_warnings(action="ignore"), opener() as file:
+            image = Image.open(file, formats=formats())
             if image.width * image.height > MAX_PIXELS:
                 raise UserError(
                     f"{name} has {image.width} x {image.height} pixels, and the limit is "
                     f"{MAX_PIXELS // 10**6} megapixels. Shrink it first."
                 )
             yield image
-    except UserError:
-        raise
-    except Exception as error:  # decoders raise errors of many kinds
-        raise_if_out_of_memory(error)
-        cause = "empty, or no image" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise UserError(f"cannot read {name} ({cause}). Repair or remove it.") from None
     finally:
         Image.MAX_IMAGE_PIXELS = pillows_limit
 
@@ -56,7 +80,7 @@ def is_picture(opener: Opener) -> bool:
     try:
         with opener() as file:
             start = file.read(132)
-    except OSError:
+    except Exception:  # it may be a damaged entry of an archive
         return False
     return (
         start.startswith(marks)
@@ -68,13 +92,22 @@ def is_picture(opener: Opener) -> bool:
 def to_rgb(image: Image.Image) -> Image.Image:
     """Eight bits a channel, with white behind whatever is transparent."""
     if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these at 255
-        values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
-        if not (values.min() >= 0 and values.max() <= white):
-            raise ValueError(f"its values should lie between 0 and {white}")
-        image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+        values = np.asarray(image, np.float32)
+        black, white = image.info.get("levels", (0, 1 if image.mode == "F" else 65535))
+        if not (values.min() >= 0 and values.max() <= max(black, white)):
+            raise ValueError(f"its values should lie between 0 and {max(black, white)}")
+        image = Image.fromarray(((values - black) * (255 / (white - black))).round().astype("u1"))
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def tiff_levels(tags: Any) -> tuple[int, int]:
+    """The values of black and of white, by a deep gray TIFF's own tags."""
+    bits, largest = (int(np.max(tags.get(tag, 0))) for tag in (BITS_PER_SAMPLE, MAX_SAMPLE_VALUE))
+    top = 2 ** min(bits, 16) - 1
+    top = largest if 255 < largest < top else top
+    return (top, 0) if tags.get(PHOTOMETRIC) == 0 else (0, top)
 
 
 def square(image: Image.Image, size: int) -> np.ndarray:
@@ -86,4 +119,6 @@ def read_picture(name: str, opener: Opener, size: int) -> np.ndarray:
     with opened(name, opener) as image:
         image.draft(None, (4 * size, 4 * size))  # a large JPEG decodes at up to an eighth the size
         require_memory(16 * image.width * image.height, f"decoding {name}", "Shrink it first.")
+        if image.format == "TIFF" and image.mode.startswith("I"):
+            image.info["levels"] = tiff_levels(image.getexif())
         return square(ImageOps.exif_transpose(image), size)

@@ -14,12 +14,13 @@ from ..work.specs import key
 from .arrays import read_npz
 from .datasets import NAMED, download_of, is_present, read_named
 from .downloads import Download
-from .folders import list_folder, read_folder
+from .folders import list_folder, read_folder, some
 from .images import Collection, Images, Split, require_memory
 from .shapes import read_shapes, read_unseen_shapes
 
 BUILT_IN = {"shapes": read_shapes, "unseen-shapes": read_unseen_shapes}
 LARGEST_OWN_SIZE, TEST_SHARE, NEARLY_BLACK = 96, 0.2, 32
+IN_A_TABLE = "If the labels are in a CSV file, see 'Labels in a table' in docs/own-images.md."
 
 
 def resolve(source: str) -> str:
@@ -84,6 +85,7 @@ class Sources:
         self.downloads: dict[Download, bool] = {}  # -> is it here already?
         self.names: dict[str, str] = {}
         self.with_unlabelled = {"stl10"}  # the sources that have such a split
+        self.with_spare_split: set[str] = set()  # and those whose test images have no labels
         self.loaded: dict[tuple, tuple[Images, ...]] = {}
 
     def note(self, text: str) -> None:
@@ -103,7 +105,7 @@ class Sources:
             self.names[source] = name
         return self.names[source]
 
-    def collection(self, source: str, labelled: bool) -> Collection:
+    def collection(self, source: str, labelled: bool, measure: bool = True) -> Collection:
         if source in BUILT_IN:
             return BUILT_IN[source]()
         if source in NAMED:
@@ -111,8 +113,8 @@ class Sources:
         elif Path(source).is_file() and source.lower().endswith(".npz"):
             found = read_npz(Path(source))
         else:
-            found = read_folder(Path(source), labelled)
-        for text in found.notes:
+            found = read_folder(Path(source), labelled, measure)
+        for text in found.notes if source != "tiny-imagenet" else ():  # its layout is known
             self.note(f"{self.name(source)}: {text}")
         return found
 
@@ -167,11 +169,29 @@ class Sources:
             )
             if is_local(source):
                 self.note(f"{train.name}: {census(train)}")
+                self.check_test(train, test)
             self.loaded[slot] = train, test
         return self.loaded[slot]
 
+    def check_test(self, train: Images, test: Images) -> None:
+        """Say what would make a test score mislead. `train` may be any images that are learned."""
+        if train.pixels.is_meta or test.pixels.is_meta:
+            return
+        seen = {hash(image.tobytes()) for image in train.pixels.numpy()}
+        twins = [i for i, image in enumerate(test.pixels.numpy()) if hash(image.tobytes()) in seen]
+        if twins:
+            self.note(
+                f"warning: {test.name}: {len(twins)} of its {len(test)} test images, such as "
+                f"{test.files[twins[0]]}, are identical to training images of {train.name}."
+            )
+        if missing := sorted({*range(len(test.classes))} - {*test.y.tolist()}):
+            self.note(
+                f"{test.name}: {len(missing)} of its {len(test.classes)} classes have no test "
+                f"image, so no score covers them: {some(repr(test.classes[i]) for i in missing)}"
+            )
+
     def read_labelled(self, source: str, size: int, limit: int) -> tuple[Images, Images]:
-        name, found = self.name(source), self.collection(source, True)
+        name, found = self.name(source), self.collection(source, True, not size)
         splits = found.splits
         if "unlabelled" in splits and is_local(source):
             self.with_unlabelled.add(source)
@@ -184,18 +204,21 @@ class Sources:
             raise UserError(
                 f"{source} has no labels ({'; '.join([f'none for {train.files[0]}', *seen])}). "
                 "--data needs a folder for each class, or an .npz with y_train. Unlabelled images "
-                "can serve as --pretrain-data or --ood."
+                f"can serve as --pretrain-data or --ood. {IN_A_TABLE}"
             )
         if len(train.classes) < 2:
-            raise UserError(f"{source} has one class, '{train.classes[0]}'; --data needs two.")
+            only = train.classes[0]
+            raise UserError(f"{source} has one class, '{only}'; --data needs two. {IN_A_TABLE}")
         size = size or max(8, min(train.side, LARGEST_OWN_SIZE))
         used, fit, test, held = "", torch.arange(len(train.files)), train, None
         for kind in ("test", "val"):
             if kind in splits and not used and (split := splits[kind](True)).labels is not None:
                 used, test, held = kind, split, torch.arange(len(split.files))
             elif kind in splits:
-                why = "test is the test set" if used else "it has no labels"
+                why = "test is the test set" if used else f"{split.files[0]} has no label"
                 self.note(f"{name}: skipped the {kind} split: {why}")
+                if not used:
+                    self.with_spare_split.add(source)
         if used == "val":
             self.note(f"{name}: the validation split is the test set")
         if held is None:
@@ -218,7 +241,7 @@ class Sources:
             if self.dry and pin:
                 images, kind, others = pin, listed[0], True
             else:
-                splits = self.collection(source, False).splits
+                splits = self.collection(source, False, not size).splits
                 if source == "tiny-imagenet":
                     splits.pop("test", None)  # its val/ is the test set here too
                 kind, others = next(kind for kind in order if kind in splits), len(splits) > 1

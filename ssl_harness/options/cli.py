@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from ..data.loading import DATA_DIR
-from ..data.weights import kind_of, read_weights
+from ..data.weights import find_encoder, kind_of, read_weights
 from ..errors import UserError, unknown
 from .experiments import EXPERIMENTS, TOUR
 from .hardware import choose_device, describe_device
@@ -85,7 +85,7 @@ def build_parser() -> Parser:
         "--weights",
         metavar="FILE",
         type=user_path,
-        help="a state dict for P1's encoder to start from",
+        help="a state dict or a checkpoint for P1's encoder to start from",
     )
     group = parser.add_argument_group("settings, with [the value in the paper preset; its origin]")
     for entry in fields(Settings):
@@ -106,6 +106,32 @@ def build_parser() -> Parser:
     return parser
 
 
+def encoder_for(
+    weights: Path, preset: str, experiments: list[str], overrides: dict[str, Any]
+) -> dict[str, Any]:
+    """The settings that name the file's encoder, unless the preset's is that one already."""
+    state, _ = find_encoder(read_weights(weights), str(weights))
+    encoder, widths = kind_of(state)
+    for name in experiments:
+        s, _ = resolve_settings(preset, EXPERIMENTS[name], overrides)
+        if encoder != s.encoder.removesuffix("-shallow") or widths not in ((), s.widths):
+            return {"encoder": encoder} | ({"widths": widths} if widths else {})
+    return {}
+
+
+def refuse_stray_word(word: str, argv: list[str], parser: Parser) -> NoReturn:
+    """A word that is not an experiment is often one value too many for the flag before it."""
+    before = [other.split("=")[0] for other in argv[: argv.index(word)] if other.startswith("--")]
+    action = parser._option_string_actions.get(before[-1]) if before else None
+    message = str(unknown("experiment", word, EXPERIMENTS))
+    if action and action.nargs != 0:
+        message = (
+            f"{before[-1]} takes one value; for a sweep, run once for each and then use `compare`. "
+            f"What follows that value is an {message}"
+        )
+    raise UserError(message)
+
+
 def parse(argv: Sequence[str] | None = None) -> Request:
     argv, parser = list(sys.argv[1:] if argv is None else argv), build_parser()
     args, extra = parser.parse_known_intermixed_args(argv or ["--help"])
@@ -114,7 +140,7 @@ def parse(argv: Sequence[str] | None = None) -> Request:
         raise unknown("option", extra[0].split("=")[0], flags)
     for name in args.experiments:
         if name not in EXPERIMENTS:
-            raise unknown("experiment", name, EXPERIMENTS)
+            refuse_stray_word(name, argv, parser)
     if args.quick == (args.preset is not None):
         raise UserError("pass either --quick or --preset NAME.")
     if not args.quick and args.preset not in PRESETS:
@@ -128,15 +154,13 @@ def parse(argv: Sequence[str] | None = None) -> Request:
     for name, value in overrides.items():
         if isinstance(value, list):
             overrides[name] = tuple(value if name == "widths" else sorted(set(value)))
-    settings, _ = resolve_settings(preset, None, overrides)  # checks every value
-    if args.weights and "encoder" not in overrides:  # a small encoder's file says which it is
-        encoder, widths = kind_of(read_weights(args.weights))
-        if widths and (encoder, widths) != (settings.encoder, settings.widths):
-            overrides = {"encoder": encoder, "widths": widths} | overrides
+    resolve_settings(preset, None, overrides)  # checks every value
 
     experiments = list(dict.fromkeys(args.experiments or PROGRAMMES.get(preset, TOUR)))
     if preset == "speedrun" and not args.experiments and not args.methods:
         experiments, args.methods = ["p1"], ["BBYOL"]
+    if args.weights and "encoder" not in overrides:
+        overrides = encoder_for(args.weights, preset, experiments, overrides) | overrides
     known = [method.name for name in experiments for method in EXPERIMENTS[name].methods]
     for name in args.methods:
         if not any(EXPERIMENTS[experiment].chosen([name]) for experiment in experiments):

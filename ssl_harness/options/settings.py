@@ -20,7 +20,12 @@ def setting(value: Any, origin: str, about: str, allowed: str | Collection[str] 
     return field(default=value, metadata={"origin": origin, "about": about, "allowed": allowed})
 
 
-POSITIVE, COUNT, NATURAL, SHARE = "(0, inf)", "[1, 1e9]", "[0, inf)", "[0, 1]"
+POSITIVE, COUNT, NATURAL, SHARE = (
+    "(0, 1e30]",
+    "[1, 1e9]",
+    "[0, 1e30]",
+    "[0, 1]",
+)  # float32 holds these
 
 
 @dataclass(frozen=True)

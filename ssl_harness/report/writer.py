@@ -147,9 +147,10 @@ class Report:
         blocks += [*self.images(), *self.appendix(results)]
         top = page.paragraph(f"Preset {preset} on {where['device']}, torch {where['torch']}.")
         whole = page.join([page.heading(TITLE, 1), top, *self.warnings(), *blocks])
-        return self.files | {
+        return {
+            "report.md": f"{whole}\n".encode(),  # first, since it marks the figures as ours
+            **self.files,
             "predictions.csv": predictions_csv(self.lead),
-            "report.md": f"{whole}\n".encode(),
             "report.html": page.document(TITLE, whole).encode(),
             "results.json": json.dumps(
                 {"format": FORMAT} | results, indent=1, allow_nan=False

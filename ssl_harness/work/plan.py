@@ -11,7 +11,7 @@ from torchvision.models import ResNet18_Weights
 from ..data.downloads import Download, Unreachable, fetch
 from ..data.images import Images
 from ..data.sources import Sources, resolve, signature
-from ..data.weights import check_weights, read_weights
+from ..data.weights import check_weights, find_encoder, kind_of, read_weights
 from ..errors import UserError
 from ..networks import build_encoder
 from ..options.cli import Request
@@ -98,7 +98,8 @@ class Planner:
 
     def ood_sets(self, experiment: Experiment, source: str, test: Images) -> tuple[Images, ...]:
         def load(name: str) -> Images:
-            if name == source:  # its own test set, even where we made the split
+            if name == source and name not in self.sources.with_spare_split:
+                # Its own test set, even where we made the split.
                 return replace(test, labels=None)
             return self.sources.unlabelled(name, "OOD", test.pixels.shape[1])
 
@@ -126,7 +127,15 @@ class Planner:
         if not self.request.weights and f"-{digest[:8]}." not in path.name:  # torchvision's scheme
             raise UserError(f"{path} is damaged. Delete it, and run again.")
         encoder = build_encoder(s.encoder, s.widths, s.image_size or 32)
-        self.weights = check_weights(state, encoder, str(path))
+        state, prefix = find_encoder(state, str(path), encoder)
+        if prefix:
+            self.sources.note(f"{path.name}: took the encoder under '{prefix}'")
+        try:
+            self.weights = check_weights(state, encoder, str(path))
+        except UserError as error:
+            if kind_of(state) == kind_of(encoder.state_dict()):
+                raise
+            raise UserError(f"{error} Without --encoder and --widths, the file decides.") from None
         return digest[:24] if self.request.weights else name
 
     def jobs(self, name: str, s: Settings) -> Iterator[Job]:
@@ -146,6 +155,8 @@ class Planner:
             unlabelled = train if p2 else self.unlabelled(experiment, s, source, train)
             if len(unlabelled) < 2:
                 raise UserError(f"{unlabelled.name} has one image, and pre-training needs more.")
+            if unlabelled is not train and self.pretrain_data:
+                self.sources.check_test(unlabelled, test)
             inputs = Inputs(
                 train, test, unlabelled, self.ood_sets(experiment, source, test), weights
             )

@@ -1,0 +1,112 @@
+"""--weights and load_encoder: files as other code saves them."""
+
+import argparse
+import json
+
+import pytest
+import torch
+from torch import nn
+
+from ssl_harness import build_encoder, load_encoder
+from ssl_harness.data.weights import DTYPES, read_weights
+from ssl_harness.errors import UserError
+from ssl_harness.options.cli import parse
+from ssl_harness.work.plan import make_plan
+
+
+def test_a_renamed_key_is_named(run, tmp_path):
+    state = build_encoder("small", (4, 8)).state_dict()
+    state["bn1.gamma"] = state.pop("bn1.weight")
+    torch.save(state, tmp_path / "weights.pt")
+    message = run.fails("p1 --weights", tmp_path / "weights.pt")
+    assert "lacks 'bn1.weight'" in message and "unknown 'bn1.gamma'" in message
+
+
+def test_a_weights_file_runs_no_code(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "wb")
+
+    torch.save({"conv1.weight": Trap()}, tmp_path / "weights.pt")
+    with pytest.raises(UserError, match="not a plain state dict"):
+        read_weights(tmp_path / "weights.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def write_safetensors(path, state, types):
+    header, data = {"__metadata__": {}}, b""
+    for name, value in state.items():
+        raw = value.flatten().view(torch.uint8).numpy().tobytes()
+        ends = [len(data), len(data := data + raw)]
+        header[name] = {"dtype": types[name], "shape": [*value.shape], "data_offsets": ends}
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+    return path
+
+
+def test_safetensors_of_every_type(tmp_path):
+    state = {name: torch.arange(6).view(2, 3).to(dtype) for name, dtype in DTYPES.items()}
+    state |= {"empty": torch.zeros(0, 2), "scalar": torch.tensor(3.0)}
+    types = {name: name if name in DTYPES else "F32" for name in state}
+    assert {"F64", "I32", "BOOL"} <= types.keys()
+    path = write_safetensors(tmp_path / "w.safetensors", state, types)
+    torch.testing.assert_close(read_weights(path), state)
+    with pytest.raises(UserError, match="'I8' has the type F8_E4M3"):
+        read_weights(write_safetensors(path, state, types | {"I8": "F8_E4M3"}))
+
+
+def prefixed(prefix, state):
+    return {prefix + name: value for name, value in state.items()}
+
+
+def start_of(run, path, line="p1"):
+    plan = make_plan(parse(run.arguments(line, "--weights", path)))
+    return plan.weights, plan.jobs[0].runs[0].encoder, " ".join(plan.sources.notes)
+
+
+CHECKPOINTS = {  # the prefix of the encoder `a` -> a checkpoint with it, and with another, `b`
+    "module.": lambda a, b: prefixed("module.", a),
+    "_orig_mod.": lambda a, b: prefixed("_orig_mod.", a | {"head.weight": torch.ones(2, 8)}),
+    "state_dict.backbone.": lambda a, b: {
+        "epoch": 3,
+        "optimizer": {"state": {0: {"momentum_buffer": torch.ones(2)}}, "param_groups": [{}]},
+        "state_dict": prefixed("momentum_backbone.", b) | prefixed("backbone.", a),
+    },
+    "model.module.encoder_q.": lambda a, b: {
+        "model": prefixed("module.encoder_k.", b)
+        | prefixed("module.encoder_q.", a | {"fc.0.weight": torch.ones(2, 8)})
+    },
+    "student.": lambda a, b: {"teacher": b, "student": a},
+}
+
+
+@pytest.mark.parametrize("prefix", CHECKPOINTS)
+def test_the_encoder_is_found_in_a_checkpoint_and_named(run, tmp_path, prefix):
+    a, b = (build_encoder("small", (4, 8)).state_dict() for _ in range(2))
+    torch.save(CHECKPOINTS[prefix](a, b), path := tmp_path / "last.ckpt")
+    weights, encoder, notes = start_of(run, path)
+    torch.testing.assert_close(weights, a)
+    torch.testing.assert_close(load_encoder(path).state_dict(), a)
+    assert encoder == "small" and f"took the encoder under '{prefix}'" in notes
+
+
+def test_a_checkpoint_that_cannot_be_used_names_the_cause(run, tmp_path):
+    state, path = build_encoder("small", (4, 8)).state_dict(), tmp_path / "last.ckpt"
+    for content, flags, cause in (
+        ({"left": state, "right": state}, "", "several encoders, under 'left.', 'right.'"),
+        ({"model": state, "args": argparse.Namespace()}, "", "the object argparse.Namespace"),
+        (state | {"bn0.bias": torch.full((4,), torch.nan)}, "", "not finite, in 'bn0.bias'"),
+        (state, "--encoder pooled", "Without --encoder and --widths, the file decides"),
+        (build_encoder("small", (4, 8, 8)).state_dict(), "--encoder small", "'conv2.weight'"),
+    ):
+        torch.save(content, path)
+        assert cause in run.fails(f"p1 {flags} --weights", path)
+
+
+def test_a_resnets_file_decides_the_encoder_even_with_numbered_layers(run, tmp_path):
+    resnet, path = build_encoder("resnet18"), tmp_path / "model.pt"
+    torch.save(prefixed("backbone.", nn.Sequential(*resnet).state_dict()), path)
+    weights, encoder, _ = start_of(run, path)
+    torch.testing.assert_close(weights, resnet.state_dict())
+    assert encoder == "resnet18"
+    assert "encoder" not in parse(run.arguments("simclr --weights", path)).overrides
