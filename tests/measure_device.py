@@ -19,7 +19,7 @@ sys.path.insert(0, str(ROOT))
 
 from ssl_harness.errors import clear_failures  # noqa: E402
 from ssl_harness.options.hardware import pick_device  # noqa: E402
-from ssl_harness.report.results import environment  # noqa: E402
+from ssl_harness.report.pieces import environment  # noqa: E402
 
 QUICK = "--quick --data shapes --methods Random BBYOL CrossSiam"
 

@@ -24,6 +24,7 @@ NAMES = {  # a released module -> the modules that have taken some of its names
     "images": ("randomness",),
     "networks": ("data.weights", "work.lab"),
     "report": ("report.writer",),
+    "results": ("report.pieces",),
     "settings": ("released.leftovers",),
     "specs": ("randomness",),
 }

@@ -5,18 +5,19 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 from ..options.experiments import EXPERIMENTS
 from ..options.settings import flag
-from ..work.files import InUse, locked, write_atomically
+from ..work.files import locked
 from ..work.plan import Plan
 from ..work.specs import key
 from ..work.store import FORMAT, Payload, Store
 from . import figures, galleries, page, words
 from .page import Block
+from .pieces import results_file, sort_findings
 from .predictions import predictions_csv
-from .results import Findings, Row, results_file, sort_findings
+from .publishing import publish, replace_copy
+from .results import Findings, Row
 from .tables import Table, build_table, contrast_table, distinct, one_line, select
 
 TITLE = "Bayesiam report"
@@ -167,29 +168,6 @@ def gathered(pieces: list[Payload]) -> tuple[list[Row], list[Row]]:
 def title_of(pieces: list[Payload]) -> str:
     name, data, source = (pieces[0][part] for part in ("experiment", "data", "pretrain_data"))
     return f"{name} on {data}" + (f", pre-trained on {source}" if source != data else "")
-
-
-def replace_copy(path: Path, content: bytes) -> None:
-    """A spreadsheet that has the last predictions open should not cost the rest of the report."""
-    try:
-        write_atomically(path, content)
-    except InUse as error:
-        print(f"warning: {path.name} is still the old one: {error}")
-
-
-def publish(store: Store, files: dict[str, bytes]) -> None:
-    """Keep the report in a numbered folder for good, and put a copy at the top of --out."""
-    archive = store.root / "reports"
-    earlier = sorted(path for path in archive.glob("[0-9]" * 4) if path.is_dir())
-    latest = earlier[-1] if earlier else archive / "0000"
-    if not all((latest / n).exists() and (latest / n).read_bytes() == files[n] for n in files):
-        for name, content in files.items():
-            write_atomically(archive / f"{int(latest.name) + 1:04}" / name, content)
-    for name, content in files.items():
-        replace_copy(store.root / name, content)
-    for figure in (figure for folder in earlier for figure in folder.glob("figures/*.png")):
-        if f"figures/{figure.name}" not in files:
-            (store.root / "figures" / figure.name).unlink(missing_ok=True)
 
 
 def write_report(store: Store, plan: Plan, lead: Findings) -> None:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..report.results import Findings, gather, save_findings
+from ..report.pieces import gather, save_findings
+from ..report.results import Findings
 from ..report.writer import write_report
 from .forecast import Forecast
 from .jobs import Job
