@@ -9,6 +9,7 @@ result, so that a run can stop and go on. Edit freely: if an edit changes what i
 work that depends on it is done again. docs/extending.md says which edits can go unnoticed.
 """
 
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ import crosssiam
 import frechet
 import ood
 from ssl_harness import embed, released
+from ssl_harness.commands import COMMANDS
 from ssl_harness.device import device_of
 from ssl_harness.errors import clear_failures
 from ssl_harness.networks import copy_to
@@ -121,8 +123,9 @@ def sample_encoders(
     return work.sample(run, model, sampler, views, K)  # Algorithm 1
 
 
-def predict_all(work: Work, members: Sequence[nn.Module]) -> list[Tensor]:
+def predict_all(work: Work, members: Sequence[nn.Sequential]) -> list[Tensor]:
     """The members' logits [S, N, C] for the test images, and then for each set of OOD images."""
+    work.found.members = [*members]  # for model.pt
     sets = [work.job.inputs.test, *work.job.inputs.ood]
     return [torch.stack([work.predict(member, images.x) for member in members]) for images in sets]
 
@@ -211,7 +214,10 @@ def experiment(lab: Lab, job: Job) -> Findings:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
     with clear_failures():
+        if argv and argv[0] in COMMANDS:  # `predict` and `compare` use what a run has left
+            return COMMANDS[argv[0]](argv[1:])
         request = parse(argv)
         print(request.headline())
         plan = make_plan(request)  # load and check the images, and list the jobs

@@ -8,6 +8,7 @@ the command line's machinery, which a reader of the papers need not open.
 
 from . import released
 from .data.loading import load_images, load_unlabelled
+from .data.model import load_model
 from .data.weights import load_encoder
 from .finetuning import finetune
 from .networks import build_encoder, mlp
@@ -22,6 +23,7 @@ __all__ = [
     "finetune",
     "load_encoder",
     "load_images",
+    "load_model",
     "load_unlabelled",
     "mlp",
     "predict",

@@ -1,11 +1,13 @@
 """What a release offered still works, and what it stored still opens. See release/record.py."""
 
+import csv
 import inspect
 import json
 import pkgutil
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, steps_taken, values
@@ -15,7 +17,7 @@ from release.trials import trial
 import byol
 import evaluate
 import ood
-from ssl_harness import figures
+from ssl_harness import figures, load_model
 from ssl_harness.cli import build_parser, parse
 from ssl_harness.experiments import EXPERIMENTS
 from ssl_harness.plan import make_plan
@@ -97,7 +99,7 @@ def released(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(figures, "render", lambda *_: b"")
     (findings,) = Path("out/work").glob("results-*")  # its name depends on where toy.npz lay
-    findings.rename(f"out/work/results-{make_plan(parse(FLAGS.split())).group}")
+    findings.rename(f"out/work/results-{make_plan(parse(FLAGS.split())).released_group()}")
 
     def run(line):
         evaluate.main(f"{line} {FLAGS}".split())
@@ -119,6 +121,18 @@ def test_a_finished_run_of_the_release_is_not_trained_again(released, monkeypatc
     assert_released_numbers(released(FINISHED), FINISHED.split())
     assert not steps
     assert {path: path.read_bytes() for path in Path("out").glob("*/**/*.pt")} == before
+    with open("out/predictions.csv", encoding="utf-8", newline="") as file:
+        expected = [float(x["entropy"]) for x in csv.DictReader(file) if x["set"] == "test"]
+    found = load_model("out/model.pt").predict(np.load("toy.npz")["x_test"])
+    assert found.entropy.tolist() == pytest.approx(expected, abs=1e-5)
+
+
+def test_compare_reads_what_the_release_stored(released):
+    evaluate.main(["compare", "out"])
+    before = Path("runs/comparison/comparison.csv").read_bytes()
+    released(FINISHED)
+    evaluate.main(["compare", "out"])
+    assert b"BYOL" in before and Path("runs/comparison/comparison.csv").read_bytes() == before
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,10 @@
 import math
 import re
 import zipfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
@@ -15,11 +17,17 @@ from ..errors import UserError, raise_if_out_of_memory
 from ..progress import progress
 from .images import Collection, Split, require_memory
 from .layouts import SPLIT_WORDS
-from .pictures import square
+from .pictures import blamed_on, square
 
 IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data"}
 LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 CLASS_KEYS = ("classes", "class_names", "label_names")
+
+
+def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """An .npy's shape, whether it is in Fortran's order, and its type."""
+    old = np.lib.format.read_magic(file) == (1, 0)
+    return getattr(np.lib.format, f"read_array_header_{1 if old else 2}_0")(file)
 
 
 class Archive:
@@ -31,9 +39,7 @@ class Archive:
             with zipfile.ZipFile(path) as archive:
                 for name in (name for name in archive.namelist() if name.endswith(".npy")):
                     with archive.open(name) as file:
-                        old = np.lib.format.read_magic(file) == (1, 0)
-                        read = getattr(np.lib.format, f"read_array_header_{1 if old else 2}_0")
-                        shape, _, dtype = read(file)
+                        shape, _, dtype = read_header(file)
                     self.headers[name.removesuffix(".npy")] = shape, dtype
         except Exception as error:  # a broken archive raises errors of many kinds
             raise_if_out_of_memory(error)
@@ -50,6 +56,24 @@ class Archive:
         except Exception as error:
             raise_if_out_of_memory(error)
             raise UserError(f"{where} is damaged ({error}).") from None
+
+    def chunks(self, key: str, rows: int) -> Iterator[np.ndarray]:
+        """An array, some rows at a time. Only one that is not stored by rows is read whole."""
+        where = f"{self.path}: '{key}'"
+        with (
+            blamed_on(where),
+            zipfile.ZipFile(self.path) as archive,
+            archive.open(f"{key}.npy") as file,
+        ):
+            shape, is_fortran, dtype = read_header(file)
+            whole = self[key] if is_fortran or dtype.hasobject else None
+            for start in range(0, shape[0], rows):
+                if whole is not None:
+                    yield whole[start : start + rows]
+                    continue
+                part = (min(rows, shape[0] - start), *shape[1:])
+                content = bytearray(file.read(math.prod(part) * dtype.itemsize))
+                yield np.frombuffer(content, dtype).reshape(part)
 
 
 def find_keys(archive: Archive) -> dict[tuple[str, str], str]:

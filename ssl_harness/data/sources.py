@@ -45,7 +45,7 @@ def is_local(source: str) -> bool:
 
 
 def signature(source: str) -> str:
-    """Changes when a local source is edited. It decides only which results share a report."""
+    """How release 1.0 told local sources apart in its reports: by their paths and times."""
     if not is_local(source):
         return source
     root = Path(source)

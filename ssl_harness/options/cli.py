@@ -20,7 +20,10 @@ from .settings import Settings, flag
 ABOUT = """Bayesian self-supervised learning (P1) and CrossSiam (P2). Start with --quick.
 
 A SOURCE is cifar10, cifar100, stl10, svhn, tiny-imagenet, imagenet10, shapes (built in),
-a folder of images, a .zip of one, or an .npz file."""
+a folder of images, a .zip of one, or an .npz file.
+
+After a run, `predict SOURCE --model FILE` classifies new images, and `compare DIR ...` sets
+runs side by side. Each has its own --help."""
 
 
 @dataclass(frozen=True)
@@ -121,9 +124,11 @@ def encoder_for(
 
 def refuse_stray_word(word: str, argv: list[str], parser: Parser) -> NoReturn:
     """A word that is not an experiment is often one value too many for the flag before it."""
+    if word in ("predict", "compare"):
+        raise UserError(f"`{word}` must be the first word of the command.")
     before = [other.split("=")[0] for other in argv[: argv.index(word)] if other.startswith("--")]
     action = parser._option_string_actions.get(before[-1]) if before else None
-    message = str(unknown("experiment", word, EXPERIMENTS))
+    message = str(unknown("experiment", word, [*EXPERIMENTS, "predict", "compare"]))
     if action and action.nargs != 0:
         message = (
             f"{before[-1]} takes one value; for a sweep, run once for each and then use `compare`. "

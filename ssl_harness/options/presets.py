@@ -31,6 +31,7 @@ SMALL = (
     )
     | ours("best for the small encoder on held-out training images", finetune_lr=0.1)
 )
+LAST_EPOCH = ours("a short run holds out too few images to pick an epoch", holdout=0.0)
 FIRST_QUICK_GPU = (
     SHORT
     | ours("sized for ten minutes", epochs=4, cycle_epochs=1, fold_epochs=4)
@@ -46,16 +47,18 @@ QUICK_CPU = (
     | ours(TUNED, encoder="pooled", fold_encoder="pooled", widths=(48, 64, 512), hidden=128)
     | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7)
     | ours(TUNED, finetune_epochs=6, finetune_batch_size=40)
-    | ours("a hundred images are too few to pick an epoch", holdout=0.0)
+    | LAST_EPOCH
 )
 THREE_SEEDS = ours("three repeats", seeds=(0, 1, 2))
 PRESETS: dict[str, Changes] = {
     "paper": {},
     "quick-gpu": FIRST_QUICK_GPU
+    | LAST_EPOCH
     | ours(TUNED, encoder="resnet18-shallow", fold_encoder="resnet18-shallow", whiten=True)
     | ours("sized for ten minutes", epochs=12, cycle_epochs=3, tau=0.95)
     | ours("sized for ten minutes", fold_width=512, probe_batch_size=512),
     "speedrun": SHORT
+    | LAST_EPOCH
     | ours("sized for ten minutes on an H100", encoder="resnet18-cifar", batch_size=1024)
     | ours("sized for ten minutes on an H100", epochs=320, cycle_epochs=80)
     | ours("sized for ten minutes on an H100", whiten=True, view_scale=0.75, max_crop=0.9)

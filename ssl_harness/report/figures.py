@@ -17,10 +17,12 @@ from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 from torch import Tensor
 
 from ..comparing import turned
+from ..work.jobs import GIVEN_WEIGHTS
 from .results import INFORMATION_RANGE, Row
-from .tables import METRICS, by_seed, distinct, mean_and_error, one_line, select, show
+from .tables import METRICS, by_seed, distinct, mean_and_error, one_line, select, share_of, show
 
 CJK_FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Malgun Gothic", "Arial Unicode MS")
+UNTRAINED = ("Random", GIVEN_WEIGHTS)
 MAPPED_METHODS = ("SnapBYOL", "BYOL", "Step-matched SGD", "BBYOL T=0", "BBYOL")  # the last three
 SCORES = {  # a kind of curve -> the metric that ranks images by it, and what it is
     "entropy": ("auroc", "predictive entropy"),
@@ -69,7 +71,7 @@ def family(row: Row) -> str:
 
 def colour(row: Row, rows: list[Row]) -> str:
     """A method and its ensemble share one; the untrained encoder is gray."""
-    families = list(dict.fromkeys(family(r) for r in rows if r["method"] != "Random"))
+    families = list(dict.fromkeys(family(r) for r in rows if r["method"] not in UNTRAINED))
     return f"C{families.index(family(row))}" if family(row) in families else "0.5"
 
 
@@ -132,7 +134,7 @@ def labels(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
             dashed = "-" if line[0]["members"] > 1 else "--"
             plot_means(ax, line, "labels", label=method, color=colour(line[0], rows), ls=dashed)
         shares = sorted(filter(None, distinct(rows, "labels")))
-        ax.set_xticks(shares, [f"{100 * share:g}%" for share in shares])
+        ax.set_xticks(shares, [share_of(x, select(rows, labels=x)).split()[0] for x in shares])
         ax.set(xlabel="share of the labels", ylabel=METRICS[metric][0])
     legend(figure, axes[0])
 
@@ -155,7 +157,7 @@ def entropy(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     """The first trained method alone; then the main one's ensemble, by both kinds of doubt."""
     curves = most_labels([curve for curve in curves if curve["kind"] in SCORES])
     curves = select(curves, folds=curves[0].get("folds"))
-    families = sorted(dict.fromkeys(map(family, curves)), key=lambda name: name == "Random")
+    families = sorted(dict.fromkeys(map(family, curves)), key=lambda name: name in UNTRAINED)
     main = next((name for name in ("BBYOL", "BCrossSiam") if name in families), families[0])
     mains = [curve for curve in curves if family(curve) == main]
     largest = max(distinct(mains, "members"))

@@ -1,5 +1,6 @@
 """The figures that show images. They are drawn from the lead job."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..comparing import nearest
 from ..prediction import embed
 from ..randomness import generator_for
 from ..work.stored import CPU, views_for
+from .predictions import labels_of
 from .results import Findings
 from .samples import COMPARED, varied
 from .tables import one_line
@@ -43,21 +45,23 @@ def pairs(figure: Figure, lead: Findings) -> None:
     gallery(figure, strips, 1.15)
 
 
+def caption(log_probs: torch.Tensor, classes: Sequence[str], label: str) -> str:
+    top, guess = log_probs.max(dim=0)
+    text = f"{one_line(classes[int(guess)])[:14]} {top.exp():.0%}"
+    return text + (f"\n(is {one_line(label)[:14]})" if label else "")
+
+
 def certainty(figure: Figure, lead: Findings) -> None:
     inputs, strips = lead.job.inputs, {}
     names = ["test", *(f"OOD: {one_line(images.name)[:16]}" for images in inputs.ood)]
     sets = zip(names, (inputs.test, *inputs.ood), lead.verdicts, strict=True)
     for name, images, verdict in sets:
-        order = verdict.entropy.argsort(stable=True)
-        for end, chosen in ("most certain", order[:8]), ("least certain", order.flip(0)[:8]):
-            strip = []
-            for i in chosen.tolist():
-                top, guess = verdict.log_probs[i].max(dim=0)
-                caption = f"{one_line(inputs.train.classes[int(guess)])[:14]} {top.exp():.0%}"
-                if images.labels is not None:
-                    caption += f"\n(is {one_line(images.classes[int(images.labels[i])])[:14]})"
-                strip.append((images.pixels[i], caption))
-            strips[f"{name}\n{end}"] = strip
+        order, labels = verdict.entropy.argsort(stable=True).tolist(), labels_of(images)
+        for end, chosen in ("most certain", order[:8]), ("least certain", order[::-1][:8]):
+            strips[f"{name}\n{end}"] = [
+                (images.pixels[i], caption(verdict.log_probs[i], inputs.train.classes, labels[i]))
+                for i in chosen
+            ]
     gallery(figure, strips, 1.45)
 
 

@@ -2,9 +2,15 @@
 
 import csv
 import io
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+import torch
+
+from ..data.images import Images
 from .results import Findings
 
+Names = Sequence[str]
 COLUMNS = ("set", "file", "label", "prediction", "confidence", "entropy", "mutual_information")
 
 
@@ -14,19 +20,33 @@ def as_text(name: str) -> str:
     return f"'{name}" if risky else name
 
 
-def predictions_csv(lead: Findings) -> bytes:
-    inputs, text = lead.job.inputs, io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(COLUMNS)
-    for images, verdict in zip((inputs.test, *inputs.ood), lead.verdicts, strict=True):
-        name = "test" if images is inputs.test else f"ood: {images.name}"
-        top, guesses = verdict.log_probs.max(dim=1)
-        numbers = zip(
-            *(v.tolist() for v in (top.exp(), verdict.entropy, verdict.information)), strict=True
-        )
-        for i, (guess, values) in enumerate(zip(guesses.tolist(), numbers, strict=True)):
-            label = "" if images.labels is None else images.classes[int(images.labels[i])]
-            names = name, images.files[i], label, inputs.train.classes[guess]
-            writer.writerow([*map(as_text, names), *(f"{abs(value):.6f}" for value in values)])
+def as_csv(lines: Iterable[Iterable[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(lines)
     content = text.getvalue()  # Excel reads UTF-8 only after a byte-order mark
     return content.encode("ascii" if content.isascii() else "utf-8-sig", "backslashreplace")
+
+
+def lines_of(
+    sets: Names, files: Names, labels: Names, verdict: Any, classes: Names
+) -> Iterator[list]:
+    """`verdict` has the images' `log_probs`, `entropy` and `information`."""
+    top, guesses = verdict.log_probs.max(dim=1)
+    numbers = torch.stack([top.exp(), verdict.entropy, verdict.information], dim=1).tolist()
+    for i, guess in enumerate(guesses.tolist()):
+        names = sets[i], files[i], labels[i], classes[guess]
+        yield [*map(as_text, names), *(f"{abs(value):.6f}" for value in numbers[i])]
+
+
+def labels_of(images: Images) -> list[str]:
+    if images.labels is None:
+        return [""] * len(images)
+    return [images.classes[label] for label in images.labels.tolist()]
+
+
+def predictions_csv(lead: Findings) -> bytes:
+    inputs, lines = lead.job.inputs, [[*COLUMNS]]
+    for images, verdict in zip((inputs.test, *inputs.ood), lead.verdicts, strict=True):
+        sets = ["test" if images is inputs.test else f"ood: {images.name}"] * len(images)
+        lines += lines_of(sets, images.files, labels_of(images), verdict, inputs.train.classes)
+    return as_csv(lines)

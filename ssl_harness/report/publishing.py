@@ -1,29 +1,59 @@
-"""Puts a report's files into --out."""
+"""Puts a report's files into --out. It replaces or deletes only what we wrote."""
 
+import itertools
 from pathlib import Path
 
-from ..work.files import InUse, write_atomically
+from ..work.files import InUse, rename, write_atomically
 from ..work.store import Store
+
+TITLE = "Bayesiam report"
 
 
 def replace_copy(path: Path, content: bytes) -> None:
     """A spreadsheet that has the last predictions open should not cost the rest of the report."""
     try:
-        write_atomically(path, content)
+        if not holds(path, content):
+            write_atomically(path, content)
     except InUse as error:
         print(f"warning: {path.name} is still the old one: {error}")
 
 
+def holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == content
+
+
+def set_aside(path: Path) -> None:
+    """Keep a file that a user has made or changed, where we are about to write ours."""
+    names = (path.with_stem(f"{path.stem}-yours{number or ''}") for number in itertools.count())
+    rename(path, kept := next(name for name in names if not name.exists()))
+    print(f"note: {path} is not as we wrote it, so it is kept as {kept.name}.")
+
+
 def publish(store: Store, files: dict[str, bytes]) -> None:
     """Keep the report in a numbered folder for good, and put a copy at the top of --out."""
-    archive = store.root / "reports"
-    earlier = sorted(path for path in archive.glob("[0-9]" * 4) if path.is_dir())
-    latest = earlier[-1] if earlier else archive / "0000"
-    if not all((latest / n).exists() and (latest / n).read_bytes() == files[n] for n in files):
+    archive, start = store.root / "reports", f"# {TITLE}".encode()
+    reports = sorted(archive.glob("[0-9]" * 4 + "/report.md"))
+    earlier = [path.parent for path in reports if path.read_bytes().startswith(start)]
+    if not earlier or not all(holds(earlier[-1] / name, files[name]) for name in files):
+        numbers = itertools.count(int(earlier[-1].name) + 1 if earlier else 1)
+        new = next(path for n in numbers if not (path := archive / f"{n:04}").exists())
         for name, content in files.items():
-            write_atomically(archive / f"{int(latest.name) + 1:04}" / name, content)
+            write_atomically(new / name, content)
+
+    def is_ours(name: str) -> bool:
+        content = (store.root / name).read_bytes()
+        return content == files.get(name) or any(
+            holds(old / name, content) for old in earlier[::-1]
+        )
+
+    for path in sorted(store.root.glob("figures/*.png")):
+        if (name := f"figures/{path.name}") not in files and is_ours(name):
+            path.unlink()
     for name, content in files.items():
-        replace_copy(store.root / name, content)
-    for figure in (figure for folder in earlier for figure in folder.glob("figures/*.png")):
-        if f"figures/{figure.name}" not in files:
-            (store.root / "figures" / figure.name).unlink(missing_ok=True)
+        try:
+            if (store.root / name).exists() and not is_ours(name):
+                set_aside(store.root / name)
+        except InUse as error:
+            print(f"warning: {name} is still the old one: {error}")
+        else:
+            replace_copy(store.root / name, content)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..finetuning import labelled_subset
 from ..health import COLLAPSED
 from ..options.methods import RULES
 from ..work.jobs import Job
@@ -14,7 +15,7 @@ from ..work.store import Payload
 from .noise import PAPERS_VARIANCE, cycle_variance, noisy_spans
 
 Row = dict[str, Any]
-BINS = 30
+BINS, FEWEST_HELD = 30, 50
 INFORMATION_RANGE = (-4.0, 0.0)  # of its histogram, in powers of ten
 
 
@@ -38,17 +39,24 @@ class Findings:
     verdicts_of: str = ""
     last_encoder: Member | None = None  # if not the job's first member
     before_and_after: list[nn.Module] = field(default_factory=list)  # an encoder, for a figure
+    members: list[nn.Sequential] = field(default_factory=list)  # of its last ensemble
+    labels_used: dict[float, float] = field(default_factory=dict)  # if not the share asked for
 
     def where(self, **keys: Any) -> Row:
         job = self.job
         ensemble = keys.get("members", 1) > 1 and not job.method.restarts
         return {
             "experiment": job.experiment,
-            "method": job.method.name + (" ENS" if ensemble else ""),
+            "method": job.method_name + (" ENS" if ensemble else ""),
             "data": job.inputs.train.name,
             "seed": job.seed,
             **({"folds": job.folds} if job.folds > 1 else {}),
             **keys,
+            **(
+                {"labels_used": used}
+                if (used := self.labels_used.get(keys.get("labels", 0)))
+                else {}
+            ),
         }
 
     def add(self, metrics: dict[str, float], **keys: Any) -> None:
@@ -75,6 +83,8 @@ class Findings:
         """Add to the last trace where its noise was on, and how strong it was."""
         (trace,) = [curve for curve in self.curves if curve["kind"] == "training"]
         trace["noisy"] = noisy_spans(run, K)
+        if run.temperature and run.explore < 1 and not trace["noisy"]:
+            self.warn(f"{self.job.name} has no noise: a cycle of {K} steps ends before it begins.")
         if run.rule == "csghmc":
             trace["noise"] = cycle_variance(run, n, K) / PAPERS_VARIANCE
 
@@ -95,7 +105,26 @@ class Findings:
             self.curve("information", {"counts": dict(zip(names, counts, strict=True))}, **keys)
 
     def check_spread(self, spread: float) -> None:
-        text = f"{self.job.name} has collapsed: all images get nearly the same embedding."
-        if spread < COLLAPSED and text not in self.warnings:
+        if spread < COLLAPSED:
+            self.warn(f"{self.job.name} has collapsed: all images get nearly the same embedding.")
+
+    def check_labels(self, y: Tensor, share: float, holdout: float) -> None:
+        """Each class keeps at least one label, so small classes can give more than was asked."""
+        fit, held = labelled_subset(y, share, holdout, self.job.seed)
+        count, name = len(fit) + len(held), self.job.inputs.train.name
+        if abs(count - share * len(y)) > 0.1 * share * len(y):
+            self.labels_used[share] = count / len(y)
+            self.warn(
+                f"{name}: --labels {share:g} gives {count} of the {len(y)} labels, which is "
+                f"{count / len(y):.0%}, since each class gives whole images, and at least one."
+            )
+        if 0 < len(held) < FEWEST_HELD:
+            self.warn(
+                f"{name}: at --labels {share:g}, only {len(held)} held-out images pick the best "
+                "epoch, which is too few to do it well. --holdout 0 keeps the last epoch."
+            )
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
             print(f"warning: {text}")
             self.warnings.append(text)

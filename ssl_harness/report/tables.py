@@ -176,9 +176,15 @@ def lines_of(rows: list[Row], samples: int | None) -> dict[tuple, list[Row]]:
     return dict(sorted(lines.items(), key=lambda line: line[0][2] or 0))
 
 
-def label(index: tuple) -> list[str]:
+def share_of(labels: float, rows: Iterable[Row] = ()) -> str:
+    """The share of the labels that these rows really used."""
+    used = next((row["labels_used"] for row in rows if "labels_used" in row), None)
+    return f"{100 * used:.3g}% (asked: {100 * labels:g}%)" if used else f"{100 * labels:g}%"
+
+
+def label(index: tuple, rows: Iterable[Row] = ()) -> list[str]:
     method, folds, labels, members = index
-    return [method, str(folds or ""), f"{100 * labels:g}%" if labels else "", str(members or "")]
+    return [method, str(folds or ""), share_of(labels, rows) if labels else "", str(members or "")]
 
 
 def without_empty_columns(cells: list[list[str]]) -> list[list[str]]:
@@ -200,7 +206,7 @@ def build_table(kind: str, rows: list[Row], samples: int, beside_published: bool
         if not select(line, metric=metrics[0]) or (kind == "linear" and index[3] > 1):
             continue
         members = None if kind in ("linear", "distances", "membership") else index[3]
-        cells.append([*label((*index[:3], members)), *map(cell, found, columns)])
+        cells.append([*label((*index[:3], members), line), *map(cell, found, columns)])
         if any(floors := [select(line, metric=f"floor_{metric}") for metric, _ in columns]):
             cells.append(["  noise floor", "", "", "", *map(cell, floors, columns)])
         theirs = [published(f[0]) if f and beside_published else None for f in found]
@@ -228,7 +234,7 @@ def contrast_table(pairs: Iterable[tuple[str, str]], rows: list[Row], samples: i
                 differences = [a[seed] - b[seed] for seed in a if seed in b]
                 shown.append(show(metric, differences, "+") if len(differences) > 1 else "")
             if any(shown):
-                cells.append([*label((f"{first} - {second}", *index[1:])), *shown])
+                cells.append([*label((f"{first} - {second}", *index[1:]), lines[index]), *shown])
     note = (
         "Differences within each seed. With three seeds, 95% confidence needs 4.3 standard errors."
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from .figures import most_labels
 from .noise import in_words
-from .tables import Row, by_seed, distinct, select, show
+from .tables import Row, by_seed, distinct, select, share_of, show
 
 LOOK_FOR = {
     "neighbours": "Each row shows a test image, and the training images whose features lie "
@@ -68,7 +68,8 @@ def on_averaging(rows: list[Row], curves: list[Row]) -> Iterator[str]:
         for ending, members in (("", 1), (" ENS", size))
     )
     if one and many:
-        text = f"Fine-tuned on {rows[0]['labels']:.0%} of the labels, BBYOL's last sample scores "
+        share = share_of(rows[0]["labels"], rows)
+        text = f"Fine-tuned on {share} of the labels, BBYOL's last sample scores "
         text += f"{one}%, and the average of {size} scores {many}%."
         rival = f" SGD with the same steps and no noise scores {sgd_one}% and {sgd_many}%."
         yield text + (rival if sgd_one and sgd_many else "")

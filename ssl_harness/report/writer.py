@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from ..data.datasets import NAMED
 from ..options.experiments import EXPERIMENTS
 from ..options.settings import flag
 from ..work.files import locked
@@ -13,14 +14,14 @@ from ..work.plan import Plan
 from ..work.specs import key
 from ..work.store import FORMAT, Payload, Store
 from . import figures, galleries, page, words
+from .export import export
 from .page import Block
-from .pieces import results_file, sort_findings
+from .pieces import identity, precedence, results_file, sort_findings
 from .predictions import predictions_csv
-from .publishing import publish, replace_copy
+from .publishing import TITLE, publish
 from .results import Findings, Row
 from .tables import Table, build_table, contrast_table, distinct, one_line, select
 
-TITLE = "Bayesiam report"
 OPENING = ("posterior", "diversity", "leakage")  # the figures that follow the neighbours
 NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."
 CHANGED = "These are not the papers' own settings and data, so this is no reproduction."
@@ -31,6 +32,8 @@ class Report:
         self.plan, self.pieces, self.lead = plan, pieces, lead
         request = plan.request
         self.at_paper_settings = request.preset == "paper" and set(request.overrides) <= {"seeds"}
+        # A user's own file is known by a fingerprint, whatever it is called.
+        self.at_paper_settings &= all(given["contents"] in NAMED for given in plan.given)
         self.files: dict[str, bytes] = {}
         self.console: list[str] = []
         self.sections = {
@@ -91,7 +94,7 @@ class Report:
         yield page.paragraph(about)
 
         theirs = self.at_paper_settings and (source == experiment.pretrain_data or "folds" in first)
-        theirs = theirs and not first["settings"].get("pretrain_limit")
+        theirs = theirs and data in experiment.data and not first["settings"].get("pretrain_limit")
         caveat = (
             "" if theirs else CHANGED if self.plan.request.preset == "paper" else NO_REPRODUCTION
         )
@@ -115,7 +118,7 @@ class Report:
         lead, inputs = self.lead, self.lead.job.inputs
         who = f"{lead.verdicts_of}, seed {lead.job.seed}, on {inputs.train.name}"
         yield page.heading("Images")
-        yield page.paragraph(f"predictions.csv and encoder.pt are those of {who}.")
+        yield page.paragraph(f"predictions.csv, encoder.pt and model.pt are those of {who}.")
         for name, plot, title in (
             ("pairs", galleries.pairs, f"Augmented pairs: {inputs.unlabelled.name}"),
             ("certainty", galleries.certainty, f"The most and least certain images: {who}"),
@@ -126,7 +129,8 @@ class Report:
         yield page.heading("Encoders")
         yield page.paragraph("Each method's last encoder. Its other snapshots lie beside it.")
         encoders = {
-            (p["method"], p.get("folds", ""), p["seed"], p["encoder"]): 0 for p in self.pieces
+            (p["rows"][0]["method"], p.get("folds", ""), p["seed"], p["encoder"]): 0
+            for p in self.pieces
         }
         lines = [[str(cell) for cell in line] for line in encoders]
         yield page.table(Table([["method", "k", "seed", "file"], *lines], ""))
@@ -142,7 +146,8 @@ class Report:
         results = results_file(self.plan, self.pieces)
         where, preset = results["environment"], self.plan.request.preset
         blocks = [*self.opening(), page.heading("The data")]
-        blocks.append(page.bullets(self.plan.sources.notes))
+        notes = {text for piece in self.pieces for text in piece.get("notes", ())}
+        blocks.append(page.bullets(sorted(notes.union(self.plan.sources.notes))))
         for (name, data), pieces in self.sections.items():
             blocks += self.section(name, data, pieces)
         blocks += [*self.images(), *self.appendix(results)]
@@ -170,19 +175,29 @@ def title_of(pieces: list[Payload]) -> str:
     return f"{name} on {data}" + (f", pre-trained on {source}" if source != data else "")
 
 
-def write_report(store: Store, plan: Plan, lead: Findings) -> None:
-    """Report on this command's jobs, and on all others that share its --out and its settings."""
+def write_report(
+    store: Store,
+    plan: Plan,
+    lead: Findings,
+    redo: Callable[[Payload], Findings | None] | None = None,
+) -> None:
+    """Report on this command's jobs, and on all others that share its --out and its settings.
+
+    `lead` is this command's. `redo` gives another command's findings, if that one comes first.
+    """
     with locked(store.work / "report"):
         current, others = sort_findings(store, plan)
         if others:
             jobs = dict.fromkeys(f"{piece['method']} at seed {piece['seed']}" for piece in others)
             plan.sources.note(f"left out, because other code computed them: {', '.join(jobs)}")
+        ours = precedence(identity(lead.job))
+        ahead = sorted((piece for piece in current if precedence(piece) < ours), key=precedence)
+        lead = next(filter(None, map(redo, ahead)), lead) if redo else lead
         report = Report(plan, current, lead)
         publish(store, report.build())
-        encoder = store.encoder_path(lead.last_encoder or lead.job.members[0])
-        replace_copy(store.root / "encoder.pt", encoder.read_bytes())
+        exported = export(store, lead, plan.request.device)
     print("", *report.console, sep="\n")
-    if others:
-        print(f"note: {plan.sources.notes[-1]}")
-    print(f"Wrote report.md, results.json, predictions.csv and encoder.pt to {store.root}")
+    for note in (note for note in plan.sources.notes if note.startswith("left out")):
+        print(f"note: {note}")
+    print(f"Wrote report.md, results.json, predictions.csv, {', '.join(exported)} to {store.root}")
     print(f"For the pictures, open {store.root / 'report.html'}")

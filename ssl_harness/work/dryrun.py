@@ -25,7 +25,7 @@ def dry_run(plan: Plan) -> str:
         sizes: dict[object, int] = {run: encoder * len(run.members()) for run in job.runs}
         for spec in job.classifiers():
             sizes[spec] = encoder if isinstance(spec, Finetuning) else 4 * 512 * spec.classes
-            for images in (inputs.test, *inputs.ood):
+            for images in job.scored_on(spec):
                 sizes[job.logits(spec, images.key)] = 4 * len(images) * spec.classes
         new = [spec for spec in sizes if spec not in seen]
         disk += sum(sizes[spec] for spec in new if not store.done(spec))

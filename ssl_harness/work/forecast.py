@@ -28,7 +28,7 @@ def costs(job: Job) -> Iterable[tuple[object, float]]:
             yield spec, spec.epochs * images * TRAIN * area
         else:
             yield spec, n * INFER * area
-        for others in (inputs.test, *inputs.ood):
+        for others in job.scored_on(spec):
             yield job.logits(spec, others.key), len(others) * INFER * area
     for member in job.members[: job.folds] if job.wants_distances else ():
         yield job.distances(member), (n + len(inputs.test)) * INFER * area

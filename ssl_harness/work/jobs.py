@@ -17,6 +17,7 @@ from ..randomness import generator_for
 from .specs import Code, Distances, Finetuning, Logits, Member, Pretraining, Probe
 
 FEWEST_LABELS, UNSEEN = 200, 500
+GIVEN_WEIGHTS = "Given weights"  # what Random is, with --weights
 SHAPES_LABELS = 100  # with many more, even an untrained encoder learns the built-in shapes
 
 
@@ -30,6 +31,7 @@ class Inputs:
     ood: tuple[Images, ...] = ()
     weights: str = ""
     unseen: Images | None = None  # for the membership test: like `train`, but given to no network
+    key: str = ""  # of the images as they were loaded; jobs are averaged only if they share it
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,14 @@ class Job:
     attempt: int = 0  # how often --retrain has asked for it anew
 
     @property
+    def method_name(self) -> str:
+        is_given = self.method.rule == "none" and self.inputs.weights
+        return GIVEN_WEIGHTS if is_given else self.method.name
+
+    @property
     def name(self) -> str:
         folds = f", k = {self.folds}" if self.folds > 1 else ""
-        return f"{self.method.name}{folds}, seed {self.seed}"
+        return f"{self.method_name}{folds}, seed {self.seed}"
 
     @property
     def runs(self) -> list[Pretraining]:
@@ -173,6 +180,11 @@ class Job:
 
     def logits(self, classifier: Finetuning | Probe, images: str) -> Logits:
         return Logits(classifier, images, self.code.logits)
+
+    def scored_on(self, classifier: Finetuning | Probe) -> list[Images]:
+        """P1's probe gives only an accuracy, so it meets no OOD images."""
+        is_asked = self.method.cross_validated or isinstance(classifier, Finetuning)
+        return [self.inputs.test, *(self.inputs.ood if is_asked else ())]
 
     def distances(self, member: Member) -> Distances:
         return Distances(member, self.inputs.test.key, self.code.distances)

@@ -1,8 +1,11 @@
 """From a request to jobs. Every input is loaded and checked here, before anything trains."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -10,7 +13,7 @@ from torchvision.models import ResNet18_Weights
 
 from ..data.downloads import Download, Unreachable, fetch
 from ..data.images import Images
-from ..data.sources import Sources, resolve, signature
+from ..data.sources import Sources, is_local, resolve, signature
 from ..data.weights import check_weights, find_encoder, kind_of, read_weights
 from ..errors import UserError
 from ..networks import build_encoder
@@ -19,7 +22,7 @@ from ..options.experiments import EXPERIMENTS, Experiment
 from ..options.presets import resolve_settings
 from ..options.settings import Settings
 from .jobs import SHAPES_LABELS, Inputs, Job, enough_labels, with_few_images
-from .specs import key
+from .specs import Code, key
 
 T = TypeVar("T")
 RESNET_URL = ResNet18_Weights.IMAGENET1K_V1.url
@@ -32,8 +35,16 @@ class Plan:
     jobs: list[Job]
     sources: Sources
     weights: dict[str, Tensor] | None
-    group: str  # commands with the same settings and sources share this, and a report
+    group: str  # commands with the same settings and the same images share this, and a report
     is_current: Callable[[dict[str, Any]], bool] | None = None  # did this code make a finding?
+    given: list[dict[str, str]] = field(default_factory=list)  # each source's flag, name, contents
+    released_group: Callable[[], str] | None = None  # what release 1.0 called the group
+    job_of: Callable[[dict[str, Any]], Job | None] | None = None  # the job behind some findings
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class Planner:
@@ -96,13 +107,13 @@ class Planner:
             self.sources.note(f"tiny-imagenet: no --pretrain-data, so pre-training on {train.name}")
         return load(wanted or source)
 
-    def ood_sets(self, experiment: Experiment, source: str, test: Images) -> tuple[Images, ...]:
-        def load(name: str) -> Images:
-            if name == source and name not in self.sources.with_spare_split:
-                # Its own test set, even where we made the split.
-                return replace(test, labels=None)
-            return self.sources.unlabelled(name, "OOD", test.pixels.shape[1])
+    def ood_set(self, name: str, source: str | None, test: Images) -> Images:
+        if name == source and name not in self.sources.with_spare_split:
+            return replace(test, labels=None)  # its own test set, even where we made the split
+        return self.sources.unlabelled(name, "OOD", test.pixels.shape[1])
 
+    def ood_sets(self, experiment: Experiment, source: str, test: Images) -> tuple[Images, ...]:
+        load = partial(self.ood_set, source=source, test=test)
         if "membership" in experiment.tables:  # its networks are too poor to be worth asking
             return ()
         if self.ood or not experiment.ood:
@@ -123,7 +134,7 @@ class Planner:
             if self.request.dry_run:
                 return name
             path = fetch(RESNET, self.request.data_dir)
-        state, digest = read_weights(path), hashlib.sha256(path.read_bytes()).hexdigest()
+        state, digest = read_weights(path), digest_of(path)
         if not self.request.weights and f"-{digest[:8]}." not in path.name:  # torchvision's scheme
             raise UserError(f"{path} is damaged. Delete it, and run again.")
         encoder = build_encoder(s.encoder, s.widths, s.image_size or 32)
@@ -138,9 +149,9 @@ class Planner:
             raise UserError(f"{error} Without --encoder and --widths, the file decides.") from None
         return digest[:24] if self.request.weights else name
 
-    def jobs(self, name: str, s: Settings) -> Iterator[Job]:
+    def jobs(self, name: str, s: Settings, only: Sequence[str] = ()) -> Iterator[Job]:
         experiment = EXPERIMENTS[name]
-        methods = experiment.chosen(self.request.methods)
+        methods = experiment.chosen(only or self.request.methods)
         if not methods:
             return
         p2 = methods[0].cross_validated
@@ -157,9 +168,8 @@ class Planner:
                 raise UserError(f"{unlabelled.name} has one image, and pre-training needs more.")
             if unlabelled is not train and self.pretrain_data:
                 self.sources.check_test(unlabelled, test)
-            inputs = Inputs(
-                train, test, unlabelled, self.ood_sets(experiment, source, test), weights
-            )
+            ood, loaded = self.ood_sets(experiment, source, test), (train, test, unlabelled)
+            inputs = Inputs(*loaded, ood, weights, key=key([images.key for images in loaded]))
             settings = s
             if len(s.labels) == 1 and "labels" not in self.request.overrides:
                 share = enough_labels(s.labels[0], len(train))
@@ -170,6 +180,49 @@ class Planner:
                 for folds in s.folds if p2 else (1,):
                     first = with_few_images(Job(name, methods[0], seed, settings, inputs, folds))
                     yield from (replace(first, method=method) for method in methods)
+
+    def job_of(self, piece: dict[str, Any]) -> Job | None:
+        """The job whose findings these are, if another command's images can be had here too."""
+        name, request = piece["experiment"], self.request
+        s, _ = resolve_settings(request.preset, EXPERIMENTS[name], request.overrides)
+        wanted = piece["data"], piece.get("folds", 1)
+        with suppress(UserError):
+            for job in self.jobs(name, replace(s, seeds=(piece["seed"],)), [piece["method"]]):
+                if (job.inputs.train.name, job.folds) == wanted:
+                    code = Code(**piece.get("code", {}))
+                    return replace(job, code=code, attempt=piece.get("attempt", 0))
+        return None
+
+    def given(self, s: Settings) -> list[dict[str, str]]:
+        """Each source that the command names. Its contents count, and not where or when it lies."""
+        named = [("--data", self.data), ("--pretrain-data", self.pretrain_data)]
+        named += [("--ood", name) for name in self.ood]
+        found = [
+            {
+                "flag": flag,
+                "name": self.sources.name(source),
+                "contents": self.contents(flag, source, s),
+            }
+            for flag, source in named
+            if source
+        ]
+        if path := self.request.weights:
+            found.append({"flag": "--weights", "name": path.name, "contents": digest_of(path)[:24]})
+        return found
+
+    def contents(self, flag: str, source: str, s: Settings) -> str:
+        """A data set's name, or else the fingerprint of the images that are taken from it."""
+        if not is_local(source):
+            return source
+        if not self.data:  # the data sets may then have several sizes
+            purpose, limit = ("OOD", 0) if flag == "--ood" else ("pre-training", s.train_limit)
+            return self.sources.unlabelled(source, purpose, s.image_size, limit).key
+        train, test = self.sources.labelled(self.data, s.image_size, s.train_limit)
+        if flag == "--data":
+            return key([train.key, test.key])
+        if flag == "--ood":
+            return self.ood_set(source, self.data, test).key
+        return self.unlabelled(EXPERIMENTS["p1"], s, self.data, train).key
 
 
 def make_plan(request: Request) -> Plan:
@@ -184,12 +237,22 @@ def make_plan(request: Request) -> Plan:
     jobs = [job for name, s in settings.items() for job in planner.jobs(name, s)]
     for job in jobs:
         job.classifiers()  # builds every spec, and so checks it
-    for text in planner.sources.notes:
-        print(text)
-    named = [planner.data, planner.pretrain_data, *planner.ood]
-    named += [str(path.resolve()) for path in (request.weights,) if path]
     overrides = {name: value for name, value in request.overrides.items() if name != "seeds"}
     base = replace(resolve_settings(request.preset, None, overrides)[0], seeds=(0,))
-    setup = [request.preset, key(base), overrides, [n and signature(n) for n in named]]
-    group = key([*setup, "cifar10" in planner.unreachable])
-    return Plan(request, jobs, planner.sources, planner.weights, group)
+    given = planner.given(base)
+    print(*planner.sources.notes, sep="\n")
+
+    def group(sources: list[str | None]) -> str:
+        return key(
+            [request.preset, key(base), overrides, sources, "cifar10" in planner.unreachable]
+        )
+
+    def released_group() -> str:
+        paths = [*named, *(str(path.resolve()) for path in (request.weights,) if path)]
+        return group([path and signature(path) for path in paths])
+
+    named = [planner.data, planner.pretrain_data, *planner.ood]
+    contents = iter(source["contents"] for source in given)
+    name = group([*(source and next(contents) for source in named), *contents])
+    more = given, released_group, planner.job_of
+    return Plan(request, jobs, planner.sources, planner.weights, name, None, *more)

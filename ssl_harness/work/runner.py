@@ -6,22 +6,23 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..report.pieces import gather, save_findings
+from ..released.findings import refile
+from ..report.pieces import gather, identity, precedence, save_findings
 from ..report.results import Findings
 from ..report.writer import write_report
 from .forecast import Forecast
 from .jobs import Job
 from .lab import Lab
 from .plan import Plan
-from .store import Store
+from .store import Payload, Store
 
 
 def stored_work(job: Job) -> Iterable[object]:
     yield from job.runs
     for spec in job.classifiers():
         yield spec
-        yield from (job.logits(spec, images.key) for images in (job.inputs.test, *job.inputs.ood))
-    yield from map(job.distances, job.members[: job.folds])
+        yield from (job.logits(spec, images.key) for images in job.scored_on(spec))
+    yield from map(job.distances, job.members[: job.folds] if job.wants_distances else ())
 
 
 def run_plan(
@@ -31,12 +32,10 @@ def run_plan(
     store.open(idea_files)
     for spec in dict.fromkeys(spec for job in plan.jobs for spec in stored_work(job)):
         store.verify(spec)
+    refile(store, plan)
     gather(store, plan)  # so that a damaged file of results shows now as well
 
-    # The job whose predictions and encoder are exported. No score takes part in the choice.
-    lead_job = min(
-        plan.jobs, key=lambda job: (job.method.name != "BBYOL", job.method.rule == "none")
-    )
+    lead_job = min(plan.jobs, key=lambda job: precedence(identity(job)))
     lab, start = Lab(store, plan.request.device, plan.weights, watched=True), time.monotonic()
     store.on_epoch = Forecast(store, plan.jobs).hear
     for number, job in enumerate(plan.jobs, 1):
@@ -47,4 +46,10 @@ def run_plan(
         save_findings(store, plan, found)
         if job is lead_job:
             lead = found
-    write_report(store, plan, lead)
+
+    def redo(piece: Payload) -> Findings | None:
+        """Another command's job, from the store alone."""
+        job = plan.job_of(piece) if plan.job_of else None
+        return experiment(lab, job) if job and all(map(store.done, stored_work(job))) else None
+
+    write_report(store, plan, lead, redo)

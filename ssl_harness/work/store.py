@@ -22,7 +22,7 @@ from .specs import Member, Pretraining, describe, key
 FORMAT = 1
 CHECKPOINT_SECONDS = 120.0
 WATCH_FILE = "watch.csv"
-OUTPUTS = ("results.json", "report.md", "predictions.csv", "encoder.pt", "report.html", WATCH_FILE)
+OUTPUTS = ("results.json", "report.md", "predictions.csv", "encoder.pt")
 Payload = dict[str, Any]
 
 
@@ -53,10 +53,14 @@ def read_tensors(path: Path) -> Any:
     raise damaged(path)
 
 
-def write_tensors(path: Path, content: Any) -> None:
+def as_bytes(content: Any) -> bytes:
     buffer = io.BytesIO()
     torch.save(content, buffer)
-    write_atomically(path, buffer.getvalue())
+    return buffer.getvalue()
+
+
+def write_tensors(path: Path, content: Any) -> None:
+    write_atomically(path, as_bytes(content))
 
 
 def read_json(path: Path) -> Payload:
@@ -98,7 +102,7 @@ class Store:
         code = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in idea_files}
         try:
             foreign = [name for name in OUTPUTS if (self.root / name).exists()]
-            if foreign and not marker.exists():
+            if foreign and not marker.exists() and not any(self.work.glob("results-*")):
                 raise UserError(
                     f"{self.root / foreign[0]} would be replaced. Choose another --out."
                 )

@@ -9,7 +9,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -29,6 +29,7 @@ from .lab import Lab, Parts, build_networks
 from .specs import Finetuning, Member, Pretraining, Probe
 from .store import Payload
 
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 CPU = torch.device("cpu")
 VIEW_SETTINGS = "epochs", "batch_size", "min_crop", "max_crop", "view_scale", "jitter", "min_steps"
 
@@ -136,10 +137,11 @@ class Work:
 
     def finetune(
         self, encoder: nn.Module, x: Tensor, y: Tensor, labels: float, **changes: Any
-    ) -> nn.Module:
+    ) -> nn.Sequential:
         member = self.origin(encoder, Member)
         spec = self.job.finetuning(member or self.job.members[0], labels)
         spec = replace(spec, images=self.key_of(x, y), **changes)
+        self.found.check_labels(as_labels(y, len(x)), spec.labels, spec.holdout)
         number = self.job.members.index(member) + 1 if member in self.job.members else "new"
         name = f"fine-tuning {self.job.name}, member {number}"
         finetune = partial(finetuning.finetune, encoder, x, y, **settings_of(spec), name=name)
@@ -149,7 +151,7 @@ class Work:
         finished = {"epochs": spec.epochs, "best": best}  # so nothing is left to train
         return self.label(finetune(device=CPU, state=finished), spec)
 
-    def probe(self, encoder: nn.Module, x: Tensor, y: Tensor, **changes: Any) -> nn.Module:
+    def probe(self, encoder: nn.Module, x: Tensor, y: Tensor, **changes: Any) -> nn.Sequential:
         member = self.origin(encoder, Member)
         spec = self.job.probe(member or self.job.members[0])
         spec = replace(spec, images=self.probe_key(spec.member, x, y), **changes)
@@ -188,7 +190,7 @@ class Work:
                 return self.lab.store.once(spec, compute)
         return compute()
 
-    def label(self, module: nn.Module, spec: object) -> nn.Module:
+    def label(self, module: AnyModule, spec: object) -> AnyModule:
         self.origins[module] = spec, digest(module)
         return module
 

@@ -1,0 +1,167 @@
+"""One table and one plot of several runs, with a column for each setting that differs.
+
+Every set of settings that has run in a DIR is included, and not only the last.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from ..errors import UserError, unknown
+from ..options.cli import Parser, user_path
+from ..options.settings import Settings, flag
+from ..report import figures, tables
+from ..report.predictions import as_csv, as_text
+from ..report.tables import METRICS, Row, by_seed, mean_and_error, one_line, select
+from ..work.files import write_atomically
+from ..work.specs import key
+from ..work.store import Payload, read_json
+
+SHOWN = ("accuracy", "nll", "auroc", "linear_accuracy", "membership_val")
+NAMES = ("experiment", "data", "method", "k", "labels", "members")  # what a line is of
+SOURCES = ("--pretrain-data", "--ood", "--weights", "--image-size", "--train-limit")
+Line = tuple[dict[str, Any], list[Row]]  # its cells by column, and its rows of results
+
+
+def build_parser() -> Parser:
+    parser = Parser(usage="%(prog)s compare DIR ... [options]", description=__doc__)
+    add = parser.add_argument
+    add("folders", metavar="DIR", nargs="+", type=user_path, help="the --out of a run")
+    add("--methods", metavar="NAME", nargs="+", help="only these, with their ensembles")
+    add("--metrics", metavar="NAME", nargs="+", default=SHOWN, help=f"({' '.join(SHOWN)})")
+    add("--out", metavar="DIR", type=user_path, default="runs/comparison", help="(%(default)s)")
+    return parser
+
+
+def setup_of(piece: Payload, group: str) -> dict[str, Any]:
+    """All that a job's numbers depend on, apart from its seed and what names its lines."""
+    settings = vars(Settings()) | piece["settings"]  # version 1.0 had fewer
+    setup = {
+        flag(n): value for n, value in settings.items() if n not in ("seeds", "labels", "folds")
+    }
+    for name in "--ood", "--weights":
+        setup[name] = [given["name"] for given in piece.get("given", ()) if given["flag"] == name]
+    setup["--pretrain-data"] = [piece["pretrain_data"]] * (piece["pretrain_data"] != piece["data"])
+    contents = [given["contents"] for given in piece.get("given", ())]
+    setup["inputs"] = key([contents, piece["inputs"]] if "inputs" in piece else group)[:6]
+    setup["code"] = key(piece["code"])[:6] if piece.get("code") else "original"
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in setup.items()}
+
+
+def lines_in(folder: Path) -> Iterator[Line]:
+    paths = sorted(folder.glob("work/results-*/*.json"))
+    if not paths:
+        raise UserError(f"{folder} is not the --out of a run, or no job has finished there.")
+    variants: dict[tuple, list[Row]] = defaultdict(list)
+    for path, piece in sorted(((p, read_json(p)) for p in paths), key=lambda x: x[1]["rank"]):
+        setup = setup_of(piece, path.parent.name) | {"run": str(folder)}
+        variants[piece["experiment"], piece["data"], *setup.items()] += piece["rows"]
+    for (experiment, data, *pairs), rows in variants.items():
+        for index, line in tables.lines_of(rows, dict(pairs)["--samples"]).items():
+            names = experiment, data, *tables.label(index, line)
+            yield dict(zip(NAMES, names, strict=True)) | dict(pairs), line
+
+
+def differing(lines: list[Line]) -> list[str]:
+    """The settings that differ within an experiment, and whatever else tells two lines apart."""
+
+    def differs(name: str, among: Sequence[str]) -> bool:
+        groups = defaultdict(set)
+        for cells, _ in lines:
+            groups[*(cells.get(other) for other in among)].add(cells.get(name))
+        return any(len(values) > 1 for values in groups.values())
+
+    flags = dict.fromkeys(name for cells, _ in lines for name in cells if name.startswith("--"))
+    found = [name for name in flags if differs(name, ["experiment"])]
+    # An edit or other images must show even beside a setting, or that would get the credit.
+    found += ["code"] * differs("code", ["experiment", "method"])
+    found += ["inputs"] * differs("inputs", ["experiment", "data", *SOURCES])
+    return found + ["run"] * differs("run", [*NAMES, *found])
+
+
+def text(value: Any) -> str:
+    values = (value or ["none"]) if isinstance(value, tuple) else [value]
+    return " ".join(f"{v:g}" if isinstance(v, float) else str(v) for v in values)
+
+
+def in_order(cells: dict[str, Any], names: Sequence[str]) -> list[tuple]:
+    """A key that sorts numbers as numbers."""
+    values = [cells.get(name) for name in names]
+    return [(v, "") if isinstance(v, int | float) else (0, text(v).rjust(4)) for v in values]
+
+
+def plot(figure: Figure, lines: list[Line], across: list[str], columns: list[tuple]) -> None:
+    """A panel for each metric, with the differing settings along its x axis."""
+    across = across or [next((n for n in ("labels", "k") if varies(lines, n)), "method")]
+    apart = [name for name in NAMES if name not in across and varies(lines, name)]
+    ordered = sorted(lines, key=lambda line: in_order(line[0], across))
+    ticks = [*dict.fromkeys(joined(cells, across) for cells, _ in ordered)]
+    series = [*dict.fromkeys(joined(cells, apart) for cells, _ in lines)]
+    axes = figures.panels(figure, len(columns), across=2)
+    figure.set_figwidth(10)
+    for ax, (metric, ood) in zip(axes, columns, strict=True):
+        for number, name in enumerate(series):
+            points = [
+                (ticks.index(joined(cells, across)), *mean_and_error(by_seed(found).values()))
+                for cells, rows in ordered
+                if joined(cells, apart) == name and (found := select(rows, metric=metric, ood=ood))
+            ]
+            x, y, error = ([point[i] or 0 for point in points] for i in range(3))
+            y, error = ([METRICS[metric][1][0] * v for v in values] for values in (y, error))
+            style = {"fmt": "o-" if number < 10 else "s--", "color": f"C{number}", "markersize": 4}
+            ax.errorbar(x, y, error, label=f" {name}", **style)  # type: ignore[arg-type]
+        is_long = sum(map(len, ticks)) > 40
+        ax.set_xticks(range(len(ticks)), [t[-30:] for t in ticks], rotation=30 * is_long)
+        ax.set(ylabel=one_line(tables.heading(metric, ood, columns)), xmargin=0.1)
+    figure.supxlabel(", ".join(across)[:120], fontsize=9)
+    if apart:
+        figures.legend(figure, axes[0])
+
+
+def varies(lines: list[Line], name: str) -> bool:
+    return len({cells[name] for cells, _ in lines} - {""}) > 1
+
+
+def joined(cells: dict[str, Any], names: Sequence[str]) -> str:
+    return one_line(", ".join(filter(None, (text(cells.get(name)) for name in names))))
+
+
+def main(argv: Sequence[str]) -> int:
+    args = build_parser().parse_intermixed_args(argv)
+    lines = [line for folder in dict.fromkeys(args.folders) for line in lines_in(folder)]
+    for kind, asked, known in (
+        ("metric", args.metrics, METRICS),
+        ("method", args.methods or (), [figures.family(cells) for cells, _ in lines]),
+    ):
+        if strangers := [name for name in asked if name not in known]:
+            raise unknown(kind, strangers[0], known)
+    lines = [line for line in lines if not args.methods or figures.family(line[0]) in args.methods]
+    lines = [line for line in lines if any(row["metric"] in args.metrics for row in line[1])]
+    if not lines:
+        raise UserError(f"these runs have none of the metrics {', '.join(args.metrics)}.")
+
+    settings = differing(lines)
+    first_seen = [*dict.fromkeys(joined(cells, NAMES) for cells, _ in lines)]
+    lines.sort(
+        key=lambda line: (first_seen.index(joined(line[0], NAMES)), in_order(line[0], settings))
+    )
+    columns = tables.columns_of([row for _, rows in lines for row in rows], args.metrics)
+    names = [*NAMES, *settings]
+    headings = [name.removeprefix("--") for name in names]
+    table = [[*headings, "seeds", *(tables.heading(*column, columns) for column in columns)]]
+    for cells, rows in lines:
+        numbers = (tables.cell(select(rows, metric=m, ood=ood), (m, ood)) for m, ood in columns)
+        table.append([*(text(cells.get(n)) for n in names), str(len(by_seed(rows))), *numbers])
+    table = tables.without_empty_columns(table)
+    print(*tables.align(table, text_columns=3), sep="\n")
+    print("Values are means over the seeds, with standard errors where there are several.")
+
+    draw = partial(plot, lines=lines, across=settings, columns=columns)
+    write_atomically(args.out / "comparison.csv", as_csv(map(as_text, line) for line in table))
+    write_atomically(args.out / "comparison.png", figures.render(draw, "The runs compared"))
+    print(f"Wrote comparison.csv and comparison.png to {args.out}")
+    return 0

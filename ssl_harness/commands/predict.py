@@ -1,0 +1,150 @@
+"""Classify new images with a run's model.pt. It needs nothing else of that run."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.batches import Batch
+from ..data.model import Model, Predictions, load_model
+from ..errors import UserError
+from ..options.cli import Parser, user_path
+from ..options.hardware import pick_device
+from ..report import figures
+from ..report.galleries import caption, gallery
+from ..report.predictions import COLUMNS, as_csv, lines_of
+from ..report.tables import one_line
+from ..work.files import rename, write_atomically
+
+HEADING, SHOWN = (*COLUMNS, "unfamiliar"), 8
+
+
+def build_parser() -> Parser:
+    usage = "%(prog)s predict SOURCE --model FILE --out DIR [options]"
+    parser = Parser(usage=usage, description=__doc__, allow_abbrev=False)
+    add = partial(parser.add_argument, type=user_path)
+    add("source", metavar="SOURCE", help="an image, a folder, a .zip or an .npz")
+    add("--model", metavar="FILE", required=True, help="the model.pt in a run's --out")
+    add("--out", metavar="DIR", default=Path("runs/predictions"), help="(runs/predictions)")
+    parser.add_argument("--embeddings", action="store_true", help="save each member's features")
+    parser.add_argument("--device", help="cuda, cuda:N, mps or cpu (default: the best there is)")
+    return parser
+
+
+class Tally:
+    """All that is remembered of the batches: a few counts, and the images at either extreme."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.index = model, {name: i for i, name in enumerate(model.classes)}
+        self.count = self.skipped = self.unfamiliar = 0
+        self.labelled: dict[str, Tensor] = defaultdict(lambda: torch.zeros(3).double())
+        self.extremes: list[tuple[float, Tensor, str]] = []
+
+    def add(self, batch: Batch, found: Predictions) -> None:
+        self.count += len(batch.files)
+        self.unfamiliar += int(found.unfamiliar.sum())
+        for i, (name, label) in enumerate(zip(batch.sets, batch.labels, strict=True)):
+            if label:
+                nll = -found.log_probs[i, self.index[label]].item()
+                self.labelled[name] += torch.tensor([1, found.prediction[i] == label, nll])
+        for i in ends(found.entropy.argsort(stable=True).tolist()):
+            text = caption(found.log_probs[i], self.model.classes, batch.labels[i])
+            text += f"\n{one_line(batch.files[i])[-16:]}"
+            self.extremes.append((found.entropy[i].item(), batch.pixels[i].clone(), text))
+        self.extremes = ends(sorted(self.extremes, key=lambda entry: entry[0]))
+
+    def sheet(self) -> bytes:
+        shown = [entry[1:] for entry in self.extremes]
+        half = min(SHOWN, (len(shown) + 1) // 2)
+        strips = {"most certain": shown[:half], "least certain": shown[half:][::-1][:SHOWN]}
+        plot = partial(gallery, strips={name: s for name, s in strips.items() if s}, height=1.6)
+        return figures.render(plot, "The most and least certain images")
+
+    def summary(self) -> Iterator[str]:
+        unread = f"; {self.skipped} could not be read" if self.skipped else ""
+        yield f"{self.count} images classified{unread}."
+        for name, (n, right, nll) in sorted((k, v.tolist()) for k, v in self.labelled.items()):
+            which = f"{n:.0f} labelled images" + (f" in {name}" if name else "")
+            yield f"On the {which}: accuracy {right / n:.1%}, NLL {nll / n:.3f}."
+        if unlabelled := self.count - int(sum(sums[0] for sums in self.labelled.values())):
+            yield f"{unlabelled} are not filed under one of the model's classes, and have no label."
+        rule = self.model.unfamiliar
+        yield (
+            f"{self.unfamiliar} ({self.unfamiliar / self.count:.1%}) are marked as unfamiliar, "
+            f"for an entropy above {rule['threshold']:.3f}. That was fixed on {rule['fixed_on']}."
+        )
+        run = {"test": "test images", "ood": "OOD images"}
+        seen = " and ".join(f"{rule[k]:.1%} of the {run[k]}" for k in run if k in rule)
+        text = f"It also marks about {rule['ordinary']:.0%} of ordinary images."
+        yield text + (f" In the run, it marked {seen}." if seen else "")
+
+
+def ends(ordered: list) -> list:
+    return ordered if len(ordered) <= 2 * SHOWN else ordered[:SHOWN] + ordered[-SHOWN:]
+
+
+def append_rows(file: IO[bytes], rows: Tensor, total: int) -> None:
+    """Grow an .npy file. Its header is padded, so that a larger count fits in the same place."""
+    file.seek(0)
+    header = {"descr": "<f4", "fortran_order": False, "shape": (total, *rows.shape[1:])}
+    np.lib.format.write_array_header_1_0(file, header)
+    file.seek(0, 2)
+    file.write(rows.numpy().astype("<f4").tobytes())
+
+
+def classify(model: Model, source: Path, tally: Tally, embeddings: IO[bytes] | None) -> Iterator:
+    """The lines of predictions.csv."""
+    yield HEADING
+    for batch in model.batches(source):
+        for cause in batch.skipped:
+            print(f"warning: skipped: {cause}")
+        tally.skipped += len(batch.skipped)
+        if batch.files:
+            found, features = model.answer(batch)
+            tally.add(batch, found)
+            if embeddings:
+                append_rows(embeddings, features, tally.count)
+            lines = lines_of(batch.sets, batch.files, batch.labels, found, model.classes)
+            yield from (
+                [*line, int(mark)] for line, mark in zip(lines, found.unfamiliar, strict=True)
+            )
+    if not tally.count:
+        raise UserError(f"{source} holds no image that can be read.")
+
+
+def check_out(out: Path) -> None:
+    """Only an earlier prediction's files may be replaced."""
+    table = out / "predictions.csv"
+    if not table.exists() or ",".join(HEADING).encode() not in table.read_bytes()[:200]:
+        for name in table.name, "certainty.png", "embeddings.npy":
+            if (out / name).exists():
+                raise UserError(f"{out / name} would be replaced. Choose another --out.")
+
+
+def main(argv: Sequence[str]) -> int:
+    args = build_parser().parse_args(argv)
+    model, out = load_model(args.model, pick_device(args.device)), args.out
+    if not args.source.exists():
+        raise UserError(f"{args.source} does not exist.")
+    check_out(out)
+    print(f"{model.method}: {len(model.members)} members, {len(model.classes)} classes")
+    tally, features = Tally(model), out / "embeddings.npy"
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=out) as scratch:
+        with open(Path(scratch, features.name), "wb") as file:
+            table = as_csv(classify(model, args.source, tally, file if args.embeddings else None))
+        features.unlink(missing_ok=True)  # or its rows would not be the table's
+        write_atomically(out / "predictions.csv", table)
+        write_atomically(out / "certainty.png", tally.sheet())
+        if args.embeddings:
+            rename(Path(scratch, features.name), features)
+    print(*tally.summary(), sep="\n")
+    names = "predictions.csv, certainty.png" + (", embeddings.npy" if args.embeddings else "")
+    print(f"Wrote {names} to {out}")
+    return 0

@@ -1,0 +1,98 @@
+"""Any number of images, a batch at a time, for a trained model. No layout is asked of them."""
+
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import UserError
+from ..progress import progress
+from . import arrays
+from .folders import list_source, only_pictures, open_file
+from .layouts import Parts, split_named
+from .pictures import read_picture
+
+BATCH = 256
+
+
+@dataclass(frozen=True)
+class Batch:
+    pixels: Tensor  # uint8 [n, S, S, 3]
+    files: list[str]
+    sets: list[str]  # the split that each lies in, or ""
+    labels: list[str]  # the model's class that each is filed under, or ""
+    skipped: list[str]  # why each file that is missing from this batch could not be read
+
+
+def batches_of(path: Path, size: int, classes: Sequence[str]) -> Iterator[Batch]:
+    """`path` is an image, a folder, a .zip or an .npz."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    is_npz = path.is_file() and path.suffix.lower() == ".npz"
+    return (from_arrays if is_npz else from_files)(path, size, classes)
+
+
+def meaning(path: Parts, classes: set[str]) -> tuple[str, str]:
+    """The split and the class of a file, by the outermost folders that are named like them."""
+    split, folders = "", [unicodedata.normalize("NFC", name) for name in path[:-1]]
+    for depth, name in enumerate(folders, 1):
+        may_be_split = split_named(name) and not split  # 'train' can be either
+        if name in classes and not (may_be_split and classes.intersection(folders[depth:])):
+            return split, name
+        split = name if may_be_split else split
+    return split, ""
+
+
+def from_files(path: Path, size: int, classes: Sequence[str]) -> Iterator[Batch]:
+    if path.is_dir() or path.suffix.lower() == ".zip":
+        pictures = only_pictures(list_source(path, []), [])
+    else:
+        pictures = {(path.name,): partial(open_file, path)}
+    paths, known = [*pictures], set(classes)
+    for start in progress(range(0, len(paths), BATCH), "predicting", -(-len(paths) // BATCH)):
+        read, skipped = {}, []
+        for parts in paths[start : start + BATCH]:
+            try:
+                read[parts] = read_picture("/".join(parts), pictures[parts], size)
+            except UserError as error:
+                skipped.append(str(error))
+        pixels = torch.from_numpy(np.array([*read.values()], np.uint8).reshape(-1, size, size, 3))
+        sets, labels = ([meaning(parts, known)[i] for parts in read] for i in (0, 1))
+        yield Batch(pixels, ["/".join(parts) for parts in read], sets, labels, skipped)
+
+
+def from_arrays(path: Path, size: int, classes: Sequence[str]) -> Iterator[Batch]:
+    archive = arrays.Archive(path)
+    keys = arrays.find_keys(archive)
+    ys = {
+        split: arrays.plain_labels(archive[key], f"{path}: '{key}'").tolist()
+        for (split, role), key in keys.items()
+        if role == "y"
+    }
+    values = sorted({value for y in ys.values() for value in y}, key=lambda v: (str(type(v)), v))
+    name_of = dict(zip(values, arrays.class_names(archive, values) if values else (), strict=True))
+    splits = [split for split, role in keys if role == "x"]
+    for split in splits:
+        key = keys[split, "x"]
+        where, n = f"{path}: '{key}'", (*archive.headers[key][0], 0)[0]
+        labels = [name_of[v] if name_of[v] in classes else "" for v in ys.get(split, ())] or [
+            ""
+        ] * n
+        if len(labels) != n:
+            raise UserError(
+                f"{where} has {n} images, but '{keys[split, 'y']}' {len(labels)} labels."
+            )
+        chunks = partial(archive.chunks, key, BATCH)
+        ends = [(x.min(), x.max()) for x in (arrays.channels_last(x, where) for x in chunks())]
+        white = arrays.white_level(np.array(ends or [(0, 0)]), where)
+        for number, x in enumerate(progress(chunks(), "predicting", len(ends))):
+            rows = range(number * BATCH, number * BATCH + len(x))
+            x = arrays.channels_last(x, where)
+            pixels = arrays.array_reader(x, white, torch.arange(len(x)), size)
+            sets = [split if len(splits) > 1 else ""] * len(x)
+            yield Batch(pixels, [f"{key}[{i}]" for i in rows], sets, [labels[i] for i in rows], [])

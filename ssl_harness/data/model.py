@@ -1,0 +1,138 @@
+"""model.pt: a run's ensemble, with all that it needs to classify new images."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import ood
+
+from ..augment import MEAN, STD
+from ..device import device_of
+from ..errors import UserError
+from ..inputs import as_pixels
+from ..networks import build_encoder, new_classifier
+from ..prediction import embed
+from ..work.store import read_tensors
+from .arrays import array_reader
+from .batches import BATCH, Batch, batches_of
+
+KIND, FORMAT = "bayesiam model", 1
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """One entry for each image that could be read."""
+
+    files: list[str]
+    prediction: list[str]  # the likeliest class
+    log_probs: Tensor  # [N, C], in the order of the model's `classes`
+    entropy: Tensor  # [N]
+    information: Tensor  # [N], the mutual information
+    unfamiliar: Tensor  # [N]: is the entropy above the model's threshold?
+
+
+@dataclass(frozen=True)
+class Model:
+    members: list[nn.Sequential]  # each an encoder and a linear head
+    classes: list[str]
+    image_size: int
+    unfamiliar: dict[str, Any]  # the threshold, and what it marks: see report/export.py
+    method: str
+
+    def predict(self, images: Any) -> Predictions:
+        """`images` is a tensor or an array, or the path of an image, folder, .zip or .npz."""
+        parts = []
+        for batch in self.batches(images):
+            for cause in batch.skipped:
+                warnings.warn(f"skipped: {cause}", stacklevel=2)
+            parts += [self.answer(batch)[0]] if batch.files else []
+        if not parts:
+            raise UserError(f"{images} holds no image that can be read.")
+        columns = ([getattr(part, entry.name) for part in parts] for entry in fields(Predictions))
+        joined: Any = (torch.cat(c) if torch.is_tensor(c[0]) else sum(c, []) for c in columns)
+        return Predictions(*joined)
+
+    def batches(self, images: Any) -> Iterator[Batch]:
+        if isinstance(images, str | Path):
+            yield from batches_of(Path(images).expanduser(), self.image_size, self.classes)
+            return
+        x = as_pixels(images).cpu()
+        for index in torch.arange(len(x)).split(BATCH):
+            pixels, blank = array_reader(x.numpy(), 255, index, self.image_size), [""] * len(index)
+            yield Batch(pixels, [f"[{i}]" for i in index.tolist()], blank, blank, [])
+
+    @torch.no_grad()
+    def answer(self, batch: Batch) -> tuple[Predictions, Tensor]:
+        """With the predictions come the members' features: [n, S, D]."""
+        features = [embed(member[0], batch.pixels) for member in self.members]
+        pairs = zip(self.members, features, strict=True)
+        logits = torch.stack([m[1](z.to(device_of(m))).cpu() for m, z in pairs]).double()
+        log_probs = ood.marginalize(logits)
+        entropy, information = ood.entropy(log_probs), ood.mutual_information(logits)
+        names = [self.classes[i] for i in log_probs.argmax(dim=1).tolist()]
+        marked = entropy > self.unfamiliar["threshold"]
+        found = Predictions(batch.files, names, log_probs, entropy, information, marked)
+        return found, torch.stack(features, dim=1)
+
+
+def as_content(model: Model, encoder: str, widths: tuple[int, ...]) -> dict[str, Any]:
+    """What model.pt holds: tensors, numbers and text, and so nothing that could run code."""
+
+    def plain(module: nn.Module) -> dict[str, Tensor]:
+        return {name: value.cpu().contiguous() for name, value in module.state_dict().items()}
+
+    steps = "the central square, resized bicubically; then (pixel / 255 - mean) / std"
+    return {
+        **{"kind": KIND, "format": FORMAT, "method": model.method, "classes": model.classes},
+        "encoder": {"name": encoder, "widths": [*widths]},
+        "preprocessing": {"size": model.image_size, "mean": [*MEAN], "std": [*STD], "steps": steps},
+        "members": [{"encoder": plain(m[0]), "head": plain(m[1])} for m in model.members],
+        "unfamiliar": model.unfamiliar,
+    }
+
+
+def from_content(content: dict[str, Any], device: torch.device) -> Model:
+    preprocessing, kind, classes = content["preprocessing"], content["encoder"], content["classes"]
+    if (preprocessing["mean"], preprocessing["std"]) != ([*MEAN], [*STD]):
+        raise UserError("this model was trained with another MEAN and STD than augment.py has.")
+    size, members = preprocessing["size"], []
+    with torch.random.fork_rng([]):  # the new weights are replaced at once
+        encoder = build_encoder(kind["name"], tuple(kind["widths"]), size)
+    for stored in content["members"]:
+        member = new_classifier(encoder, size, len(classes), device).eval()
+        try:
+            member[0].load_state_dict(stored["encoder"])
+            member[1].load_state_dict(stored["head"])
+        except RuntimeError:
+            raise UserError(
+                f"the encoder '{kind['name']}' is not the one that was trained."
+            ) from None
+        members.append(member)
+    return Model(members, classes, size, content["unfamiliar"], content["method"])
+
+
+def read_model(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UserError(f"{path} does not exist. A run writes model.pt into its --out.")
+    try:
+        content = read_tensors(path)
+    except UserError:
+        raise UserError(f"{path} is damaged, or is not a model.pt of ours.") from None
+    if not isinstance(content, dict) or content.get("kind") != KIND:
+        raise UserError(f"{path} is not a run's model.pt. An encoder.pt has no classes to predict.")
+    if content["format"] > FORMAT:
+        raise UserError(f"{path} has format {content['format']}. Upgrade Bayesiam to read it.")
+    return content
+
+
+def load_model(path: str | Path, device: torch.device | str = "cpu") -> Model:
+    """The ensemble in a run's model.pt. `path` may also be the run's --out."""
+    path = Path(path).expanduser()
+    return from_content(
+        read_model(path / "model.pt" if path.is_dir() else path), torch.device(device)
+    )

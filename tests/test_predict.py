@@ -1,0 +1,222 @@
+"""model.pt, and the `predict` command, after the training images are gone."""
+
+import csv
+import re
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import pictures, values, write_folder, write_npz
+from PIL import Image
+
+import evaluate
+from ssl_harness import build_encoder, embed, load_model, networks
+from ssl_harness.commands import predict as command
+from ssl_harness.data import batches
+from ssl_harness.errors import UserError
+from ssl_harness.work.stored import Work
+
+CLASSES = ["=1+1", "train", "猫"]
+NUMBERS = "confidence", "entropy", "mutual_information"
+
+
+def table(folder):
+    with open(folder / "predictions.csv", encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def assert_same_answers(ours, theirs):
+    assert [line["prediction"] for line in ours] == [line["prediction"] for line in theirs]
+    for a, b in zip(ours, theirs, strict=True):
+        assert [float(a[n]) for n in NUMBERS] == pytest.approx(
+            [float(b[n]) for n in NUMBERS], abs=1e-5
+        )
+
+
+@pytest.fixture
+def predict(run, tmp_path):
+    """Trains on a folder, keeps only its test images and model.pt, and returns the command."""
+    names = [f"{s}/{c}/{i}.jpg" for s in ("train", "test") for i in range(8) for c in CLASSES]
+    write_folder(tmp_path / "photos", names, size=11)
+    rows = run("p1 --methods BBYOL --data", tmp_path / "photos")
+    theirs = table(run.out)[:24]
+    shutil.move(run.out / "model.pt", tmp_path)
+    shutil.move(tmp_path / "photos/test", tmp_path / "new")
+    for gone in run.out, tmp_path / "photos":
+        shutil.rmtree(gone)
+
+    def command(source, *flags, model=tmp_path / "model.pt", out=tmp_path / "answers"):
+        words = ["predict", source, "--model", model, "--out", out, "--device", "cpu", *flags]
+        try:
+            assert evaluate.main([*map(str, words)]) == 0
+        except SystemExit as stop:
+            assert stop.code == 2
+            return run.capsys.readouterr().err
+        command.printed = run.capsys.readouterr().out
+        return table(out)
+
+    command.rows, command.theirs = rows, theirs
+    return command
+
+
+def test_its_predictions_and_scores_are_the_runs_own(predict, tmp_path, run, monkeypatch):
+    monkeypatch.setattr(command.figures, "render", run.render)
+    monkeypatch.setattr(batches, "BATCH", 5)
+    lines = predict(tmp_path / "new")
+    assert_same_answers(lines, predict.theirs)
+    assert [line["label"] for line in lines] == [line["label"] for line in predict.theirs]
+    accuracy, nll = (
+        values(predict.rows, method="BBYOL ENS", metric=m)[0] for m in ("accuracy", "nll")
+    )
+    assert f"24 labelled images: accuracy {accuracy:.1%}, NLL {nll:.3f}" in predict.printed
+    with Image.open(tmp_path / "answers/certainty.png") as sheet:
+        assert sheet.convert("L").entropy() > 0.5
+
+    found = load_model(tmp_path / "model.pt").predict(tmp_path / "new")
+    assert [name.replace("=", "'=") for name in found.prediction] == [
+        x["prediction"] for x in lines
+    ]
+    assert found.entropy.tolist() == pytest.approx([float(x["entropy"]) for x in lines], abs=1e-5)
+    assert found.unfamiliar.int().tolist() == [int(x["unfamiliar"]) for x in lines]
+
+
+def test_every_kind_of_source_gives_the_same_answers(predict, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "BATCH", 7)
+    expected, files = predict(tmp_path / "new"), sorted(tmp_path.glob("new/*/*"))
+    assert predict(shutil.make_archive(tmp_path / "new", "zip", tmp_path / "new")) == expected
+    assert_same_answers(predict(files[9]), expected[9:10])
+    x, y = np.stack([Image.open(file) for file in files]), np.arange(24) // 8
+    for arrays in (
+        {"images": x, "labels": y, "classes": CLASSES},
+        {"x_test": x.transpose(0, 3, 1, 2) / 255, "y_test": np.array(CLASSES)[y]},
+        {"x": np.asfortranarray(x), "y": 2 - y, "classes": CLASSES[::-1]},
+    ):
+        np.savez_compressed(tmp_path / "new.npz", **arrays)
+        assert_same_answers(lines := predict(tmp_path / "new.npz"), expected)
+        assert [line["label"] for line in lines] == [line["label"] for line in expected]
+    np.savez(tmp_path / "new.npz", x=x, y=y)  # numbers that may mean other classes
+    assert {line["label"] for line in predict(tmp_path / "new.npz")} == {""}
+    assert "accuracy" not in predict.printed and "24 are not filed under" in predict.printed
+    entropy = load_model(tmp_path / "model.pt").predict(x).entropy.tolist()
+    assert entropy == pytest.approx([float(line["entropy"]) for line in expected], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "path, split, label",
+    [
+        ("cat/1.png", "", "cat"),
+        ("holiday/cat/dog/1.png", "", "cat"),
+        ("train/1.png", "", "train"),
+        ("train/cat/1.png", "train", "cat"),
+        ("train/train/1.png", "train", "train"),
+        ("a/seg_test/train/2019/1.png", "seg_test", "train"),
+        ("test/lion/1.png", "test", ""),
+        ("cafe\u0301/cat", "", "caf\u00e9"),
+    ],
+)
+def test_a_label_is_a_folder_that_is_named_like_a_class(path, split, label):
+    classes = {"cat", "dog", "train", "caf\u00e9"}
+    assert batches.meaning(tuple(path.split("/")), classes) == (split, label)
+
+
+def test_an_unreadable_file_is_named_and_costs_no_other_result(predict, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "BATCH", 2)
+    expected, whole = predict(tmp_path / "new"), (tmp_path / "new/猫/0.jpg").read_bytes()
+    broken = {"0.png": b"", "1.jpg": whole[:100], "2.HEIC": b"ftyp", "猫/4b.jpg": b"no"}
+    for name, content in broken.items():
+        (tmp_path / "new" / name).write_bytes(content)
+    assert_same_answers(lines := predict(tmp_path / "new", "--embeddings"), expected)
+    assert re.findall(r"skipped: cannot read (\S+\w)", predict.printed) == [*broken]
+
+    model, features = (
+        load_model(tmp_path / "model.pt"),
+        np.load(tmp_path / "answers/embeddings.npy"),
+    )
+    assert features.shape == (24, 2, 8) and lines[20]["file"] == "猫/4.jpg"
+    (batch,) = model.batches(tmp_path / "new/猫/4.jpg")
+    for number, member in enumerate(model.members):
+        np.testing.assert_allclose(
+            features[20, number], embed(member[0], batch.pixels)[0], atol=1e-5
+        )
+    with pytest.warns(UserWarning, match="skipped"):
+        assert len(model.predict(tmp_path / "new").files) == 24
+    predict(tmp_path / "new/猫/4.jpg")
+    assert not (tmp_path / "answers/embeddings.npy").exists()
+    assert "no image that can be read" in predict(tmp_path / "new/0.png")
+
+
+def test_a_large_array_is_never_held_whole(predict, tmp_path):
+    np.savez(tmp_path / "large.npz", x=np.full((3000, 64, 64), 200, np.uint8))  # 12 MB
+    tracemalloc.start()
+    count = sum(len(batch.files) for batch in batches.batches_of(tmp_path / "large.npz", 8, []))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 3000 and peak < 6e6
+
+
+def test_mistakes_are_named_and_replace_nothing(predict, tmp_path):
+    new, content = tmp_path / "new", torch.load(tmp_path / "model.pt", weights_only=True)
+    assert (content["format"], content["classes"], len(content["members"])) == (1, CLASSES, 2)
+    other = tmp_path / "other.pt"
+    for saved, cause in (
+        (build_encoder("small").state_dict(), "An encoder.pt has no classes"),
+        (content | {"format": 2}, "has format 2"),
+        (
+            content | {"encoder": {"name": "pooled", "widths": [4, 6]}},
+            "not the one that was trained",
+        ),
+        (content | {"encoder": {"name": "lenet", "widths": []}}, "unknown encoder 'lenet'"),
+    ):
+        torch.save(saved, other)
+        assert cause in predict(new, model=other)
+    other.write_bytes(b"no")
+    assert "damaged" in predict(new, model=other)
+    assert "does not exist" in predict(tmp_path / "nowhere")
+    (tmp_path / "predictions.csv").write_bytes(b"mine")
+    assert "would be replaced" in predict(new, out=tmp_path)
+    assert len(predict(new, out=new / "answers")) == len(predict(new, out=new / "answers")) == 24
+
+
+@pytest.mark.parametrize("labels, kind, n", [(0.2, "training", 240), (1, "test", 12)])
+def test_the_threshold_is_fixed_on_images_that_no_member_was_fitted_to(run, labels, kind, n):
+    write_npz(run.data, n=300)
+    run(f"p1 --methods BBYOL --labels {labels}")
+    model, arrays = load_model(run.out), np.load(run.data)
+    assert model.unfamiliar["fixed_on"] == f"{n} held-out {kind} images"
+    marked = {name: model.predict(arrays[f"x_{name}"]).unfamiliar for name in ("train", "test")}
+    if kind == "test":
+        assert not marked["test"].any() and model.unfamiliar["ordinary"] == pytest.approx(1 / 13)
+        return
+    assert marked["train"].float().mean() == pytest.approx(0.05, abs=0.02)
+    assert model.unfamiliar["test"] == pytest.approx(marked["test"].float().mean().item())
+    write_npz(run.data, n=300, x_test=pictures(12, seed=5)[0])
+    run(f"p1 --methods BBYOL --labels {labels}")
+    assert load_model(run.out).unfamiliar["threshold"] == model.unfamiliar["threshold"]
+
+
+@pytest.mark.parametrize("line", ["p2 --methods CrossSiam", "p1 --methods BYOL --encoder mine"])
+def test_probes_of_folds_and_an_encoder_of_ones_own_are_models_too(run, monkeypatch, line):
+    dense = lambda: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 6))  # noqa: E731
+    monkeypatch.setitem(networks.ENCODERS, "mine", dense)
+    run(line)
+    found = load_model(run.out / "model.pt").predict(np.load(run.data)["x_test"])
+    expected = [float(line["entropy"]) for line in table(run.out)[:12]]
+    assert found.entropy.tolist() == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_model_that_would_predict_otherwise_is_not_left_behind(run, monkeypatch):
+    run("p1 --methods BBYOL")
+    finetune = Work.finetune
+
+    def with_another_layer(work, encoder, *rest):
+        encoder.append(torch.nn.Sigmoid())
+        return finetune(work, encoder, *rest)
+
+    monkeypatch.setattr(Work, "finetune", with_another_layer)
+    run("p1 --methods BBYOL")
+    assert "there is no model.pt" in run.printed
+    with pytest.raises(UserError, match="does not exist"):
+        load_model(Path(run.out))
