@@ -12,8 +12,14 @@ from torch import Tensor, nn
 
 
 def weight_cosine(a: nn.Module, b: nn.Module) -> float:
-    """The cosine between two networks' trained weights, each taken as one long vector."""
-    pairs = [(v, w) for v, w in zip(a.parameters(), b.parameters(), strict=True) if v.requires_grad]
+    """The cosine between two networks' trained weight matrices, as one long vector each.
+
+    BatchNorm's gains are left out: they start at 1, and would make any two networks look alike.
+    """
+    weights = zip(a.parameters(), b.parameters(), strict=True)
+    pairs = [(v, w) for v, w in weights if v.requires_grad and v.dim() > 1]
+    if not pairs:  # all of it is frozen
+        return 1.0
     v, w = torch.cat([torch.stack(pair).detach().cpu().reshape(2, -1) for pair in pairs], dim=1)
     return F.cosine_similarity(v.double(), w.double(), dim=0).item()
 

@@ -37,12 +37,12 @@ def test_alignment_removes_a_disguise_and_keeps_a_real_difference(n, width):
     assert (other - first).norm() > 0.1
 
 
-def test_weight_cosine_leaves_out_what_is_frozen():
-    a, b = nn.Linear(2, 1), nn.Linear(2, 1)
-    a.load_state_dict({"weight": torch.tensor([[3.0, 4]]), "bias": torch.tensor([12.0])})
-    b.load_state_dict({"weight": torch.tensor([[4.0, 3]]), "bias": torch.tensor([12.0])})
+def test_weight_cosine_leaves_out_gains_and_what_is_frozen():
+    a, b = (nn.Sequential(nn.Linear(2, 1), nn.BatchNorm1d(1), nn.Linear(1, 1)) for _ in range(2))
+    for network, weights in (a, [3.0, 4]), (b, [4.0, 3]):
+        network[0].weight.data, network[2].weight.data = torch.tensor([weights]), 12 * torch.eye(1)
     assert weight_cosine(a, b) == pytest.approx(168 / 169)
-    a.bias.requires_grad_(False)
+    a[2].requires_grad_(False)
     assert weight_cosine(a, b) == pytest.approx(24 / 25)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import make_job, values
 
-from csghmc import CSGHMC
+from csghmc import CSGHMC, cyclical_lr
 from ssl_harness import embed, load_encoder, load_images
 from ssl_harness.comparing import align, cka
 from ssl_harness.options.cli import parse
@@ -14,6 +14,7 @@ from ssl_harness.options.experiments import EXPERIMENTS
 from ssl_harness.options.methods import BBYOL, BCROSSSIAM, MATCHED, MATCHED_CROSSSIAM
 from ssl_harness.options.presets import PRESETS, resolve_settings
 from ssl_harness.report.noise import PAPERS_VARIANCE, cycle_variance, noisy_spans
+from ssl_harness.report.results import Findings
 from ssl_harness.report.samples import posterior_map
 from ssl_harness.work.plan import make_plan
 
@@ -82,7 +83,7 @@ def test_the_samples_distances_are_those_of_the_stored_encoders(run):
     found = {"cka": [], "weight_cosine": []}
     for pair in itertools.combinations(encoders, 2):
         found["cka"].append(cka(*(embed(encoder, x) for encoder in pair)))
-        weights = (torch.cat([w.flatten() for w in e[1:].parameters()]) for e in pair)
+        weights = (encoder.conv1.weight.flatten() for encoder in pair)  # conv0 is the whitening
         found["weight_cosine"].append(torch.cosine_similarity(*weights, dim=0).item())
     for metric, three in found.items():
         assert values(rows, metric=metric) == [pytest.approx(sum(three) / 3, abs=1e-6)]
@@ -105,3 +106,10 @@ def test_bcrosssiams_control_differs_only_in_the_noise_and_the_prior():
     sampled, control = (make_job(m).runs[0] for m in (BCROSSSIAM, MATCHED_CROSSSIAM))
     differ = {name for name, value in vars(control).items() if vars(sampled)[name] != value}
     assert differ == {"rule", "lr", "temperature", "explore"} and sampled.lr == 2 * control.lr
+
+
+def test_a_thinned_trace_keeps_the_steps_around_each_restart():
+    found, rate = Findings(make_job(BBYOL)), [cyclical_lr(step, 200, 0.2) for step in range(2000)]
+    found.trace({"loss": [1.0] * 2000, "rate": rate, "samples": [1400, 2000]})
+    sizes = dict(zip(found.curves[0]["step"], found.curves[0]["step_size"], strict=True))
+    assert len(sizes) < 200 and sizes[1400] < 1e-4 and sizes[201] == pytest.approx(0.1)

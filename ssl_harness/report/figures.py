@@ -23,7 +23,7 @@ from .tables import METRICS, by_seed, distinct, mean_and_error, one_line, select
 
 CJK_FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Malgun Gothic", "Arial Unicode MS")
 UNTRAINED = ("Random", GIVEN_WEIGHTS)
-MAPPED_METHODS = ("SnapBYOL", "BYOL", "Step-matched SGD", "BBYOL T=0", "BBYOL")  # the last three
+MAPPED_METHODS = ("BYOL", "Step-matched SGD", "BBYOL T=0", "BBYOL")  # the last three that have run
 SCORES = {  # a kind of curve -> the metric that ranks images by it, and what it is
     "entropy": ("auroc", "predictive entropy"),
     "information": ("auroc_mutual_information", "mutual information"),
@@ -220,10 +220,16 @@ def posterior(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     first = {family(c): c for c in reversed(most_labels(select(curves, kind="posterior")))}
     names = [name for name in MAPPED_METHODS if name in first][-3:] or [*first][-3:]
     axes = panels(figure, len(names))
-    figure.set_size_inches(max(3.5 * len(names), 9), 4.3)
+    figure.set_size_inches(max(3.5 * len(names), 9), 4.4)
     maps = [torch.tensor(first[name]["points"]) for name in names]  # [samples, images, 2]
-    frame, reach = maps[-1].mean(dim=0), max(points.norm(dim=2).max().item() for points in maps)
-    spots = around(frame) * 1.3 * reach
+    frame = maps[-1].mean(dim=0)
+    widest = max(points.var(dim=0).sum().item() for points in maps) + 1e-12
+    zoom = min(max(round(0.2 * (frame.square().sum().item() / widest) ** 0.5), 1), 10)
+    maps = [points.mean(dim=0).lerp(points, zoom) for points in maps]
+    reach = max(points.norm(dim=2).max().item() for points in maps)
+    spots = around(frame) * 1.2 * reach
+    if zoom > 1:
+        figure.supxlabel(f"Every cloud is drawn {zoom} times as large as it is.", fontsize=9)
     for ax, name, points in zip(axes, names, maps, strict=True):
         curve = first[name]
         facing = turned(points.flatten(0, 1), frame.repeat(len(points), 1))  # as the last panel
@@ -231,7 +237,7 @@ def posterior(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
         pictures = pixels.reshape(-1, curve["side"], curve["side"], 3)
         for i, cloud in enumerate(facing.view_as(points).unbind(dim=1)):
             draw_cloud(ax, cloud, pictures[i], spots[i], f"C{i}")
-        limits = -1.6 * reach - 1e-6, 1.6 * reach + 1e-6
+        limits = -1.42 * reach - 1e-6, 1.42 * reach + 1e-6
         ax.set(xticks=[], yticks=[], aspect="equal", xlim=limits, ylim=limits)
         ax.spines[:].set(visible=True, color="0.8")
         ax.set_title(f"{name}: {len(points)} samples\ncloud radius {curve['radius']:.2f}")
@@ -272,9 +278,9 @@ def diversity(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
         for ax, x in zip(axes, (1 - mean("cka"), 100 - 100 * mean("agreement")), strict=True):
             ax.plot([x, x], heights, "o-", color=paint, markerfacecolor="white")
             ax.plot(x, heights[1], "o", color=paint, label=name)
-    axes[0].set(xlabel="how the samples' features differ (1 − CKA)")
+    axes[0].set(xlabel="features differ: 1 − CKA")
     axes[0].set(ylabel="accuracy %: ○ members, ● ensemble")
-    axes[1].set(xlabel="how often two fine-tuned members disagree, %")
+    axes[1].set(xlabel="predictions differ: % of images")
     legend(figure, axes[0])
 
 

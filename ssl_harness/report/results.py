@@ -69,7 +69,9 @@ class Findings:
         """Keep a pre-training's losses and step sizes, thinned to a few hundred points."""
         loss, rate = torch.tensor(history["loss"]), torch.tensor(history["rate"])
         width, method = max(1, len(loss) // 150), self.job.method
-        last = list(range(len(loss) - 1, -1, -width))[::-1]
+        restarts = (rate.diff() > 0).nonzero()[:, 0].tolist()  # the last step before each
+        marked = [*restarts, *(step + 1 for step in restarts), *(k - 1 for k in history["samples"])]
+        last = sorted({*range(len(loss) - 1, -1, -width), *marked})
         step_over_rate = RULES[method.rule].step if method.rule in RULES else 1
         values = {
             "step": [step + 1 for step in last],

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import ood
 
-from ..comparing import align, cka, weight_cosine
+from ..comparing import align, centred, cka, weight_cosine
 from ..data.images import Images
 from ..prediction import embed
 from ..randomness import generator_for
@@ -44,7 +44,8 @@ def compare_samples(
             "member_accuracy": fmean(ood.accuracy(member, test.y) for member in logits),
         }
         found.add(scores, **keys)
-    found.curve("posterior", posterior_map(align(features)) | thumbnails(x[:MAPPED]), **keys)
+    directions = [F.normalize(centred(z), dim=1) for z in features]  # or a few images fill the map
+    found.curve("posterior", posterior_map(align(directions)) | thumbnails(x[:MAPPED]), **keys)
 
 
 def posterior_map(aligned: Tensor) -> dict[str, Any]:
