@@ -5,16 +5,18 @@ import importlib
 import pkgutil
 import re
 import shlex
+import shutil
 import sys
 
 import matplotlib
 import pytest
 import torch
-from helpers import ROOT, pictures
+from helpers import ROOT, pictures, write_folder
 from PIL import Image
 
 from course.assignments import TASKS
 from ssl_harness import build_encoder, embed, load_encoder
+from ssl_harness.commands import COMMANDS
 from ssl_harness.data.pictures import square
 from ssl_harness.options.cli import build_parser
 from ssl_harness.options.experiments import EXPERIMENTS
@@ -35,6 +37,9 @@ def test_names_commands_and_links(page):
         assert (ROOT / path).exists()
     for command in re.findall(r"evaluate\.py ([^`#&\n]*)", text):
         words = [word for word in shlex.split(command) if word != "--help"]
+        if words and words[0] in COMMANDS:
+            sys.modules[COMMANDS[words[0]].__module__].build_parser().parse_args(words[1:])
+            continue
         assert set(build_parser().parse_intermixed_args(words).experiments) <= set(EXPERIMENTS)
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
@@ -42,21 +47,25 @@ def test_names_commands_and_links(page):
 
 def test_the_reading_guide_reaches_every_experiment_and_every_line_of_the_algorithm():
     guide = (ROOT / "docs/reading-guide.md").read_text("utf-8")
-    assert set(re.findall(r"`evaluate\.py ([\w-]+)`", guide)) == set(EXPERIMENTS) - {"p2"}
+    assert set(re.findall(r"`evaluate\.py ([\w-]+)`", guide)) == set(EXPERIMENTS) - {"p2", "p2-leakage"}
     cells = re.findall(r"^\| ([\d, -]+) \|", guide.split("### ")[1].split("## ")[0], re.MULTILINE)
     spans = [[int(end) for end in span.split("-")] for span in ",".join(cells).split(",")]
     assert sorted(n for span in spans for n in range(span[0], span[-1] + 1)) == [*range(1, 22)]
 
 
-def test_the_lines_that_load_an_encoder(run, tmp_path, monkeypatch):
+def test_the_lines_that_load_a_model_or_an_encoder_and_sort_a_table(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run("p1 --methods BBYOL", out=tmp_path / "runs/quick-cpu")
     (tmp_path / "runs/quick-gpu").mkdir()
     torch.save(build_encoder("resnet18").state_dict(), "runs/quick-gpu/encoder.pt")
     image, names = Image.fromarray(pictures(1, 50)[0][0, :40]), {}
     image.save("new.png")
+    shutil.copytree("runs/quick-cpu", "run")
+    write_folder(tmp_path, ["new-photos/1.png"])
+    (tmp_path / "labels.csv").write_text("file,label\nnew.png,猫\n", "utf-8-sig")
     page = (ROOT / "docs/own-images.md").read_text("utf-8")
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["answers"].files == ["1.png"] and (tmp_path / "sorted/猫/0-new.png").exists()
     pixels = torch.tensor(square(image, 32))[None]
     for preset, found in ("cpu", names["features"]), ("gpu", names["resnet"](names["x"][None])):
         expected = embed(load_encoder(f"runs/quick-{preset}/encoder.pt"), pixels)
@@ -99,7 +108,7 @@ def test_the_three_layers_stay_apart():
         assert "evaluate" not in imports(path)
     for path in ROOT.glob("ssl_harness/[a-z]*.py"):  # the plain layer
         machinery = re.search(
-            r"from \.(options|data|work|report|released)", path.read_text("utf-8")
+            r"from \.(options|data|work|report|commands|released)", path.read_text("utf-8")
         )
         assert not machinery and not imports(path) & set(TASKS), path
 
