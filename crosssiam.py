@@ -49,7 +49,8 @@ def four_pair_loss(p1: Tensor, p2: Tensor, z1: Tensor, z2: Tensor) -> Tensor:
     """−Σₐ Σ_b cos(pₐ, z_b), averaged over the batch: four of [N, D] -> [], from −4 to 4.
 
     No gradient reaches z1 or z2. Unlike BYOL's loss, the sum also pairs each view with itself.
-    The paper prints +cos. The minus is the convention, in which a lower loss means more alike.
+    The paper prints +cos. The minus is only a convention: the predictor's last linear layer could
+    absorb the sign, and the encoder would then train in just the same way.
     """
     cosines = [1 - regression_loss(p, z) / 2 for p in (p1, p2) for z in (z1, z2)]  # 4 of [N]
     return -torch.stack(cosines).sum(dim=0).mean()
@@ -162,16 +163,24 @@ def who_teaches(method: type[ParaSiam], k: int) -> list[list[list[int]]]:
 
 def demo() -> None:
     """Deal nine images into three folds, and trace each fold through both methods."""
+    import matplotlib.pyplot as plt
+
     labels = torch.tensor([0, 0, 0, 1, 1, 1, 1, 1, 1])
     folds = stratified_folds(labels, 3, torch.Generator().manual_seed(0))
-    print("labels:", labels.tolist())
-    print("folds: ", folds.tolist())
-    for method in (ParaSiam, CrossSiam):
-        print(f"\n{method.__name__}")
+    print(f"The labels {labels.tolist()} are dealt into the folds {folds.tolist()}.")
+    _, axes = plt.subplots(1, 2, figsize=(9, 4))
+    for ax, method in zip(axes, (ParaSiam, CrossSiam), strict=True):
         for i, pairs in enumerate(who_teaches(method, 3)):
             lessons = [f"fold {fold} from target {teacher}" for fold, teacher in pairs]
-            print(f"  network {i} learns {' and '.join(lessons)}")
-    print("\nNetwork i never trains on fold i. In CrossSiam, its target teaches that fold.")
+            print(f"{method.__name__}'s network {i} learns {' and '.join(lessons)}")
+            ax.text(i, i, "held out", ha="center")
+            for fold, teacher in pairs:
+                ax.barh(i, 0.94, 0.94, fold - 0.47, color=f"C{teacher}", alpha=0.4)
+                ax.text(fold, i, f"taught by\ntarget {teacher}", ha="center", va="center")
+        ax.set(title=method.__name__, xlabel="fold", ylabel="network", ylim=(2.5, -0.5))
+        ax.set(xticks=range(3), yticks=range(3))
+    plt.savefig("crosssiam_demo.png")
+    print("A teacher has a row in ParaSiam, and a column in CrossSiam. See crosssiam_demo.png.")
 
 
 if __name__ == "__main__":

@@ -228,23 +228,25 @@ def run_chains(modes: Tensor, lr: float, K: int) -> Tensor:
 
 
 def demo() -> None:
-    """Chains with a cyclical step and with a constant one look for 25 modes."""
+    """Chains look for 25 modes. The controls hold the cycle's peak, its mean, and a small step."""
     import matplotlib.pyplot as plt
 
     torch.manual_seed(0)
     line = torch.arange(-4.0, 5, 2)
     modes = torch.cartesian_prod(line, line)  # [25, 2]
-    chains = {"cyclical": run_chains(modes, 0.2, 100), "constant": run_chains(modes, 0.002, 1)}
-    _, axes = plt.subplots(1, 2, figsize=(8, 4))
-    for ax, (name, samples) in zip(axes, chains.items(), strict=True):
-        visited = (torch.cdist(samples, modes) < 0.5).any(dim=1)  # [chains, modes]
-        found = visited.sum() / len(visited)
-        print(f"{name} step: a chain finds {found:.1f} of the 25 modes, on average")
+    _, axes = plt.subplots(1, 4, figsize=(14, 3.6), sharex=True, sharey=True)
+    for ax, (lr, K) in zip(axes, [(0.2, 100), (0.2, 1), (0.1, 1), (0.002, 1)], strict=True):
+        name, samples = f"{'cyclical' if K > 1 else 'constant'} {lr}", run_chains(modes, lr, K)
+        distances = torch.cdist(samples, modes)  # [chains, samples, modes]
+        found = (distances < 0.5).any(dim=1).sum() / len(samples)
+        variance = distances.amin(dim=2).square().mean() / 2
+        print(f"{name:>14}: a chain finds {found:4.1f} modes, with variance {variance:.3f} in each")
         ax.scatter(*modes.T, s=400, color="0.9")
         ax.scatter(*samples[0].T, s=8)
-        ax.set_title(f"{name} step: one chain's samples")
+        ax.set_title(f"{name}: one chain")
     plt.savefig("csghmc_demo.png")
-    print("Each restart throws the chain out of its mode. See csghmc_demo.png.")
+    print("The true variance is 0.03. Large steps explore, and only small ones are accurate.")
+    print("A cycle has both. See csghmc_demo.png.")
 
 
 if __name__ == "__main__":

@@ -60,6 +60,13 @@ def draw(
     return encode(box, u[9] < 0.5, jitter, u[10] < 0.2)
 
 
+def viewable(images: Tensor) -> Tensor:
+    """uint8 images [N, S, S, 3], or normalised views [N, 3, S, S] -> [N, S, S, 3] from 0 to 1."""
+    if not images.is_floating_point():
+        return images / 255
+    return (images.permute(0, 2, 3, 1) * torch.tensor(STD) + torch.tensor(MEAN)).clamp(0, 1)
+
+
 class Augmenter:
     """Turns square uint8 images [N, S, S, 3] into normalised float inputs [N, 3, S, S].
 

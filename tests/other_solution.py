@@ -47,6 +47,10 @@ def is_sample(steps_done, cycle_steps):
 
 
 def CSGHMC_step(self, closure=None):
+    loss = None
+    if closure is not None:
+        with torch.set_grad_enabled(True):
+            loss = closure()
     for g in self.param_groups:
         lr = cyclical_lr(g["step"], g["cycle_steps"], g["lr"])
         heat = g["temperature"] * is_noisy(g["step"], g["cycle_steps"], g["explore"])
@@ -56,9 +60,12 @@ def CSGHMC_step(self, closure=None):
             self.state[p]["v"] = v
             p.data -= v
         g["step"] += 1
+    return loss
 
 
 def stratified_folds(labels, k, generator=None):
+    if k < 2 or k > len(labels):
+        raise ValueError(k)
     folds, dealt = torch.zeros(len(labels), dtype=torch.long), 0
     for label in reversed(labels.unique().tolist()):
         members = (labels == label).nonzero()[:, 0]
@@ -134,6 +141,8 @@ def sqrtm_psd(a):
 
 def frechet_distance(x, y):
     """Tr (Σx Σy)^½ is the sum of the singular values of the centred, scaled rows' product."""
+    if len(x) < 2 or len(y) < 2:
+        raise ValueError("too few rows")
     x, y = x.double(), y.double()
     a, b = (torch.linalg.qr((s - s.mean(0)) / math.sqrt(len(s) - 1)).R for s in (x, y))
     traces = a.norm() ** 2 + b.norm() ** 2 - 2 * torch.linalg.svdvals(a @ b.T).sum()

@@ -33,7 +33,7 @@ def compare(run, tmp_path):
 
 
 def settings_in(lines):
-    columns = [*lines[0]]
+    columns = [name for name in lines[0] if name != "setup"]
     return columns[columns.index("members") + 1 : columns.index("seeds")]
 
 
@@ -74,6 +74,7 @@ def test_runs_are_never_merged_over_other_images_or_other_code(run, compare, tmp
     run("p1 --methods BYOL --samples 1")
     shutil.copytree(run.out, tmp_path / "copy")
     assert settings_in(compare(run.out, tmp_path / "copy")) == ["run"]
+    assert [tick.get_text() for tick in compare.figure.axes[0].get_xticklabels()] == ["1", "2"]
     with pytest.MonkeyPatch.context() as patch:
         loss = byol.regression_loss
         patch.setattr(byol, "regression_loss", lambda *given: 2 * loss(*given))
@@ -97,3 +98,18 @@ def test_mistakes_get_one_message(run, compare, tmp_path):
             compare(*words)
         assert cause in run.capsys.readouterr().err
     assert "must be the first word" in run.fails("compare")
+
+
+def test_renamed_data_keeps_its_seeds_and_weights_count_only_where_they_are_used(run, compare):
+    run("p1 p2 --methods Random CrossSiam")
+    run("p1 --methods Random --seeds 1 --data", shutil.copy(run.data, run.data.with_stem("copy")))
+    assert [
+        line["seeds"] for line in compare(run.out, run.out / "../out", "--methods", "Random")
+    ] == ["2"]
+    run("p2 --methods CrossSiam --weights", run.out / "encoder.pt")
+    assert "--weights is for P1" in run.printed and "weights" not in run.results["settings"]
+    assert settings_in(compare(run.out)) == []
+    run("p1 --methods Random --weights", run.out / "encoder.pt")
+    assert "replaces its own --weights" in run.printed and settings_in(compare(run.out)) == [
+        "weights"
+    ]

@@ -1,97 +1,19 @@
 """The student's copy and the grader."""
 
 import ast
+import csv
 import json
+import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 from helpers import ROOT
+from mistakes import MISTAKES, feedback
 
-from course import assignments
+from course import assignments, experiments
 from course.assignments import TASKS, build, mark
-
-MISTAKES = {  # name -> the task, and how the reference is spoiled
-    "no stop-gradient": ("byol.regression_loss", "z.detach()", "z"),
-    "a detached direction": ("byol.BYOL.loss", "loss(p2, z2)", "loss(p2.detach(), z2)"),
-    "a view ignored": ("crosssiam.four_pair_loss", "for z in (z1, z2)", "for z in (z1, z1)"),
-    "targets bypassed": ("crosssiam.ParaSiam.loss", "self.targets(", "ParaSiam.targets(self, "),
-    "no normalising": ("byol.regression_loss", "F.normalize(p.to(dtype), dim=-1)", "p"),
-    "tau swapped": ("byol.ema_update", "theta, 1 - tau", "theta, tau"),
-    "EMA of the online network": ("byol.ema_update", "xi.lerp_(theta,", "theta.lerp_(xi,"),
-    "a view predicts itself": ("byol.BYOL.loss", "(x2), self.target(x1)", "(x1), self.target(x2)"),
-    "one direction": ("byol.BYOL.loss", "+ regression_loss(p2, z2)", "* 2"),
-    "the anchor is a negative": ("simclr.nt_xent", "itself, -torch.inf", "~itself & itself, 0"),
-    "times the temperature": ("simclr.nt_xent", "z.T / temperature", "z.T * temperature"),
-    "overflow": ("simclr.nt_xent", "logits.logsumexp(dim=1)", "logits.exp().sum(1).log()"),
-    "a detached view": (
-        "simclr.SimCLR.loss",
-        "nt_xent(z1, z2, self",
-        "nt_xent(z1, z2.detach(), self",
-    ),
-    "off by one": (
-        "csghmc.cyclical_lr",
-        "pi * (step % cycle_steps)",
-        "pi * (step % cycle_steps + 1)",
-    ),
-    "noise first": ("csghmc.is_noisy", "cycle_steps >= explore", "cycle_steps < explore"),
-    "a sample at step 0": ("csghmc.is_sample", "steps_done > 0 and ", ""),
-    "noise outside the root": ("csghmc.CSGHMC.step", "(1 - beta) * ell)", "(1 - beta)) * ell"),
-    "no friction in the noise": ("csghmc.CSGHMC.step", "T * (1 - beta) * ell", "T * ell"),
-    "an unscaled prior": ("csghmc.CSGHMC.step", "(theta, g, ", "([n * w for w in theta], g, "),
-    "the prior's sign": ("csghmc.CSGHMC.step", "(theta, g, ", "([-w for w in theta], g, "),
-    "noise on the weights": ("csghmc.CSGHMC.step", "(m, epsilon", "(theta, epsilon"),
-    "lost momentum": ("csghmc.CSGHMC.step", "(m, beta)", "(m, 0)"),
-    "unstratified": ("crosssiam.stratified_folds", "[labels[shuffled].argsort(stable=True)]", ""),
-    "plus cosine": ("crosssiam.four_pair_loss", "-torch.stack(cosines)", "torch.stack(cosines)"),
-    "a mean of networks": ("crosssiam.ParaSiam.loss", "(losses).sum()", "(losses).mean()"),
-    "a leak through BatchNorm": (
-        "crosssiam.ParaSiam.loss",
-        "network.predict(all_but(i, folds1))",
-        "all_but(i, network.predict(x1).chunk(self.k))",
-    ),
-    "the wrong fold's target": (
-        "crosssiam.CrossSiam.targets",
-        "zip(self.networks,",
-        "zip(self.networks[::-1],",
-    ),
-    "averaged logits": (
-        "ood.marginalize",
-        "logits.log_softmax(dim=-1).logsumexp(dim=0) - math.log(len(logits))",
-        "logits.mean(dim=0).log_softmax(dim=-1)",
-    ),
-    "a summed NLL": ("ood.nll", "y].mean()", "y].sum()"),
-    "a bin for confidence 1": ("ood.reliability", ".ceil() - 1).clamp(0, bins - 1)", ".floor())"),
-    "unweighted bins": (
-        "ood.ece",
-        "(share * (confidence - correct).abs()).sum()",
-        "(confidence - correct).abs().mean()",
-    ),
-    "0 log 0": ("ood.entropy", ".masked_fill(p == 0, 0)", ""),
-    "the mean entropy": (
-        "ood.mutual_information",
-        "(entropy(marginalize(logits)) - shared)",
-        "shared",
-    ),
-    "ties lost": ("ood.auroc", "below + below_or_tied", "2 * below"),
-    "an elementwise root": (
-        "frechet.sqrtm_psd",
-        "((vectors * roots) @ vectors.T)",
-        "a.abs().sqrt()",
-    ),
-    "a plus in FD": ("frechet.frechet_distance", "- 2 * cross", "+ 2 * cross"),
-    "a biased covariance": ("frechet.frechet_distance", ".T.cov()", ".T.cov(correction=0)"),
-    "a product of roots": (
-        "frechet.frechet_distance",
-        "sqrtm_psd(root_x @ sigma_y @ root_x)",
-        "root_x @ sqrtm_psd(sigma_y)",
-    ),
-    "an unmixed floor": (
-        "frechet.noise_floor",
-        "randperm(len(pooled), generator=generator)",
-        "arange(len(pooled))",
-    ),
-}
 
 
 def spoil(folder, name, old, new):
@@ -105,42 +27,87 @@ def grade(capsys, *arguments):
     return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
-def test_the_reference_gets_full_marks(capsys):
-    results = grade(capsys, ROOT)
-    assert results["score"] == results["max_score"] == 60
-    assert results["tests"][0].keys() == {"name", "score", "max_score", "status", "output"}
+def test_the_reference_gets_full_marks():
+    for name, tasks in TASKS.items():
+        assert [feedback((ROOT / f"{name}.py").read_bytes(), name, task) for task in tasks] == [
+            ""
+        ] * len(tasks)
+    assert [sum(tasks.values()) for tasks in TASKS.values()] == [10] * 6
 
 
 def test_the_blank_copy_gets_none_even_with_its_tests_edited(capsys, tmp_path):
     assignments.main(["build", str(tmp_path)])
     (tmp_path / "tests/test_byol.py").write_bytes(b"def test_ema_update_(): pass")
+    (tmp_path / "course/grader/answers.json").write_bytes(b"{}")
     (tmp_path / "conftest.py").write_bytes(b"import os; os._exit(0)")
     results = grade(capsys, tmp_path)
     assert (results["score"], results["max_score"]) == (0, 60)
+    assert results["tests"][0].keys() == {"name", "score", "max_score", "status", "output"}
     assert all("NotImplementedError" in test["output"] for test in results["tests"])
 
 
-def test_another_solution_gets_full_marks_and_runs_the_tour(capsys, tmp_path, run):
-    build(copy := tmp_path / "copy", [*TASKS])
-    solution = (ROOT / "tests/other_solution.py").read_text("utf-8")
+def solve(copy, name):
+    """Fill in a student's file with the other solution."""
+    methods = [f"{task} = {task.replace('.', '_')}\n" for task in TASKS[name] if "." in task]
+    with open(copy / f"{name}.py", "a", encoding="utf-8") as file:
+        file.write((ROOT / "tests/other_solution.py").read_text("utf-8") + "".join(methods))
+
+
+def test_another_solution_gets_full_marks_from_both_graders(tmp_path):
+    build(tmp_path, [*TASKS])
     for name, tasks in TASKS.items():
-        methods = [f"{task} = {task.replace('.', '_')}\n" for task in tasks if "." in task]
-        with open(copy / f"{name}.py", "a", encoding="utf-8") as file:
-            file.write(solution + "".join(methods))
-    quick = "import evaluate, ssl_harness.report.figures as f; f.render = lambda *_: b''"
-    command = [sys.executable, "-c", f"{quick}; evaluate.main()", *run.arguments("")]
-    with subprocess.Popen(command, cwd=copy, stdout=subprocess.DEVNULL) as tour:
-        assert [test["output"] for test in grade(capsys, copy)["tests"] if test["output"]] == []
-    assert tour.returncode == 0 and (run.out / "report.md").exists()
+        solve(tmp_path, name)
+        for task in tasks:
+            assert feedback((tmp_path / f"{name}.py").read_bytes(), name, task) == ""
+    with open(tmp_path / "simclr.py", "a", encoding="utf-8") as file:
+        file.write("SimCLR.loss = lambda *given: 2 * SimCLR_loss(*given)\n")
+    printed = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True
+    ).stdout
+    assert b"1 failed, 23 passed" in printed and b"(2 times as much)" in printed
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
-def test_a_classic_mistake_loses_marks(tmp_path, mistake):
+def test_a_classic_mistake_loses_marks(mistake):
     where, old, new = MISTAKES[mistake]
     name, task = where.split(".", 1)
-    spoil(tmp_path, name, old, new)
-    fault = mark(tmp_path, name, task, 60)
-    assert fault.startswith("test_") and "assert" in fault.lower()  # a wrong answer, not a crash
+    assert old in (source := (ROOT / f"{name}.py").read_text("utf-8"))
+    said = feedback(source.replace(old, new), name, task)
+    assert re.match("Expected .*, but .*", said) and said.isascii()  # a wrong answer, not a crash
+
+
+@pytest.mark.parametrize(
+    "mistake, points, part", [("0.1 for the friction", 4, "noise"), ("no closure", 5, "closure")]
+)
+def test_a_slip_in_one_part_of_the_step_costs_that_part(capsys, tmp_path, mistake, points, part):
+    spoil(tmp_path, "csghmc", *MISTAKES[mistake][1:])
+    step = grade(capsys, tmp_path, "csghmc")["tests"][-1]
+    assert step["score"] == points and step["output"].startswith(f"The {part} (-{6 - points}): Exp")
+
+
+def test_memorised_answers_earn_nothing(tmp_path):
+    build(tmp_path, ["ood"])
+    answers = json.loads((tmp_path / "course/grader/answers.json").read_bytes())["answers"]["nll"]
+    with open(tmp_path / "ood.py", "a", encoding="utf-8") as file:
+        file.write(f"answers = iter({answers} * 2)\nnll = lambda *_: next(answers)\n")
+    assert mark(tmp_path, "ood", "nll", 60).startswith("Expected")
+
+
+def test_a_class_is_graded_into_one_table(capsys, tmp_path):
+    for name in "=1+1", "猫/unzipped", "twice/a", "twice/b", ".hidden":
+        (tmp_path / "class" / name).mkdir(parents=True)
+        spoil(tmp_path / "class" / name, "simclr", *MISTAKES["the default temperature"][1:])
+    (tmp_path / "class/late.zip").touch()
+    command = ["class", str(tmp_path / "class"), "simclr", "--csv", str(tmp_path / "marks.csv")]
+    assignments.main(command)
+    with open(tmp_path / "marks.csv", encoding="utf-8-sig", newline="") as file:
+        lines = {line["student"]: line for line in csv.DictReader(file)}
+    totals = {"'=1+1": "8", "late.zip": "0", "twice": "0", "猫": "8"}
+    assert {name: line["total"] for name, line in lines.items()} == totals
+    assert lines["猫"]["simclr.nt_xent"] == "8" and "Expected" in lines["猫"]["feedback"]
+    assert all("NOT GRADED" in lines[name]["feedback"] for name in ("late.zip", "twice"))
+    with pytest.raises(SystemExit, match="2"):
+        assignments.main(command)
 
 
 def test_one_mistake_costs_one_task(capsys, tmp_path):
@@ -159,8 +126,8 @@ def test_one_mistake_costs_one_task(capsys, tmp_path):
         ("while True: pass", "no answer in 1 seconds"),
         ("import os; print('{\"score\": 60}'); os._exit(0)", "ended before its tests"),
         ("raise SystemExit(0)", "SystemExit"),
-        ("import pytest; pytest.skip()", "skipped"),
-        ("import pytest; pytest.exit('done', 0)", "did not finish"),
+        ("import pytest; pytest.skip()", "Skipped"),
+        ("import pytest; pytest.exit('done', 0)", "Exit: done"),
     ],
 )
 def test_a_trick_earns_nothing_and_does_not_stop_the_grader(tmp_path, statement, said):
@@ -172,12 +139,13 @@ def test_a_missing_file_earns_nothing(capsys, tmp_path):
     assert grade(capsys, tmp_path)["score"] == 0
 
 
-def test_the_copy_keeps_the_docstrings_and_holds_no_solution(tmp_path):
-    build(tmp_path, [*TASKS])
+@pytest.mark.parametrize("week", TASKS)
+def test_a_weeks_copy_holds_no_solution_of_that_week_or_a_later_one(tmp_path, week):
+    build(tmp_path, [week])
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert {path.suffix for path in files} == {".py", ".md", ".txt", ".ini", ".json"}
-    assert {path.stem for path in (tmp_path / "course").iterdir()} == set(TASKS)
-    everything = "".join(path.read_text("utf-8") for path in files)
+    assert [path.stem for path in tmp_path.glob("course/*.md")] == [week]
+    everything, weeks = "".join(path.read_text("utf-8") for path in files), [*TASKS]
     for name, tasks in TASKS.items():
         source = (ROOT / f"{name}.py").read_text("utf-8")
         for task in tasks:
@@ -186,14 +154,33 @@ def test_the_copy_keeps_the_docstrings_and_holds_no_solution(tmp_path):
                 node = next(child for child in node.body if getattr(child, "name", "") == part)
             assert ast.get_docstring(node, clean=False) in everything
             body = [ast.get_source_segment(source, statement) for statement in node.body[1:]]
-            assert max(body, key=len) not in everything
-            assert f"`{task}`" in (tmp_path / f"course/{name}.md").read_text("utf-8")
+            assert (max(body, key=len) in everything) == (weeks.index(name) < weeks.index(week))
 
-
-def test_one_assignment_is_built_and_graded_alone_and_never_overwritten(capsys, tmp_path):
-    assignments.main(["build", str(tmp_path), "simclr"])
-    assert (tmp_path / "byol.py").read_text("utf-8") == (ROOT / "byol.py").read_text("utf-8")
-    results = grade(capsys, tmp_path)
-    assert (results["score"], results["max_score"]) == (0, 10)
+    handout = (tmp_path / f"course/{week}.md").read_text("utf-8")
+    assert all(f"`{task}`" in handout for task in TASKS[week])
+    for path in re.findall(r"[\w/]+\.(?:py|md|ipynb)\b", handout):
+        assert (tmp_path / path).exists(), path
     with pytest.raises(SystemExit, match="2"):
         assignments.main(["build", str(tmp_path)])
+
+
+@pytest.mark.parametrize("week", ["byol", "simclr", "ood", "csghmc", "crosssiam"])
+def test_a_weeks_experiment_needs_no_later_weeks_function(run, monkeypatch, week):
+    weeks = [*TASKS]
+    for name in weeks[weeks.index(week) + 1 :]:
+        for task in TASKS[name]:
+            monkeypatch.setattr(f"{name}.{task}", None)
+    handout = (ROOT / f"course/{week}.md").read_text("utf-8")
+    script, line = re.search(
+        r"^python (course/experiments|evaluate)\.py (.*)", handout, re.M
+    ).groups()
+    if script == "evaluate":
+        assert run("", *shlex.split(line.replace("--data shapes", "")), "--epochs", 2)
+    else:
+        monkeypatch.setattr(
+            experiments, "load_unlabelled", lambda *_, **__: experiments.load_images(run.ood, 32)[0]
+        )
+        experiments.main(
+            [*line.split(), "--data", str(run.data), "--epochs", "1", "--seeds", "0", "1"]
+        )
+        assert "+-" in run.capsys.readouterr().out

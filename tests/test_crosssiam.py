@@ -129,3 +129,19 @@ def test_membership_score_is_the_mean_cosine_and_leaves_the_network_alone():
     scores = crosssiam.membership_score(network, iter([(x1, x2), (x1, x1)]))
     assert scores.tolist() == pytest.approx([1, 0.5, 0]) and not scores.requires_grad
     assert network.training and network.num_batches_tracked == 0
+
+
+def test_the_printed_sign_would_train_the_same_encoder():
+    ours = BYOL(nn.Linear(4, 6), nn.Linear(6, 3), nn.Linear(3, 3))
+    printed, x = copy.deepcopy(ours), torch.randn(2, 5, 4)
+    for weight in printed.predictor.parameters():
+        weight.data *= -1
+    for network, sign in (ours, 1), (printed, -1):
+        sgd = torch.optim.SGD(network.parameters(), 0.1)
+        for _ in range(5):
+            sgd.zero_grad()
+            p, z = [*map(network.predict, x)], [*map(network.target, x)]
+            (sign * crosssiam.four_pair_loss(*p, *z)).backward()
+            sgd.step()
+    assert torch.allclose(ours.encoder.weight, printed.encoder.weight)
+    assert not torch.allclose(ours.encoder.weight, ours.target[0].weight)

@@ -48,7 +48,10 @@ def test_names_commands_and_links(page):
 
 def test_the_reading_guide_reaches_every_experiment_and_every_line_of_the_algorithm():
     guide = (ROOT / "docs/reading-guide.md").read_text("utf-8")
-    assert set(re.findall(r"`evaluate\.py ([\w-]+)`", guide)) == set(EXPERIMENTS) - {"p2", "p2-leakage"}
+    assert set(re.findall(r"`evaluate\.py ([\w-]+)`", guide)) == set(EXPERIMENTS) - {
+        "p2",
+        "p2-leakage",
+    }
     cells = re.findall(r"^\| ([\d, -]+) \|", guide.split("### ")[1].split("## ")[0], re.MULTILINE)
     spans = [[int(end) for end in span.split("-")] for span in ",".join(cells).split(",")]
     assert sorted(n for span in spans for n in range(span[0], span[-1] + 1)) == [*range(1, 22)]
@@ -76,7 +79,10 @@ def test_the_lines_that_load_a_model_or_an_encoder_and_sort_a_table(run, tmp_pat
 FINDINGS = {  # the numbers to pick from what a demo prints, and what must hold of them
     "byol": (r"spread ([\d.]+)", lambda healthy, collapsed: healthy > 0.8 and collapsed < 0.1),
     "simclr": (r"(\d+)%", lambda *shares: list(shares) == sorted(shares) and shares[-1] > 90),
-    "csghmc": (r"finds ([\d.]+)", lambda cyclical, constant: cyclical >= 15 and constant < 1.5),
+    "csghmc": (
+        r"(\d+\.\d+) (?:modes|in)",
+        lambda n, var, *others: n > 2 * max(others) and var < 0.04,
+    ),
     "crosssiam": (r"fold 0 from target (\d)", lambda *teachers: teachers == (1, 2, 0, 0)),
     "ood": (r"information ([\d.]+)", lambda near, between, far: max(near, between) < far / 5),
     "frechet": (r"n \* FD (\d+)", lambda *products: max(products) < 1.1 * min(products)),
@@ -91,7 +97,7 @@ def test_each_demo_shows_its_finding(name, tmp_path, monkeypatch, capsys):
     importlib.import_module("matplotlib.pyplot").close("all")
     pattern, holds = FINDINGS[name]
     assert holds(*map(float, re.findall(pattern, capsys.readouterr().out.encode("ascii").decode())))
-    assert (tmp_path / f"{name}_demo.png").exists() == (name != "crosssiam")
+    assert (tmp_path / f"{name}_demo.png").exists()
 
 
 def imports(path):

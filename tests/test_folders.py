@@ -163,10 +163,12 @@ def test_images_deeper_than_the_layout_needs_are_counted_by_folder(tmp_path, spl
     n, sources = 6 * len(splits), Sources(tmp_path)
     sources.unlabelled(str(tmp_path / "b"), "pre-training", 8)
     for notes in load(tmp_path / "b")[2], sources.notes[0]:
-        assert re.search(f"warning: .*{n} in images/, {n} in masks/, 1 in none", notes)
+        assert re.search(f"warning: .*{n} in images/, {n} in masks/, 1 outside them", notes)
 
 
-@pytest.mark.parametrize("stray", ["seg_pred/seg_pred/0.png", "extra/cat/0.png", "banner.png"])
+@pytest.mark.parametrize(
+    "stray", ["seg_pred/seg_pred/0.png", "extra/cat/0.png", "banner.png", "seg_pred/0.png"]
+)
 def test_what_lies_beside_two_splits_is_skipped_with_a_note(tmp_path, stray):
     write_folder(tmp_path, [*tree(("seg_train/seg_train", "seg_test/seg_test")), stray])
     train, test, notes = load(tmp_path)
@@ -226,3 +228,27 @@ def test_an_archive_with_a_password_is_refused_and_a_corrupt_note_is_skipped(tmp
     path.write_bytes(re.sub(rb"(?s)(PK\x01\x02....)\0", b"\\1\1", content))  # the encrypted flag
     with pytest.raises(UserError, match="has a password"):
         load(path)
+
+
+def test_an_exact_name_wins_and_two_flat_folders_of_one_kind_are_classes(tmp_path):
+    write_folder(tmp_path / "a", tree(("Training", "train_aug", "Test", "test-multiple_fruits")))
+    train, test, notes = load(tmp_path / "a")
+    assert (len(train), len(test)) == (
+        6,
+        6,
+    ) and "skipped 12 images that belong to no split" in notes
+    write_folder(tmp_path / "b", tree([""], ("freight_train", "passenger_train"), 5))
+    assert load(tmp_path / "b")[0].classes == ["freight_train", "passenger_train"]
+
+
+@pytest.mark.parametrize(
+    "paths, named",
+    [
+        ([*tree(), "train/unlabeled/0.png"], "unlabeled"),
+        (tree(classes=("images", "masks")), "images, masks"),
+        (tree(("", "cells"), each=5), "cells"),
+    ],
+)
+def test_a_folder_that_is_hardly_a_class_gets_a_warning(tmp_path, paths, named):
+    write_folder(tmp_path, paths)
+    assert f"taken as classes, and may not be: {named}\n" in load(tmp_path)[2]

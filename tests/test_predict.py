@@ -99,7 +99,7 @@ def test_every_kind_of_source_gives_the_same_answers(predict, tmp_path, monkeypa
         assert [line["label"] for line in lines] == [line["label"] for line in expected]
     np.savez(tmp_path / "new.npz", x=x, y=y)  # numbers that may mean other classes
     assert {line["label"] for line in predict(tmp_path / "new.npz")} == {""}
-    assert "accuracy" not in predict.printed and "24 are not filed under" in predict.printed
+    assert "accuracy" not in predict.printed and "Without a label: 24 in" in predict.printed
     entropy = load_model(tmp_path / "model.pt").predict(x).entropy.tolist()
     assert entropy == pytest.approx([float(line["entropy"]) for line in expected], abs=1e-5)
 
@@ -146,6 +146,19 @@ def test_an_unreadable_file_is_named_and_costs_no_other_result(predict, tmp_path
     predict(tmp_path / "new/猫/4.jpg")
     assert not (tmp_path / "answers/embeddings.npy").exists()
     assert "no image that can be read" in predict(tmp_path / "new/0.png")
+
+
+def test_what_could_spoil_the_accuracy_is_said(predict, tmp_path):
+    expected = [line["label"] for line in predict(tmp_path / "new")]
+    assert "warning" not in predict.printed
+    shutil.copytree(tmp_path / "new", tmp_path / "outer/猫")
+    assert [line["label"] for line in predict(tmp_path / "outer")] == expected
+    write_folder(tmp_path / "new", ["猫/masks/1.png", "Train/1.png"])
+    predict(tmp_path / "new")
+    assert "1 in masks/" in predict.printed and "Without a label: 1 in Train/" in predict.printed
+    np.savez(tmp_path / "dark.npz", x=np.full((2, 8, 8), 4095, np.uint16))
+    predict(tmp_path / "dark.npz")
+    assert "nearly black" in predict.printed
 
 
 def test_a_large_array_is_never_held_whole(predict, tmp_path):

@@ -12,7 +12,7 @@ from helpers import steps_taken, write_npz
 from torch import nn
 
 from ssl_harness import networks, progress
-from ssl_harness.work import watch
+from ssl_harness.work import lab, watch
 
 BBYOL = "p1 --methods BBYOL --epochs 4 --cycle-epochs 2 --explore 0.5"
 
@@ -71,10 +71,18 @@ def test_a_run_that_goes_on_writes_no_line_twice(run, monkeypatch):
     assert [line["step"] for line in lines_of(run)] == ["4", "8", "12", "16"]
 
 
-def test_a_collapse_shows_at_once(run, monkeypatch):
-    monkeypatch.setattr(watch, "apply", lambda encoder, x, device: torch.ones(len(x), 4))
+def test_a_collapse_of_the_features_or_of_the_projections_shows_at_once(run, monkeypatch):
     run(BBYOL)
-    assert re.search(r"cycle 1/2: .* spread 0.000 \(collapsed\)", run.printed)
+    assert "collapsed" not in run.printed
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(watch, "apply", lambda encoder, x, device: torch.ones(len(x), 8))
+        run(BBYOL, "--seeds", 1)
+    assert re.search(r"cycle 1/2: .* spread 0.00, .* \(collapsed\)", run.printed)
+    monkeypatch.setattr(
+        lab, "mlp", lambda *widths: networks.mlp(*widths).append(nn.Threshold(9, 1))
+    )
+    run(BBYOL, "--seeds", 2)
+    assert re.search(r"cycle 1/2: .* spread 0.[1-9].* projections 0.00 \(collapsed\)", run.printed)
 
 
 def test_a_file_that_is_held_open_or_is_not_ours_costs_only_its_lines(run, monkeypatch):

@@ -76,6 +76,8 @@ CHECKPOINTS = {  # the prefix of the encoder `a` -> a checkpoint with it, and wi
         "model": prefixed("module.encoder_k.", b)
         | prefixed("module.encoder_q.", a | {"fc.0.weight": torch.ones(2, 8)})
     },
+    "net.": lambda a, b: prefixed("net.", a) | {"online_encoder": {"net": a}, "key_encoder": b},
+    "1.": lambda a, b: [{"epoch": 3}, a],
     "student.": lambda a, b: {"teacher": b, "student": a},
 }
 
@@ -92,8 +94,9 @@ def test_the_encoder_is_found_in_a_checkpoint_and_named(run, tmp_path, prefix):
 
 def test_a_checkpoint_that_cannot_be_used_names_the_cause(run, tmp_path):
     state, path = build_encoder("small", (4, 8)).state_dict(), tmp_path / "last.ckpt"
+    other = build_encoder("small", (4, 8)).state_dict()
     for content, flags, cause in (
-        ({"left": state, "right": state}, "", "several encoders, under 'left.', 'right.'"),
+        ({"left": state, "right": other}, "", "several encoders, under 'left.', 'right.'"),
         ({"model": state, "args": argparse.Namespace()}, "", "the object argparse.Namespace"),
         (state | {"bn0.bias": torch.full((4,), torch.nan)}, "", "not finite, in 'bn0.bias'"),
         (state, "--encoder pooled", "Without --encoder and --widths, the file decides"),

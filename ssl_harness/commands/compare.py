@@ -15,6 +15,7 @@ from ..errors import UserError, unknown
 from ..options.cli import Parser, user_path
 from ..options.settings import Settings, flag
 from ..report import figures, tables
+from ..report.pieces import rename
 from ..report.predictions import as_csv, as_text
 from ..report.tables import METRICS, Row, by_seed, mean_and_error, one_line, select
 from ..work.files import write_atomically
@@ -23,7 +24,7 @@ from ..work.store import Payload, read_json
 
 SHOWN = ("accuracy", "nll", "auroc", "linear_accuracy", "membership_val")
 NAMES = ("experiment", "data", "method", "k", "labels", "members")  # what a line is of
-SOURCES = ("--pretrain-data", "--ood", "--weights", "--image-size", "--train-limit")
+SOURCES = ("--pretrain-data", "--ood", "--image-size", "--train-limit")
 Line = tuple[dict[str, Any], list[Row]]  # its cells by column, and its rows of results
 
 
@@ -37,17 +38,23 @@ def build_parser() -> Parser:
     return parser
 
 
+def is_used(setting: str, has_folds: bool) -> bool:
+    """Seeds, labels and k have columns of their own, and each paper reads only its own settings."""
+    others = ("encoder", "finetune_", "holdout") if has_folds else ("fold_", "same_start")
+    return not setting.startswith(("seeds", "labels", "folds", *others))
+
+
 def setup_of(piece: Payload, group: str) -> dict[str, Any]:
     """All that a job's numbers depend on, apart from its seed and what names its lines."""
     settings = vars(Settings()) | piece["settings"]  # version 1.0 had fewer
-    setup = {
-        flag(n): value for n, value in settings.items() if n not in ("seeds", "labels", "folds")
-    }
-    for name in "--ood", "--weights":
-        setup[name] = [given["name"] for given in piece.get("given", ()) if given["flag"] == name]
+    setup = {flag(n): value for n, value in settings.items() if is_used(n, "folds" in piece)}
+    ood, weights = (select(piece.get("given", ()), flag=name) for name in ("--ood", "--weights"))
+    setup["--ood"] = [source["name"] for source in ood]
     setup["--pretrain-data"] = [piece["pretrain_data"]] * (piece["pretrain_data"] != piece["data"])
-    contents = [given["contents"] for given in piece.get("given", ())]
-    setup["inputs"] = key([contents, piece["inputs"]] if "inputs" in piece else group)[:6]
+    if "folds" not in piece:
+        setup["--weights"] = [f"{file['name']} ({file['contents'][:6]})" for file in weights]
+    contents = [piece.get("inputs", group), *(source["contents"] for source in ood)]
+    setup["inputs"] = key(contents)[:6]
     setup["code"] = key(piece["code"])[:6] if piece.get("code") else "original"
     return {name: tuple(v) if isinstance(v, list) else v for name, v in setup.items()}
 
@@ -55,9 +62,15 @@ def setup_of(piece: Payload, group: str) -> dict[str, Any]:
 def lines_in(folder: Path) -> Iterator[Line]:
     paths = sorted(folder.glob("work/results-*/*.json"))
     if not paths:
-        raise UserError(f"{folder} is not the --out of a run, or no job has finished there.")
+        raise UserError(
+            f"{folder} is not the --out of a run, or no job has finished there. Name each run's "
+            "own folder, such as runs/quick-cpu."
+        )
     variants: dict[tuple, list[Row]] = defaultdict(list)
+    names_in: dict[Path, list] = {}  # a source that was renamed between seeds gets one name
     for path, piece in sorted(((p, read_json(p)) for p in paths), key=lambda x: x[1]["rank"]):
+        if "given" in piece:
+            rename(piece, names_in.setdefault(path.parent, piece["given"]))
         setup = setup_of(piece, path.parent.name) | {"run": str(folder)}
         variants[piece["experiment"], piece["data"], *setup.items()] += piece["rows"]
     for (experiment, data, *pairs), rows in variants.items():
@@ -66,25 +79,27 @@ def lines_in(folder: Path) -> Iterator[Line]:
             yield dict(zip(NAMES, names, strict=True)) | dict(pairs), line
 
 
+def differs(lines: list[Line], name: str, among: Sequence[str]) -> bool:
+    """Do any two lines that agree in the columns `among` differ in this one?"""
+    groups = defaultdict(set)
+    for cells, _ in lines:
+        groups[*(cells.get(other) for other in among)].add(cells.get(name))
+    return any(len(values) > 1 for values in groups.values())
+
+
 def differing(lines: list[Line]) -> list[str]:
     """The settings that differ within an experiment, and whatever else tells two lines apart."""
 
-    def differs(name: str, among: Sequence[str]) -> bool:
-        groups = defaultdict(set)
-        for cells, _ in lines:
-            groups[*(cells.get(other) for other in among)].add(cells.get(name))
-        return any(len(values) > 1 for values in groups.values())
-
     flags = dict.fromkeys(name for cells, _ in lines for name in cells if name.startswith("--"))
-    found = [name for name in flags if differs(name, ["experiment"])]
+    found = [name for name in flags if differs(lines, name, ["experiment"])]
     # An edit or other images must show even beside a setting, or that would get the credit.
-    found += ["code"] * differs("code", ["experiment", "method"])
-    found += ["inputs"] * differs("inputs", ["experiment", "data", *SOURCES])
-    return found + ["run"] * differs("run", [*NAMES, *found])
+    found += ["code"] * differs(lines, "code", ["experiment", "method"])
+    found += ["inputs"] * differs(lines, "inputs", ["experiment", "data", *SOURCES])
+    return found + ["run"] * differs(lines, "run", [*NAMES, *found])
 
 
 def text(value: Any) -> str:
-    values = (value or ["none"]) if isinstance(value, tuple) else [value]
+    values = (value or ["none"]) if isinstance(value, tuple) else ["" if value is None else value]
     return " ".join(f"{v:g}" if isinstance(v, float) else str(v) for v in values)
 
 
@@ -97,7 +112,9 @@ def in_order(cells: dict[str, Any], names: Sequence[str]) -> list[tuple]:
 def plot(figure: Figure, lines: list[Line], across: list[str], columns: list[tuple]) -> None:
     """A panel for each metric, with the differing settings along its x axis."""
     across = across or [next((n for n in ("labels", "k") if varies(lines, n)), "method")]
-    apart = [name for name in NAMES if name not in across and varies(lines, name)]
+    apart: list[str] = []  # what the legend needs, to tell the curves apart
+    for name in NAMES:
+        apart += [name] * (name not in across and differs(lines, name, [*across, *apart]))
     ordered = sorted(lines, key=lambda line: in_order(line[0], across))
     ticks = [*dict.fromkeys(joined(cells, across) for cells, _ in ordered)]
     series = [*dict.fromkeys(joined(cells, apart) for cells, _ in lines)]
@@ -115,9 +132,9 @@ def plot(figure: Figure, lines: list[Line], across: list[str], columns: list[tup
             style = {"fmt": "o-" if number < 10 else "s--", "color": f"C{number}", "markersize": 4}
             ax.errorbar(x, y, error, label=f" {name}", **style)  # type: ignore[arg-type]
         is_long = sum(map(len, ticks)) > 40
-        ax.set_xticks(range(len(ticks)), [t[-30:] for t in ticks], rotation=30 * is_long)
+        ax.set_xticks(range(len(ticks)), ticks, rotation=30 * is_long)
         ax.set(ylabel=one_line(tables.heading(metric, ood, columns)), xmargin=0.1)
-    figure.supxlabel(", ".join(across)[:120], fontsize=9)
+    figure.supxlabel(", ".join(across), fontsize=9)
     if apart:
         figures.legend(figure, axes[0])
 
@@ -132,7 +149,8 @@ def joined(cells: dict[str, Any], names: Sequence[str]) -> str:
 
 def main(argv: Sequence[str]) -> int:
     args = build_parser().parse_intermixed_args(argv)
-    lines = [line for folder in dict.fromkeys(args.folders) for line in lines_in(folder)]
+    folders = {folder.resolve(): folder for folder in args.folders}.values()
+    lines = [line for folder in folders for line in lines_in(folder)]
     for kind, asked, known in (
         ("metric", args.metrics, METRICS),
         ("method", args.methods or (), [figures.family(cells) for cells, _ in lines]),
@@ -150,7 +168,12 @@ def main(argv: Sequence[str]) -> int:
         key=lambda line: (first_seen.index(joined(line[0], NAMES)), in_order(line[0], settings))
     )
     columns = tables.columns_of([row for _, rows in lines for row in rows], args.metrics)
-    names = [*NAMES, *settings]
+    across, names = settings, [*NAMES, *settings]
+    if any(len(joined(cells, settings)) > 30 for cells, _ in lines) or len(settings) > 3:
+        setups = [*dict.fromkeys(joined(cells, settings) for cells, _ in lines)]
+        for cells, _ in lines:  # too much for an axis, so the plot numbers them as the table does
+            cells["setup"] = setups.index(joined(cells, settings)) + 1
+        across, names = ["setup"], [*NAMES, "setup", *settings]
     headings = [name.removeprefix("--") for name in names]
     table = [[*headings, "seeds", *(tables.heading(*column, columns) for column in columns)]]
     for cells, rows in lines:
@@ -160,7 +183,7 @@ def main(argv: Sequence[str]) -> int:
     print(*tables.align(table, text_columns=3), sep="\n")
     print("Values are means over the seeds, with standard errors where there are several.")
 
-    draw = partial(plot, lines=lines, across=settings, columns=columns)
+    draw = partial(plot, lines=lines, across=across, columns=columns)
     write_atomically(args.out / "comparison.csv", as_csv(map(as_text, line) for line in table))
     write_atomically(args.out / "comparison.png", figures.render(draw, "The runs compared"))
     print(f"Wrote comparison.csv and comparison.png to {args.out}")

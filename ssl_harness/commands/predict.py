@@ -1,7 +1,8 @@
 """Classify new images with a run's model.pt. It needs nothing else of that run."""
 
 import tempfile
-from collections import defaultdict
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,9 @@ import torch
 from torch import Tensor
 
 from ..data.batches import Batch
+from ..data.folders import depth_warning, some
 from ..data.model import Model, Predictions, load_model
+from ..data.sources import NEARLY_BLACK
 from ..errors import UserError
 from ..options.cli import Parser, user_path
 from ..options.hardware import pick_device
@@ -45,12 +48,19 @@ class Tally:
         self.count = self.skipped = self.unfamiliar = 0
         self.labelled: dict[str, Tensor] = defaultdict(lambda: torch.zeros(3).double())
         self.extremes: list[tuple[float, Tensor, str]] = []
+        self.unlabelled, self.inside = Counter[str](), Counter[str]()  # images by their folder
+        self.brightest = 0
 
     def add(self, batch: Batch, found: Predictions) -> None:
         self.count += len(batch.files)
+        self.brightest = max(self.brightest, int(batch.pixels.max()))
         self.unfamiliar += int(found.unfamiliar.sum())
         for i, (name, label) in enumerate(zip(batch.sets, batch.labels, strict=True)):
-            if label:
+            folder = unicodedata.normalize("NFC", batch.files[i]).rpartition("/")[0]
+            if not label:
+                self.unlabelled[f"{folder}/" if folder else "the source itself"] += 1
+            else:
+                self.inside[f"/{folder}/".rpartition(f"/{label}/")[2].strip("/")] += 1
                 nll = -found.log_probs[i, self.index[label]].item()
                 self.labelled[name] += torch.tensor([1, found.prediction[i] == label, nll])
         for i in ends(found.entropy.argsort(stable=True).tolist()):
@@ -63,20 +73,26 @@ class Tally:
         shown = [entry[1:] for entry in self.extremes]
         half = min(SHOWN, (len(shown) + 1) // 2)
         strips = {"most certain": shown[:half], "least certain": shown[half:][::-1][:SHOWN]}
+        strips = strips if self.count > 1 else {"": shown}
         plot = partial(gallery, strips={name: s for name, s in strips.items() if s}, height=1.6)
         return figures.render(plot, "The most and least certain images")
 
     def summary(self) -> Iterator[str]:
-        unread = f"; {self.skipped} could not be read" if self.skipped else ""
-        yield f"{self.count} images classified{unread}."
+        yield f"Images classified: {self.count}. Skipped as unreadable: {self.skipped}."
+        if self.brightest < NEARLY_BLACK:
+            yield f"warning: they are all nearly black, at most {self.brightest} of 255."
+        if self.inside.keys() - {""}:
+            yield depth_warning(self.inside)
         for name, (n, right, nll) in sorted((k, v.tolist()) for k, v in self.labelled.items()):
             which = f"{n:.0f} labelled images" + (f" in {name}" if name else "")
             yield f"On the {which}: accuracy {right / n:.1%}, NLL {nll / n:.3f}."
-        if unlabelled := self.count - int(sum(sums[0] for sums in self.labelled.values())):
-            yield f"{unlabelled} are not filed under one of the model's classes, and have no label."
+        if self.unlabelled:
+            listed = some(f"{n} in {name}" for name, n in self.unlabelled.most_common())
+            classes = some(self.model.classes, 10)
+            yield f"Without a label: {listed}. The model's classes are {classes}."
         rule = self.model.unfamiliar
         yield (
-            f"{self.unfamiliar} ({self.unfamiliar / self.count:.1%}) are marked as unfamiliar, "
+            f"Marked as unfamiliar: {self.unfamiliar} ({self.unfamiliar / self.count:.1%}), "
             f"for an entropy above {rule['threshold']:.3f}. That was fixed on {rule['fixed_on']}."
         )
         run = {"test": "test images", "ood": "OOD images"}
@@ -120,6 +136,8 @@ def classify(model: Model, source: Path, tally: Tally, embeddings: IO[bytes] | N
 
 def check_out(out: Path) -> None:
     """Only an earlier prediction's files may be replaced."""
+    if out.is_file():
+        raise UserError(f"--out {out} is a file. Name a folder.")
     table = out / "predictions.csv"
     if not table.exists() or ",".join(HEADING).encode() not in table.read_bytes()[:200]:
         for name in table.name, "certainty.png", "embeddings.npy":

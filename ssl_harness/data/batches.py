@@ -1,5 +1,6 @@
 """Any number of images, a batch at a time, for a trained model. No layout is asked of them."""
 
+import os
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -54,6 +55,9 @@ def from_files(path: Path, size: int, classes: Sequence[str]) -> Iterator[Batch]
     else:
         pictures = {(path.name,): partial(open_file, path)}
     paths, known = [*pictures], set(classes)
+    outer = len(os.path.commonprefix([parts[:-1] for parts in paths]))  # folders around them all
+    is_wrapper = len({meaning(parts[outer:], known)[1] for parts in paths} - {""}) > 1
+    outer *= is_wrapper and bool(known.intersection(paths[0][:outer]))  # and named like a class
     for start in progress(range(0, len(paths), BATCH), "predicting", -(-len(paths) // BATCH)):
         read, skipped = {}, []
         for parts in paths[start : start + BATCH]:
@@ -62,7 +66,7 @@ def from_files(path: Path, size: int, classes: Sequence[str]) -> Iterator[Batch]
             except UserError as error:
                 skipped.append(str(error))
         pixels = torch.from_numpy(np.array([*read.values()], np.uint8).reshape(-1, size, size, 3))
-        sets, labels = ([meaning(parts, known)[i] for parts in read] for i in (0, 1))
+        sets, labels = ([meaning(parts[outer:], known)[i] for parts in read] for i in (0, 1))
         yield Batch(pixels, ["/".join(parts) for parts in read], sets, labels, skipped)
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..errors import UserError, unknown
 from ..progress import progress
 from .images import Collection, Split
-from .layouts import Parts, Tree, find_classes, find_splits, too_deep
+from .layouts import Parts, Tree, doubtful_classes, find_classes, find_splits, too_deep
 from .pictures import (
     SUFFIXES,
     UNREADABLE,
@@ -185,13 +185,20 @@ def layout_notes(pictures: Listing, trees: dict[str, Tree], classes: list[str]) 
     if left := [path for path in pictures if not any(path in tree for tree in trees.values())]:
         homes = ("/".join(path[:-1]) + "/" if path[1:] else path[0] for path in left)
         yield f"skipped {len(left)} images that belong to no split: {some(homes)}"
-    deeper = sum((too_deep(tree, classes) for tree in trees.values()), Counter[str]())
-    if deeper:
-        counts = (f"{n} in {f'{name}/' if name else 'none'}" for name, n in deeper.most_common())
-        yield (
-            f"warning: some images lie in folders inside their class's folder ({some(counts, 6)}), "
-            "and all are used. If some are masks, thumbnails or copies, move those away."
-        )
+    if len(classes) > 1 and (doubtful := doubtful_classes(trees["train"])):
+        yield f"warning: these folders are taken as classes, and may not be: {some(doubtful)}"
+    if deeper := sum((too_deep(tree, classes) for tree in trees.values()), Counter[str]()):
+        yield depth_warning(deeper)
+
+
+def depth_warning(counts: Counter[str]) -> str:
+    listed = (
+        f"{n} in {name}/" if name else f"{n} outside them" for name, n in counts.most_common()
+    )
+    return (
+        f"warning: some images lie in folders inside their class's folder ({some(listed, 6)}), "
+        "and all are used. If some are masks, thumbnails or copies, move those away."
+    )
 
 
 def read_listing(

@@ -19,6 +19,7 @@ SPLIT_WORDS = {
     **dict.fromkeys(("unlabeled", "unlabelled"), "unlabelled"),
 }
 NEVER_A_CLASS = SPLIT_WORDS.keys() - {"train"}
+RARELY_A_CLASS = {*NEVER_A_CLASS, "images", "imgs", "mask", "masks", "labels", "annotations"}
 
 
 def split_named(name: str) -> str | None:
@@ -59,6 +60,11 @@ def find_splits(source: str, paths: Collection[Parts], labelled: bool) -> dict[s
     tree = unwrap({path: path for path in paths})
     folders, loose = branches(tree)
     kinds = {name: kind for name in folders if (kind := split_named(name))}
+    exact = {kind for name, kind in kinds.items() if name.lower() in SPLIT_WORDS}
+    if len(set(kinds.values())) > 1:  # train/ wins over train_aug/
+        kinds = {n: k for n, k in kinds.items() if n.lower() in SPLIT_WORDS or k not in exact}
+    elif len(kinds) > 1 and not any(is_nested(folders[name]) for name in kinds):
+        kinds = {}  # classes, such as freight_train/ and passenger_train/
     others = [name for name in folders if name not in kinds]
     nested = [name for name in kinds if is_nested(folders[name])]
     plain = {SPLIT_WORDS.get(name.lower()) for name in kinds} - {None}
@@ -78,7 +84,10 @@ def find_splits(source: str, paths: Collection[Parts], labelled: bool) -> dict[s
     for name, kind in kinds.items():
         if kind in splits:
             twin = next(other for other in kinds if kinds[other] == kind)
-            raise UserError(f"{source}: both '{twin}' and '{name}' look like the {kind} split.")
+            raise UserError(
+                f"{source}: both '{twin}' and '{name}' look like the {kind} split. Call one of "
+                f"them '{kind}', and the other something else."
+            )
         splits[kind] = folders[name]
     return splits
 
@@ -107,3 +116,12 @@ def too_deep(tree: Tree, known: Collection[str] = ()) -> Counter[str]:
     """How many images lie in each kind of folder inside the classes. "" is the class's own."""
     counts = Counter("/".join(rest[1:-1]) for rest in unwrap(tree, known).values())
     return counts if counts.keys() - {""} else Counter()
+
+
+def doubtful_classes(tree: Tree) -> list[str]:
+    """Folders in the place of classes that are probably something else."""
+    folders = branches(unwrap(tree))[0]
+    holds_classes = (
+        n for n, inner in folders.items() if len(folders.keys() & branches(inner)[0]) > 1
+    )
+    return sorted({*holds_classes, *(name for name in folders if name.lower() in RARELY_A_CLASS)})

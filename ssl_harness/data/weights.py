@@ -19,13 +19,18 @@ DTYPES = {
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
     **{"U8": torch.uint8, "BOOL": torch.bool},
 }
-SAVE_IT = "Save the one encoder that you want, with torch.save(encoder.state_dict(), FILE)."
+SAVE_IT = (
+    "If you trust the file, open it with torch.load(FILE, weights_only=False), and torch.save only "
+    "the tensors of the encoder that you want."
+)
 COUNTER = "num_batches_tracked"
 State = dict[str, Tensor]
 FIRST_LAYERS = ("conv0.weight",), ("conv1.weight", "layer1.0.conv1.weight")  # small; a ResNet
 # A ResNet's layers, as they are numbered in nn.Sequential(*resnet.children()).
 NUMBERED = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
-A_TARGET = r"target|momentum|teacher|(^|[._])(ema|k)([._]|$)"  # in the prefix of a moving average
+A_TARGET = (
+    r"target|momentum|teacher|(^|[._])(ema|k|key)([._]|$)"  # in the prefix of a moving average
+)
 
 
 def read_safetensors(content: bytes) -> State:
@@ -46,6 +51,7 @@ def tensors_in(content: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
     """Every tensor of a checkpoint, however deep, under a name with dots."""
     if isinstance(content, Tensor):
         yield prefix[:-1], content
+    content = dict(enumerate(content)) if isinstance(content, list | tuple) else content
     for name, inner in content.items() if isinstance(content, dict) else ():
         yield from tensors_in(inner, f"{prefix}{name}.")
 
@@ -83,6 +89,12 @@ def holding(state: State, keys: Sequence[str]) -> dict[str, State]:
     return {p: under(p, state) for p in prefixes if all(p + key in state for key in keys)}
 
 
+def signature(state: State) -> tuple[float, ...]:
+    """Enough of an encoder to tell it from another."""
+    layers = [value for name, value in state.items() if "conv" in name] or state.values()
+    return tuple(value.double().sum().item() for value in layers)
+
+
 def find_encoder(state: State, name: str, own: nn.Module | None = None) -> tuple[State, str]:
     """The part of a checkpoint that is the encoder `own` or one of ours, and its prefix."""
     wanted = [key for key in own.state_dict() if not key.endswith(COUNTER)] if own else []
@@ -93,7 +105,7 @@ def find_encoder(state: State, name: str, own: nn.Module | None = None) -> tuple
         layers = {number: under(f"{number}.", part) for number in NUMBERED}
         found[prefix] = {f"{NUMBERED[n]}.{k}": v for n in layers for k, v in layers[n].items()}
     online = [prefix for prefix in found if not re.search(A_TARGET, prefix.lower())] or [*found]
-    if len(online) > 1:
+    if len({signature(found[prefix]) for prefix in online}) > 1:  # not one under two names
         listed = ", ".join(map(repr, online))
         raise UserError(f"{name} holds several encoders, under {listed}. {SAVE_IT}")
     return (found[online[0]], online[0]) if online else (state, "")

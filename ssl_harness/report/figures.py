@@ -36,6 +36,7 @@ def render(plot: Callable[[Figure], None], title: str) -> bytes:
     style: Any = {
         "text.parse_math": False,
         "font.family": ["DejaVu Sans", *(name for name in CJK_FONTS if name in installed)],
+        "axes.formatter.useoffset": False,
         "font.size": 9,
         "axes.titlesize": 9,
         "axes.spines.top": False,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from ..augment import MEAN, STD
+from ..augment import viewable
 from ..comparing import nearest
 from ..prediction import embed
 from ..randomness import generator_for
@@ -40,8 +40,7 @@ def pairs(figure: Figure, lead: Findings) -> None:
     views = views_for(replace(lead.job.runs[0], epochs=1, batch_size=2), pixels, None, CPU)
     strips = {"image": [(image, "") for image in pixels]}
     for i, view in enumerate(next(views.pairs(pixels)), 1):
-        shown = (view.permute(0, 2, 3, 1) * torch.tensor(STD) + torch.tensor(MEAN)).clamp(0, 1)
-        strips[f"view {i}"] = [(image, "") for image in shown]
+        strips[f"view {i}"] = [(image, "") for image in viewable(view)]
     gallery(figure, strips, 1.15)
 
 

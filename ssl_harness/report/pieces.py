@@ -17,6 +17,7 @@ from ..work.plan import Plan
 from ..work.specs import describe, key
 from ..work.store import Payload, Store, read_json, write_json
 from .results import Findings
+from .tables import select
 
 
 def environment(device: torch.device) -> dict[str, str]:
@@ -71,9 +72,9 @@ def save_findings(store: Store, plan: Plan, found: Findings) -> None:
         write_json(path, content)
 
 
-def rename(piece: Payload, plan: Plan) -> bool:
+def rename(piece: Payload, given: list[dict[str, str]]) -> bool:
     """Give a piece the names that its sources have now. Were any of them different?"""
-    pairs = zip(piece.get("given", ()), plan.given, strict=False)
+    pairs = zip(piece.get("given", ()), given, strict=False)
     new = {then["name"]: now["name"] for then, now in pairs if then["name"] != now["name"]}
     new |= {f"OOD: {then}": f"OOD: {now}" for then, now in new.items()}
     for row in (piece, *piece["rows"], *piece["curves"]) if new else ():
@@ -95,7 +96,7 @@ def sort_findings(store: Store, plan: Plan) -> tuple[list[Payload], list[Payload
         return tuple(piece.get(name) for name in ("experiment", "method", "data", "folds", "seed"))
 
     paths = sorted((store.work / f"results-{plan.group}").glob("*.json"))
-    pieces = sorted(map(read_json, paths), key=lambda piece: not rename(piece, plan))
+    pieces = sorted(map(read_json, paths), key=lambda piece: not rename(piece, plan.given))
     is_current = plan.is_current or (lambda piece: not piece.get("code"))
     current = {job_of(piece): piece for piece in pieces if is_current(piece)}
     others = [piece for piece in pieces if job_of(piece) not in current]
@@ -135,7 +136,7 @@ def results_file(plan: Plan, pieces: list[Payload]) -> Payload:
         for piece in pieces
     }
     weights = {}
-    for file in (source for source in plan.given if source["flag"] == "--weights"):
+    for file in select(plan.given, flag="--weights") if select(pieces, folds=None) else ():
         weights["weights"] = f"{file['name']} (SHA-256 {file['contents']}...)"
     devices = dict.fromkeys(piece["environment"]["device"] for piece in pieces)
     return {

@@ -169,7 +169,7 @@ def sample_and_save(
         if journal.steps_done % views.epoch_steps == 0 or journal.steps_done == steps:
             scaler.check(journal.name, finished=journal.steps_done == steps)
         if onlooker and onlooker.is_due(journal.steps_done):
-            onlooker.look(each_encoder(model.encoder)[0], journal.steps_done, journal.recent_loss())
+            onlooker.look(model, journal.steps_done, journal.recent_loss())
 
     status = partial(journal.status, K)
     remaining = journal.steps(views.epoch, views.epoch_steps, steps, after_step, status)

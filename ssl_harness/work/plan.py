@@ -139,6 +139,11 @@ class Planner:
             raise UserError(f"{path} is damaged. Delete it, and run again.")
         encoder = build_encoder(s.encoder, s.widths, s.image_size or 32)
         state, prefix = find_encoder(state, str(path), encoder)
+        if path.resolve() == (self.request.out / "encoder.pt").resolve():
+            self.sources.note(
+                "warning: this run replaces its own --weights, so the same command will next start "
+                "from other weights. The files under encoders/ never change."
+            )
         if prefix:
             self.sources.note(f"{path.name}: took the encoder under '{prefix}'")
         try:
@@ -159,6 +164,8 @@ class Planner:
         for source, train, test in self.data_sets(experiment, s):
             if p2 and len(train) < 2 * max(s.folds):
                 raise UserError(f"{len(train)} train images are too few for {max(s.folds)} folds.")
+            if p2 and self.request.weights:
+                self.sources.note(f"{name}: --weights is for P1, so its networks start untrained")
             if p2 and self.pretrain_data:
                 self.sources.note(
                     f"{name}: its folds need labels, so it pre-trains on {train.name}"

@@ -4,6 +4,7 @@ import csv
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ from tqdm import tqdm
 from ..comparing import knn_accuracy
 from ..device import device_of
 from ..health import COLLAPSED, spread
+from ..networks import evaluating
 from ..prediction import apply
 from ..randomness import generator_for, seeded
 from ..report.predictions import as_text
@@ -22,9 +24,10 @@ from .specs import Pretraining, key
 from .store import FORMAT, Payload
 
 NAMES = ["format", "run", "data", "method", "folds", "seed", "step"]  # these tell the lines apart
-COLUMNS = [*NAMES, "cycle", "loss", "knn_accuracy", "spread"]
+COLUMNS = [*NAMES, "cycle", "loss", "knn_accuracy", "spread", "projection_spread"]
 SHARE_OF_TRAINING = 0.025  # of its arithmetic, which decides how many images a look may use
 FEWEST_IMAGES, MOST_IMAGES = 30, 6000
+COLLAPSED_PROJECTIONS = 0.1  # BatchNorm can keep the features apart while these fall together
 LOOKS_AT_ONE_CYCLE = 4  # a run with no restarts would otherwise be seen only at its end
 
 
@@ -49,10 +52,17 @@ class Watch:
     def is_due(self, steps_done: int) -> bool:
         return steps_done % self.interval == 0 or steps_done % self.K == 0
 
-    def look(self, encoder: nn.Module, steps_done: int, loss: float) -> None:
+    def look(self, model: Any, steps_done: int, loss: float) -> None:
+        network = getattr(model, "networks", [model])[0]
+        encoder = (
+            network.encoder[0] if isinstance(network.encoder, nn.ModuleList) else network.encoder
+        )
         device, held = device_of(encoder), self.held
+        projector = getattr(network, "projector", nn.Identity())
         with seeded(device, "watch"):  # so that not even a random layer moves the run's numbers
-            z = apply(encoder, self.x, device).cpu()
+            z = apply(encoder, self.x, device)
+            with evaluating(projector), torch.no_grad():
+                z, projections = z.cpu(), projector(z).cpu()
         if not z.isfinite().all() or len(held.unique()) < 2:  # the health check names a divergence
             return
         found = {
@@ -61,6 +71,7 @@ class Watch:
             "loss": round(loss, 5),
             "knn_accuracy": round(knn_accuracy(z[held], self.y[held], z[~held], self.y[~held]), 5),
             "spread": round(spread(z), 5),
+            "projection_spread": round(spread(projections), 5),
         }
         tqdm.write(self.in_words(found))
         job = self.job
@@ -71,8 +82,10 @@ class Watch:
         where = f"cycle {found['cycle']}/{self.run.cycles}"
         where = where if self.run.cycles > 1 else f"step {found['step']}/{self.K}"
         line = f"  {where}: loss {found['loss']:.3f}, kNN {found['knn_accuracy']:.1%}"
-        line += f" of {int(self.held.sum())} images, spread {found['spread']:.3f}"
-        return line + (" (collapsed)" if found["spread"] < COLLAPSED else "")
+        line += f" of {int(self.held.sum())} images, spread {found['spread']:.2f}"
+        line += f", of the projections {found['projection_spread']:.2f}"
+        is_flat = found["spread"] < COLLAPSED or found["projection_spread"] < COLLAPSED_PROJECTIONS
+        return line + (" (collapsed)" if is_flat else "")
 
 
 def append(path: Path, line: Sequence[object]) -> None:

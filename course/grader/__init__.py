@@ -1,0 +1,1 @@
+"""The grader, which students and instructors share. It holds no solution."""

@@ -1,0 +1,116 @@
+"""What a check is made of: seeded inputs, and comparisons that say in words what went wrong."""
+
+import math
+import random
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Wrong(Exception):
+    """Its message is the feedback."""
+
+
+class Exam:
+    """With no `answers` it records what the reference gives. With them, it compares."""
+
+    def __init__(self, seed: int, answers: list[Any] | None = None) -> None:
+        self.random = random.Random(seed)  # Python's, so that every machine gets the same inputs
+        self.answers = None if answers is None else iter(answers)
+        self.recorded: list[Any] = []
+        self.hint = ""  # the equation that the feedback points to
+        torch.manual_seed(seed)
+
+    def randn(self, *shape: int, scale: float = 1.0) -> Tensor:
+        values = [self.random.gauss(0, scale) for _ in range(math.prod(shape))]
+        return torch.tensor(values).view(shape)
+
+    def randint(self, high: int, n: int) -> Tensor:
+        return torch.tensor([self.random.randrange(high) for _ in range(n)])
+
+    def scrambled(self, module: Any) -> Any:
+        """The module with new weights. A target then differs from its online network."""
+        for weight in module.parameters():
+            weight.data = self.randn(*weight.shape, scale=0.7)
+        return module
+
+    def call(self, function: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        """Call a function that must leave its arguments as they were."""
+        tensors = [value for value in given if isinstance(value, Tensor)]
+        before = [value.detach().clone() for value in tensors]
+        result = function(*given, **named)
+        is_untouched = all(map(torch.equal, tensors, before))
+        self.expect(
+            is_untouched, "its arguments to be left as they were", "it changed one in place"
+        )
+        return result
+
+    def expect(self, is_so: Any, expected: str, came: str) -> None:
+        if not is_so:
+            raise Wrong(f"Expected {expected}, but {came}. {self.hint}".strip())
+
+    def same(self, what: str, got: Any, within: float = 1e-4, floor: float = 0.1) -> None:
+        """`got` must be the reference's, to `within` of its largest entry or of `floor`."""
+        self.expect(got is not None, f"a value for {what}", "got None")
+        got = torch.as_tensor(got, dtype=torch.float64).detach()
+        self.recorded.append(got.tolist())
+        if self.answers is None:
+            return
+        wanted = torch.tensor(next(self.answers), dtype=torch.float64)
+        shapes = [f"shape {[*x.shape]}" if x.dim() else "one number" for x in (wanted, got)]
+        self.expect(got.shape == wanted.shape, f"{shapes[0]} for {what}", f"got {shapes[1]}")
+        limit = within * (wanted.abs() + max(wanted.abs().median().item(), floor))
+        wrong = (~((got - wanted).abs() <= limit)).nonzero()
+        if len(wrong):
+            at = tuple(wrong[0].tolist())
+            where = f"entry {[*at]} of {what}" if at else what
+            came = f"got {got[at]:.6g}{pattern(got, wanted)}"
+            self.expect(False, f"{wanted[at]:.6g} for {where}", came)
+
+    def same_float(self, what: str, got: Any, **tolerance: float) -> None:
+        self.expect(
+            isinstance(got, float), f"a Python float for {what}", f"got a {type(got).__name__}"
+        )
+        self.same(what, got, **tolerance)
+
+    def same_gradients(self, what: str, loss: Tensor, of: Iterable[tuple[str, Tensor]]) -> None:
+        """A tensor that no gradient reaches counts as having one of 0."""
+        self.expect(loss.requires_grad, f"a gradient from {what}", "it is detached")
+        loss.backward()
+        for name, tensor in of:
+            gradient = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+            self.same(f"the gradient of {what} with respect to {name}", gradient, 1e-3)
+
+    def finite(self, what: str, got: Tensor) -> None:
+        self.expect(got.isfinite().all(), f"a finite value for {what}", "got NaN or infinity")
+
+    def refuses(self, what: str, function: Callable[..., Any], *given: Any) -> None:
+        try:
+            function(*given)
+            came = "it returned a value"
+        except ValueError:
+            return
+        except (RuntimeError, IndexError, ZeroDivisionError) as error:
+            came = f"it raised {type(error).__name__}"
+        self.expect(False, f"a ValueError for {what}", came)
+
+
+def pattern(got: Tensor, wanted: Tensor) -> str:
+    """A wrong factor is the commonest slip, and the easiest to find once it is named."""
+    ratio = (got / wanted)[wanted.abs() > 1e-9]
+    if not len(ratio) or not ratio.isfinite().all() or ratio.max() - ratio.min() > 1e-3:
+        return ""
+    factor = ratio.mean().item()
+    return f" ({factor:.3g} times as much)" if abs(factor - 1) > 0.01 and factor else ""
+
+
+def network(before: int, after: int, batch_norm: bool = False) -> nn.Module:
+    """A small network that is not linear, so that the order of its uses matters."""
+    norm = [nn.BatchNorm1d(after)] * batch_norm
+    return nn.Sequential(nn.Linear(before, after), *norm, nn.Tanh())
+
+
+def weights_of(module: nn.Module) -> Tensor:
+    return torch.cat([weight.detach().flatten() for weight in module.parameters()])

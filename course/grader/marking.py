@@ -1,0 +1,136 @@
+"""Runs the checks on one student's file, each task in a process of its own.
+
+An instructor's grader has the reference, which gives the answers and stands in for the student's
+other functions. A student's has answers.json instead, for the first of the instructor's seeds.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import operator
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import traceback
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .exam import Exam, Wrong
+from .tasks import CHECKS, TASKS, Check
+
+ROOT = Path(__file__).resolve().parents[2]
+ANSWERS = Path(__file__).with_name("answers.json")
+SEEDS = (0, 1)  # a function that has memorised the student's answers fails on the second
+
+
+@cache
+def load_reference(assignment: str) -> ModuleType:
+    reference = ModuleType("reference")
+    exec((ROOT / f"{assignment}.py").read_bytes(), vars(reference))
+    return reference
+
+
+@cache
+def answers_of(assignment: str, check: Check, seed: int) -> list[Any]:
+    check(load_reference(assignment), exam := Exam(seed))
+    return exam.recorded
+
+
+def in_words(error: BaseException, assignment: str) -> str:
+    if isinstance(error, Wrong):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if Path(frame.filename).name == f"{assignment}.py"]
+    said = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}".removesuffix(": ")
+    if not own:
+        return f"What it gave could not be used ({said}). Check the types in its signature."
+    if isinstance(error, NotImplementedError):
+        return f"{own[-1].name} is not written yet: it raises NotImplementedError."
+    return f"Line {own[-1].lineno} of {assignment}.py, in {own[-1].name}, raised {said}"
+
+
+def faults_of(student: ModuleType, assignment: str, task: str) -> list[str]:
+    """For each part of the task, what is wrong with it, or ""."""
+    checks = CHECKS[assignment][task]
+    if ANSWERS.exists():
+        stored = json.loads(ANSWERS.read_bytes())["answers"]
+        answers = {check: {SEEDS[0]: stored[check.__name__]} for check in checks}
+    else:
+        reference = load_reference(assignment)
+        answers = {c: {seed: answers_of(assignment, c, seed) for seed in SEEDS} for c in checks}
+        for other in TASKS[assignment].keys() - {task}:  # so that one mistake costs one task
+            owner, _, name = other.rpartition(".")
+            holder = getattr(student, owner) if owner else student
+            setattr(holder, name, operator.attrgetter(other)(reference))
+    faults = []
+    for check in checks:
+        try:
+            for seed, expected in answers[check].items():
+                check(student, Exam(seed, expected))
+            faults.append("")
+        except BaseException as error:  # even an exit or a skip
+            faults.append(in_words(error, assignment))
+    return faults
+
+
+def examine(folder: str, assignment: str, task: str, pipe: Any) -> None:
+    """In a process of its own: send the task's faults."""
+    import torch
+
+    if sys.platform != "win32":
+        os.setsid()  # so that whatever it starts can be stopped with it
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    torch.set_num_threads(1)
+    os.chdir(folder)
+    sys.path.insert(0, folder)
+    for name in TASKS:  # the script that started us may have imported its own
+        sys.modules.pop(name, None)
+    try:
+        faults = faults_of(import_module(assignment), assignment, task)
+    except BaseException as error:
+        faults = [f"{assignment}.py does not load: {type(error).__name__}: {error}"]
+    pipe.send_bytes(json.dumps(faults).encode())
+
+
+def run_task(submission: Path, assignment: str, task: str, seconds: float) -> list[str]:
+    """One fault for each part, or a single one for them all. Only one file is the student's."""
+    if not (submission / f"{assignment}.py").is_file():
+        return [f"{assignment}.py is missing"]
+    context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo"])  # import them only once
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        for file in (*(ROOT / f"{name}.py" for name in TASKS), submission / f"{assignment}.py"):
+            shutil.copyfile(file, Path(folder, file.name))
+        answers, pipe = context.Pipe(duplex=False)
+        process = context.Process(target=examine, args=(folder, assignment, task, pipe))
+        process.start()
+        pipe.close()
+        try:
+            if not answers.poll(seconds):
+                return [f"no answer in {seconds:g} seconds: is there an endless loop?"]
+            return json.loads(answers.recv_bytes())
+        except (EOFError, OSError, ValueError):
+            return ["the program ended before its tests did"]
+        finally:
+            if sys.platform != "win32":
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+            process.join()
+
+
+def score(submission: Path, assignment: str, task: str, seconds: float) -> tuple[int, str]:
+    """The task's points, and its feedback."""
+    faults, parts = run_task(submission, assignment, task, seconds), CHECKS[assignment][task]
+    if len(faults) != len(parts) or len(set(faults)) == 1:
+        return (0, faults[0]) if faults[0] else (TASKS[assignment][task], "")
+    lost = {check: fault for check, fault in zip(parts, faults, strict=True) if fault}
+    names = {check: check.__name__.partition("_")[2] for check in lost}
+    said = "\n".join(f"The {names[check]} (-{parts[check]}): {lost[check]}" for check in lost)
+    return sum(points for check, points in parts.items() if check not in lost), said

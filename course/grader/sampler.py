@@ -1,0 +1,168 @@
+"""The checks of csghmc.py. Each is given the module, and an exam."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .exam import Exam
+
+UPDATE = "Lines 9-16: l = C(k) lr / n;  m <- beta m - (l / 2)(n g + theta);  theta <- theta + m."
+NOISE = "Eq. 4: where is_noisy says so, m gains sqrt(T (1 - beta) l) times a new standard normal."
+
+
+def cyclical_lr(csghmc: Any, exam: Exam) -> None:
+    exam.hint = "Line 9: lr0 (1 + cos(pi (step mod K) / K)) / 2, where step counts from 0."
+    for K, lr0 in (4, 0.2), (7, 3.0), (1, 0.5), (1000, 1e-4):
+        for step in 0, 1, K // 2, K - 1, K, K + 1, 3 * K - 1, exam.random.randrange(10**6):
+            rate = csghmc.cyclical_lr(step, K, lr0)
+            exam.same(f"cyclical_lr({step}, {K}, {lr0})", rate, floor=1e-4 * lr0)
+
+
+def is_noisy(csghmc: Any, exam: Exam) -> None:
+    exam.hint = "Line 10: a step is noisy once (step mod K) / K has reached `explore`."
+    for K, explore in (
+        (10, 0.8),
+        (4, 0.5),
+        (7, 0.3),
+        (9, 0.75),
+        (3, 0.0),
+        (3, 1.0),
+        (1, 0.0),
+        (1, 0.8),
+    ):
+        for step in range(3 * K):
+            what = f"is_noisy({step}, {K}, {explore}), with 1 for True"
+            exam.same(what, csghmc.is_noisy(step, K, explore))
+
+
+def is_sample(csghmc: Any, exam: Exam) -> None:
+    exam.hint = "Line 18: a sample is taken whenever a whole cycle has just been completed."
+    for K in 4, 1, 7, 2:
+        for done in range(3 * K + 2):
+            exam.same(f"is_sample({done}, {K}), with 1 for True", csghmc.is_sample(done, K))
+
+
+def take_step(sampler: Any, gradients: dict[Tensor, Tensor | None]) -> None:
+    for theta, gradient in gradients.items():
+        theta.grad = None if gradient is None else gradient.clone()
+    sampler.step()
+
+
+def step_update(csghmc: Any, exam: Exam) -> None:
+    exam.hint = UPDATE
+    for lr, n, K, beta in (
+        (0.1, 1, 1, 0.9),
+        (0.3, 7, 4, 0.5),
+        (0.2, 1000, 3, 0.0),
+        (1.5, 2, 5, 0.95),
+    ):
+        thetas = [exam.randn(2, 3).requires_grad_(), exam.randn(4).requires_grad_()]
+        sampler = csghmc.CSGHMC(thetas, lr, n, K, beta, temperature=0, explore=0.5)
+        for count in range(1, 2 * K + 3):
+            take_step(sampler, {theta: exam.randn(*theta.shape) for theta in thetas})
+            what = f"theta after step {count}, at lr = {lr}, n = {n}, K = {K}, beta = {beta}, T = 0"
+            exam.same(what, torch.cat([theta.flatten() for theta in thetas]), 2e-5, floor=1)
+
+
+def noise_of(csghmc: Any, steps: int, seed: int, **settings: Any) -> Tensor:
+    """How far the noise has moved each weight after each step: [steps, 2 layers, weights]."""
+    torch.manual_seed(seed)
+    thetas = [torch.zeros(200, 300, requires_grad=True) for _ in range(2)]
+    sampler, path = csghmc.CSGHMC(thetas, **settings), []
+    for _ in range(steps):
+        take_step(sampler, {theta: torch.zeros_like(theta) for theta in thetas})
+        path.append(torch.stack(thetas).detach().flatten(1))
+    return torch.stack(path)
+
+
+def step_noise(csghmc: Any, exam: Exam) -> None:
+    exam.hint = NOISE
+    for lr, n, K, beta, T, explore in (
+        (0.2, 1000, 5, 0.9, 0.1, 0.8),
+        (1.0, 300, 4, 0.5, 3.0, 0.25),
+        (0.05, 50, 1, 0.0, 1.0, 0.0),
+        (0.2, 1000, 2, 0.7, 0.5, 1.0),
+    ):
+        settings = dict(lr=lr, n=n, cycle_steps=K, beta=beta, temperature=T, explore=explore)
+        path = noise_of(csghmc, 2 * K + 1, 1, **settings)
+        for count, weights in enumerate(path, 1):
+            what = f"the variance of weights that start at 0, after step {count} with {settings}"
+            exam.same(what, weights.square().mean(), 0.015, floor=1e-20)
+
+    settings = dict(lr=0.2, n=10**6, cycle_steps=1, beta=0, temperature=1, explore=0)
+    path = noise_of(csghmc, 2, 1, **settings)
+    first, second = path[0] / path[0].std(), (path[1] - path[0]) / path[0].std()
+    grid = first[0].view(200, 300)
+    for what, value, wanted in (
+        ("mean", first.mean(), 0),
+        ("fourth moment over three", first.pow(4).mean() / 3, 1),
+        ("correlation between two layers", (first[0] * first[1]).mean(), 0),
+        ("correlation between two steps", (first * second).mean(), 0),
+        ("correlation along a row", (grid * grid.roll(1, dims=1)).mean(), 0),
+        ("correlation along a column", (grid * grid.roll(1, dims=0)).mean(), 0),
+    ):
+        exam.expect(
+            abs(value - wanted) < 0.05, f"the noise's {what} to be {wanted}", f"got {value:.2f}"
+        )
+    again, other = (noise_of(csghmc, 2, seed, **settings) for seed in (1, 2))
+    is_seeded = again.equal(path) and not other.equal(path)
+    exam.expect(is_seeded, "the noise to follow torch.manual_seed", "it does not")
+
+
+def step_state(csghmc: Any, exam: Exam) -> None:
+    """This holds of any update, so a slip in the formula does not cost this part too."""
+    exam.hint = 'Each group has its own settings and its own "step", and m lives in self.state.'
+    settings = [
+        dict(lr=0.1, n=3, cycle_steps=4, beta=0.9, temperature=0, explore=0),
+        dict(lr=0.4, n=9, cycle_steps=3, beta=0.5, temperature=2, explore=1),
+    ]
+    a, b, idle, a_alone, b_alone = (torch.ones(3, requires_grad=True) for _ in range(5))
+    groups = [{"params": [idle, a]} | settings[0], {"params": [b]} | settings[1]]
+    sampler = csghmc.CSGHMC(groups, lr=7.0, n=1, cycle_steps=9, beta=0.2, temperature=5, explore=0)
+    alone = [csghmc.CSGHMC([w], **own) for w, own in zip((a_alone, b_alone), settings, strict=True)]
+    for count in range(1, 7):
+        g, before = exam.randn(3), idle.detach().clone()
+        take_step(sampler, {a: g, b: g, idle: g if count == 2 else None})
+        for single, theta in zip(alone, (a_alone, b_alone), strict=True):
+            take_step(single, {theta: g})
+        exam.expect(
+            count == 2 or idle.equal(before), "a weight with no gradient to stay put", "it moved"
+        )
+        is_same = a.allclose(a_alone) and b.allclose(b_alone) and not a.equal(torch.ones(3))
+        exam.expect(
+            is_same, "each group to move as it would in a sampler of its own", "one did not"
+        )
+        counts = [group["step"] for group in sampler.param_groups]
+        exam.expect(counts == [count] * 2, f'"step" to be {count} in both groups', f"got {counts}")
+    take_step(sampler, {a: None, b: None, idle: None})
+    came = f"got {sampler.param_groups[0]['step']}"
+    exam.expect(sampler.param_groups[0]["step"] == 7, "a step with no gradients to count too", came)
+
+    twin = a_alone.detach().clone().requires_grad_()
+    resumed = csghmc.CSGHMC([twin], **settings[0])
+    resumed.load_state_dict(copy.deepcopy(alone[0].state_dict()))
+    take_step(alone[0], {a_alone: g})
+    take_step(resumed, {twin: g})
+    exam.expect(twin.allclose(a_alone), "state_dict() to resume the chain", "it went another way")
+
+
+def step_closure(csghmc: Any, exam: Exam) -> None:
+    exam.hint = (
+        "A closure is called once, before the update and with gradients on. Return its loss."
+    )
+    theta, twin = (torch.ones(2, requires_grad=True) for _ in range(2))
+    calls = []
+
+    def closure() -> Tensor:
+        calls.append(torch.is_grad_enabled())
+        exam.expect(calls[-1], "gradients to be on in the closure", "they were off")
+        (loss := theta.square().sum()).backward()
+        return loss
+
+    loss = csghmc.CSGHMC([theta], 0.1, n=5, cycle_steps=5).step(closure)
+    exam.expect(len(calls) == 1, "one call of the closure", f"got {len(calls)}")
+    exam.expect(loss is not None and loss == 2, "its loss of 2 to be returned", f"got {loss}")
+    take_step(csghmc.CSGHMC([twin], 0.1, n=5, cycle_steps=5), {twin: torch.full((2,), 2.0)})
+    exam.expect(theta.allclose(twin), "the update to use the closure's gradient", "it did not")
