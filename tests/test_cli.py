@@ -91,6 +91,7 @@ def test_quick_follows_the_device():
     assert parse(["--quick", "--device", "cpu"]).preset == "quick-cpu"
 
 
+@pytest.mark.slow
 def test_a_dry_run_at_paper_scale_downloads_and_writes_nothing(tmp_path, capsys):
     folders = ["--out", str(tmp_path / "out"), "--data-dir", str(tmp_path / "cache")]
     assert evaluate.main(["ood", "--preset", "paper", "--dry-run", *folders]) == 0

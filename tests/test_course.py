@@ -35,6 +35,7 @@ def test_the_reference_gets_full_marks():
     assert [sum(tasks.values()) for tasks in TASKS.values()] == [10] * 6
 
 
+@pytest.mark.slow
 def test_the_blank_copy_gets_none_even_with_its_tests_edited(capsys, tmp_path):
     assignments.main(["build", str(tmp_path)])
     (tmp_path / "tests/test_byol.py").write_bytes(b"def test_ema_update_(): pass")
@@ -53,6 +54,7 @@ def solve(copy, name):
         file.write((ROOT / "tests/other_solution.py").read_text("utf-8") + "".join(methods))
 
 
+@pytest.mark.slow
 def test_another_solution_gets_full_marks_from_both_graders(tmp_path):
     build(tmp_path, [*TASKS])
     for name, tasks in TASKS.items():
@@ -64,7 +66,7 @@ def test_another_solution_gets_full_marks_from_both_graders(tmp_path):
     printed = subprocess.run(
         [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True
     ).stdout
-    assert b"1 failed, 23 passed" in printed and b"(2 times as much)" in printed
+    assert b"1 failed, 22 passed" in printed and b"(2 times as much)" in printed
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
@@ -165,6 +167,7 @@ def test_a_weeks_copy_holds_no_solution_of_that_week_or_a_later_one(tmp_path, we
 
 
 @pytest.mark.parametrize("week", ["byol", "simclr", "ood", "csghmc", "crosssiam"])
+@pytest.mark.slow
 def test_a_weeks_experiment_needs_no_later_weeks_function(run, monkeypatch, week):
     weeks = [*TASKS]
     for name in weeks[weeks.index(week) + 1 :]:

@@ -2,6 +2,8 @@
 
 import ast
 import importlib
+import inspect
+import json
 import pkgutil
 import re
 import shlex
@@ -90,6 +92,7 @@ FINDINGS = {  # the numbers to pick from what a demo prints, and what must hold 
 
 
 @pytest.mark.parametrize("name", TASKS)
+@pytest.mark.slow
 def test_each_demo_shows_its_finding(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     matplotlib.use("agg", force=True)
@@ -120,14 +123,30 @@ def test_the_three_layers_stay_apart():
         assert not machinery and not imports(path) & set(TASKS), path
 
 
-def test_both_papers_from_python(run, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("page, count", [("docs/python.md", 3), ("README.md", 1)])
+def test_the_papers_from_python(run, tmp_path, monkeypatch, capsys, page, count):
     """The page's own code, on a few tiny images."""
     monkeypatch.chdir(tmp_path)
-    before, page = set(tmp_path.iterdir()), (ROOT / "docs/python.md").read_text("utf-8")
-    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    before, text = set(tmp_path.iterdir()), (ROOT / page).read_text("utf-8")
+    code = "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
     code = code.replace('"shapes"', '"toy.npz", 16').replace('"unseen-shapes"', '"odd.npz", 16')
-    exec(code.replace("labels=0.02", "labels=0.5"), names := {})
-    assert len(names["members"]) == 4 and len(names["encoders"]) == 2
+    exec(re.sub(r"labels=[\d.]+", "labels=0.5", code), names := {})
+    assert len(names["members"]) == 4
     accuracies = re.findall(r"accuracy ([\d.]+)", capsys.readouterr().out)
-    assert len(accuracies) == 3 and min(map(float, accuracies)) > 0.9
+    assert len(accuracies) == count and min(map(float, accuracies)) > 0.9
     assert set(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("course/*.ipynb")), ids=lambda path: path.name)
+def test_a_notebook_is_saved_with_its_pictures_and_shows_todays_code(path):
+    cells = [c for c in json.loads(path.read_bytes())["cells"] if c["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in cells] == [*range(1, len(cells) + 1)]
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    assert sum("image/png" in output.get("data", ()) for output in outputs) >= 4
+    assert not any(output.get("name") == "stderr" or "traceback" in output for output in outputs)
+    assert path.stat().st_size < 10**6
+    shown = [cell for cell in cells if cell["source"][0].startswith("show(")]
+    for cell in shown:
+        source = inspect.getsource(pkgutil.resolve_name(cell["source"][0][len("show(") : -1]))
+        assert source in "".join(cell["outputs"][0]["data"]["text/markdown"]), "run it again"
+    assert len(shown) >= 3

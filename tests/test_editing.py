@@ -30,6 +30,7 @@ from ssl_harness.work.plan import make_plan
 from ssl_harness.work.specs import Code
 from ssl_harness.work.stored import Work
 
+pytestmark = pytest.mark.slow
 BBYOL, CROSSSIAM = "p1 --methods BBYOL", "p2 --methods CrossSiam"
 
 

@@ -51,6 +51,7 @@ def follow(run, tmp_path, monkeypatch):
         ("lenet", "MaxPool2d", "AvgPool2d"),
     ],
 )
+@pytest.mark.slow
 def test_each_example_runs_and_is_safe_to_edit(run, follow, monkeypatch, name, old, new):
     run.trials, more = True, ("--explore", 0.5)
     first = run(follow(name), *more)

@@ -146,6 +146,7 @@ def test_an_archive_is_read_in_place_and_writes_nothing(tmp_path):
     assert len(load(path)[0]) == 6 and sorted(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_sixty_unbalanced_images_get_through_the_quick_tour(run, tmp_path):
     counts = {"common": 50, "rare": 7, "pair": 2, "lone": 1}
     write_folder(tmp_path / "few", [f"{c}/{i}.png" for c, n in counts.items() for i in range(n)])

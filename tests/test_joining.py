@@ -29,6 +29,7 @@ def left_in(out):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_the_report_and_the_exports_depend_on_neither_order_nor_place(run, tmp_path, seed):
     r = random.Random(seed)
     jobs = [(name, m, s) for name, methods in METHODS.items() for m in methods for s in (0, 1)]
@@ -49,6 +50,7 @@ def test_the_report_and_the_exports_depend_on_neither_order_nor_place(run, tmp_p
         assert found[0][name] == found[1][name], name
 
 
+@pytest.mark.slow
 def test_separate_commands_leave_what_one_command_would_and_train_nothing_for_it(run, monkeypatch):
     run.trials = True
     run("p1 --methods BBYOL Random --seeds 0 1", out=run.out.with_name("one"))

@@ -129,6 +129,7 @@ for flags in ("--data shapes --image-size 512", "--data photos", "--data huge.np
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory cap")
+@pytest.mark.slow
 def test_under_a_memory_cap_too_much_is_refused_before_it_is_allocated(tmp_path):
     write_folder(tmp_path / "photos", [f"{c}/{i}.png" for c in "ab" for i in range(5)])
     (tmp_path / "photos/a/0.png").write_bytes(png_claiming(15_000))

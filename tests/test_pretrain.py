@@ -101,6 +101,7 @@ def test_divergence_names_the_run_and_the_step(run, flag, named):
     assert not (run.out / "results.json").exists()
 
 
+@pytest.mark.slow
 def test_pre_training_learns_the_shapes(run):
     """Not a ranking of methods: a trained encoder against the same one untrained."""
     rows = run(

@@ -127,6 +127,7 @@ def test_a_finished_run_of_the_release_is_not_trained_again(released, monkeypatc
     assert found.entropy.tolist() == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_compare_reads_what_the_release_stored(released):
     evaluate.main(["compare", "out"])
     before = Path("runs/comparison/comparison.csv").read_bytes()
@@ -144,6 +145,7 @@ def test_compare_reads_what_the_release_stored(released):
         ("BSimCLR", [0, 0, 6, 9]),
     ],
 )
+@pytest.mark.slow
 def test_a_run_of_the_release_that_was_cut_short_goes_on(released, monkeypatch, method, steps_left):
     steps = steps_taken(monkeypatch)
     rows = released(f"{CUT_SHORT[method][0]} --methods {method}")
@@ -152,6 +154,7 @@ def test_a_run_of_the_release_that_was_cut_short_goes_on(released, monkeypatch, 
 
 
 @pytest.mark.parametrize("module, name", [(byol, "regression_loss"), (ood, "nll")])
+@pytest.mark.slow
 def test_an_edit_after_the_upgrade_is_told_from_the_release(released, monkeypatch, module, name):
     function, steps = getattr(module, name), steps_taken(monkeypatch)
     with pytest.MonkeyPatch.context() as patch:
@@ -165,6 +168,7 @@ def test_an_edit_after_the_upgrade_is_told_from_the_release(released, monkeypatc
 
 
 @pytest.mark.parametrize("flag", ["", "--adopt"])
+@pytest.mark.slow
 def test_work_of_an_edited_release_is_reused_only_on_request(released, monkeypatch, capsys, flag):
     marker = json.loads(Path("out/work/store.json").read_bytes())
     marker["code"]["byol.py"] = "the hash of an edited file"
@@ -183,6 +187,7 @@ def test_a_quick_run_in_a_folder_of_the_release_names_the_released_preset(releas
         assert ("pass --preset quick-cpu-1.0" in capsys.readouterr().out) == is_named
 
 
+@pytest.mark.slow
 def test_the_trials_of_every_released_method_and_encoder_are_as_on_record():
     """Or all the work that the release stored of it would be done again."""
     record = json.loads(RELEASED.read_bytes())

@@ -115,6 +115,7 @@ def test_every_figure_is_drawn_once_with_its_sentence_and_the_html_stands_alone(
         "scale-model --methods BBYOL --widths 2 1",
     ],
 )
+@pytest.mark.slow
 def test_a_part_of_an_experiment_draws_what_it_can(run, monkeypatch, line):
     for slow in "pairs", "certainty", "neighbours":
         monkeypatch.setattr(galleries, slow, lambda *_, **__: None)

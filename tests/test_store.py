@@ -108,6 +108,7 @@ def test_checkpoints_are_written_by_the_clock(run, monkeypatch, clock):
     assert written == [12, 24]
 
 
+@pytest.mark.slow
 def test_the_time_of_the_whole_is_told_early_and_leaves_out_finished_work(run, clock):
     command = "p1 --epochs 100 --cycle-epochs 50 --methods BYOL"
     for more, steps in ("SnapBYOL", 600), ("SnapBYOL BBYOL", 300):
@@ -117,6 +118,7 @@ def test_the_time_of_the_whole_is_told_early_and_leaves_out_finished_work(run, c
         assert ("[2/" in run.printed.partition("takes about")[0]) == ("BBYOL" in more)
 
 
+@pytest.mark.slow
 def test_kill_9_in_the_middle_of_a_write(run):
     job = start(run.arguments(BBYOL_ONLY), writes=12)
     expected = run(BBYOL_ONLY, out=run.out.with_name("whole"))
@@ -125,6 +127,7 @@ def test_kill_9_in_the_middle_of_a_write(run):
     assert not run.saved("*.checkpoint.pt") and not list(run.out.rglob("*.part"))
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_loses_nothing(run, monkeypatch):
     command, writes, full_at = f"{BBYOL_ONLY} --samples 1 --epochs 2", [], []
 
@@ -142,6 +145,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(run, monkeypatch):
         assert run(command, out=out) == expected
 
 
+@pytest.mark.slow
 def test_jobs_that_share_a_folder_merge_into_one_report(run):
     parts = "--seeds 0 --methods BBYOL BYOL", "--seeds 1 0 --methods BBYOL"
     jobs = [start(run.arguments(f"p1 {part}")) for part in parts]
@@ -236,6 +240,7 @@ def test_a_damaged_file_is_named_and_only_its_work_is_redone(run, pattern):
     assert run("p1 --methods BBYOL") == expected
 
 
+@pytest.mark.slow
 def test_stored_files_carry_a_format_and_a_later_one_is_refused(run):
     run.trials = True
     run("p2 --methods CrossSiam")

@@ -5,6 +5,7 @@ result is filed under the images that it was really given. An encoder or a class
 caller has made or changed has no key, so what comes of it is computed afresh each time.
 """
 
+import copy
 import hashlib
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -106,7 +107,7 @@ class Work:
         run = replace(run, images=self.key_of(views.x), **given)
         self.folds = views.folds
         model.to(self.lab.device)  # for any layers that the objective has added
-        untrained = copy_to(each_encoder(model.encoder)[0], CPU)
+        untrained = copy.deepcopy(each_encoder(model.encoder)[0])
 
         def compute() -> Payload:
             result = sample_and_save(self.lab, run, self.job, model, sampler, views, K)
@@ -116,7 +117,7 @@ class Work:
 
         encoders = self.encoders(run, compute, model.encoder)
         self.found.note_noise(run, views.n, K)
-        self.found.before_and_after = [untrained, copy_to(encoders[0], CPU)]
+        self.found.before_and_after = [untrained, *map(copy.deepcopy, encoders[:1])]
         return encoders
 
     def encoders(self, run: Pretraining, compute: Callable, like: nn.Module) -> list[nn.Module]:
