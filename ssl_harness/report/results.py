@@ -83,12 +83,13 @@ class Findings:
 
     def note_noise(self, run: Pretraining, n: int, K: int) -> None:
         """Add to the last trace where its noise was on, and how strong it was."""
-        (trace,) = [curve for curve in self.curves if curve["kind"] == "training"]
-        trace["noisy"] = noisy_spans(run, K)
-        if run.temperature and run.explore < 1 and not trace["noisy"]:
+        spans = noisy_spans(run, K)
+        if run.temperature and run.explore < 1 and not spans:
             self.warn(f"{self.job.name} has no noise: a cycle of {K} steps ends before it begins.")
-        if run.rule == "csghmc":
-            trace["noise"] = cycle_variance(run, n, K) / PAPERS_VARIANCE
+        for trace in (curve for curve in self.curves if curve["kind"] == "training"):
+            trace["noisy"] = spans
+            if run.rule == "csghmc":
+                trace["noise"] = cycle_variance(run, n, K) / PAPERS_VARIANCE
 
     def keep(self, verdicts: list[Verdict], reliability: tuple[Tensor, ...], **keys: Any) -> None:
         """Keep what the figures and predictions.csv need of an ensemble's verdicts."""
