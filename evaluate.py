@@ -11,6 +11,7 @@ work that depends on it is done again. docs/extending.md says which edits can go
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -196,7 +197,7 @@ def assess_membership(work: Work, encoder: nn.Module, folds: Tensor, i: int) -> 
     job, x = work.job, work.job.inputs.train.x
     assert job.inputs.unseen
     network = copy_to(nn.Sequential(encoder, work.projectors[i]), work.lab.device)
-    views = work.two_views(job.runs[0], x)
+    views = replace(work.two_views(job.runs[0], x), stream=i)  # other views for each network
 
     def score(images: Tensor) -> Tensor:
         parts = images.split(256)

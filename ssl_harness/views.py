@@ -90,7 +90,8 @@ class TwoViews:
 
     def pairs(self, x: Any, count: int = 16) -> Iterator[tuple[Tensor, Tensor]]:
         """`count` pairs of such views for any images x of this size. Row i always shows x[i]."""
-        pixels, random = as_pixels(x).to(self.images.device), generator_for("pairs", self.seed)
+        pixels = as_pixels(x).to(self.images.device)
+        random = generator_for("pairs", self.seed, self.stream)
         require(pixels.shape[1:] == self.pixels.shape[1:], "images of the size that is trained on")
         for _ in range(count):
             choices = draw(2 * len(pixels), self.min_crop, self.jitter, random, self.max_crop)

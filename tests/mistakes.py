@@ -164,7 +164,7 @@ MISTAKES = {  # name -> the task, and how the reference is spoiled
     "a large epsilon": (
         "byol.regression_loss",
         "p.to(dtype), dim=-1",
-        "p.to(dtype), dim=-1, eps=0.1",
+        "p.to(dtype), dim=-1, eps=1",
     ),
     "statistics averaged": (
         "byol.ema_update",

@@ -53,6 +53,13 @@ def test_unseen_images_are_training_images_that_no_network_gets(run, limit, few)
     assert first.train.x.equal(torch.from_numpy(np.load(run.data)["x_train"][index]))
 
 
+def test_the_unseen_images_have_the_same_mix_of_classes():
+    line = "p2-leakage --quick --data shapes --train-limit 2000 --device cpu --dry-run"
+    inputs = make_plan(parse(line.split())).jobs[0].inputs
+    counts = inputs.train.y.bincount()
+    assert inputs.unseen.y.bincount().equal(5 * counts) and len(counts.unique()) > 1
+
+
 def test_the_fewest_images_that_p2_takes_still_run(run):
     assert values(run("leakage --train-limit 6 --folds 3"), metric="membership_val")
 

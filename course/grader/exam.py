@@ -69,6 +69,11 @@ class Exam:
             came = f"got {got[at]:.6g}{pattern(got, wanted)}"
             self.expect(False, f"{wanted[at]:.6g} for {where}", came)
 
+    def same_truth(self, what: str, got: Any) -> None:
+        self.recorded.append(bool(got))
+        wanted = bool(got) if self.answers is None else next(self.answers)
+        self.expect(got == wanted, f"{wanted} for {what}", f"got {got}")
+
     def same_float(self, what: str, got: Any, **tolerance: float) -> None:
         self.expect(
             isinstance(got, float), f"a Python float for {what}", f"got a {type(got).__name__}"

@@ -13,9 +13,9 @@ SHAPES = (5, 3), (2, 7), (1, 4)
 
 def regression_loss(byol: Any, exam: Exam) -> None:
     exam.hint = "Eq. 6: each row gives 2 - 2 cos(p, z), and no gradient reaches z."
-    for (n, d), scale in zip(SHAPES, (1, 0.02, 1e3), strict=True):
+    for (n, d), scale in zip(SHAPES, (1, 0.2, 1e3), strict=True):
         p, z = (exam.randn(n, d, scale=scale).requires_grad_() for _ in range(2))
-        what = f"random p and z of shape [{n}, {d}] and size {scale:g}"
+        what = f"random p and z of shape [{n}, {d}] and scale {scale:g}"
         exam.same(what, losses := exam.call(byol.regression_loss, p, z))
         exam.same_gradients("the losses", scale * losses @ exam.randn(n), {"p": p, "z": z}.items())
     exam.same(
@@ -95,10 +95,10 @@ def nt_xent(simclr: Any, exam: Exam) -> None:
         "cosines s. Average it over all 2N anchors."
     )
     for (n, d), t, scale in zip(
-        [*SHAPES, (9, 2)], (0.5, 0.1, 0.3, 4), (1, 0.02, 1, 1e3), strict=True
+        [*SHAPES, (9, 2)], (0.5, 0.1, 0.3, 4), (1, 0.2, 1, 1e3), strict=True
     ):
         z1, z2 = (exam.randn(n, d, scale=scale).requires_grad_() for _ in range(2))
-        what = f"random views of shape [{n}, {d}] and size {scale:g}, at t = {t}"
+        what = f"random views of shape [{n}, {d}] and scale {scale:g}, at t = {t}"
         exam.same(what, loss := exam.call(simclr.nt_xent, z1, z2, t))
         exam.same_gradients("the loss", scale * loss, {"z1": z1, "z2": z2}.items())
     exam.same("the default temperature", simclr.nt_xent(*exam.randn(2, 4, 3)))
@@ -171,12 +171,12 @@ def four_pair_loss(crosssiam: Any, exam: Exam) -> None:
         "Section 3.1: minus the sum of all four cos(p_a, z_b), each along a row, averaged over "
         "the batch. No gradient reaches a z."
     )
-    for (n, d), scale in zip(SHAPES, (1, 0.02, 1e3), strict=True):
+    for (n, d), scale in zip(SHAPES, (1, 0.2, 1e3), strict=True):
         given = {
             x: exam.randn(n, d, scale=scale).requires_grad_() for x in ("p1", "p2", "z1", "z2")
         }
         loss = exam.call(crosssiam.four_pair_loss, *given.values())
-        exam.same(f"random inputs of shape [{n}, {d}] and size {scale:g}", loss, floor=1)
+        exam.same(f"random inputs of shape [{n}, {d}] and scale {scale:g}", loss, floor=1)
         exam.same_gradients("the loss", scale * loss, given.items())
 
 

@@ -36,6 +36,8 @@ def nll(ood: Any, exam: Exam) -> None:
     for what, log_probs, y in classifiers(exam):
         exam.same_float(what, exam.call(ood.nll, log_probs, y))
     exam.same("a label at log p = -200", ood.nll(torch.tensor([[0.0, -200]]), torch.tensor([1])))
+    certain = torch.tensor([[1.0, 0], [0.5, 0.5]]).log()
+    exam.same("another class at a probability of 0", ood.nll(certain, torch.tensor([0, 1])))
 
 
 def binned(exam: Exam) -> Iterator[tuple[str, Tensor, Tensor, tuple[int, ...]]]:
@@ -92,6 +94,7 @@ def auroc(ood: Any, exam: Exam) -> None:
         ("scores that are all equal", torch.ones(3), torch.ones(5)),
         ("very small scores", exam.randn(8, scale=1e-9), exam.randn(5, scale=1e-9)),
         ("large scores", exam.randn(5) + 500, exam.randn(9) + 500),
+        ("close float64 scores", exam.randn(6).double() + 1e9, exam.randn(4).double() + 1e9),
         ("one score a side", torch.zeros(1), torch.ones(1)),
     ):
         exam.same_float(what, exam.call(ood.auroc, inside, outside))
@@ -116,9 +119,7 @@ def sqrtm_psd(frechet: Any, exam: Exam) -> None:
         factor = exam.randn(d, rank, scale=scale).double()
         for dtype, within in (torch.float64, 1e-6), (torch.float32, 1e-2):
             root = exam.call(frechet.sqrtm_psd, (factor @ factor.T).to(dtype))
-            what = (
-                f"the root of a {d} x {d} matrix of rank {min(d, rank)}, size {scale**2:g}, {dtype}"
-            )
+            what = f"a {d} x {d} matrix of rank {min(d, rank)} and scale {scale**2:g} in {dtype}"
             exam.same(what, root, within, floor=scale or 1e-3)
             exam.expect(root.dtype == dtype, f"a result in {dtype}", f"got {root.dtype}")
 
@@ -139,11 +140,13 @@ def frechet_distance(frechet: Any, exam: Exam) -> None:
             exam.randn(n, d, scale=scale) @ exam.randn(d, d) + scale * exam.randn(d)
             for n in (n1, n2)
         )
-        what = f"random sets of shapes [{n1}, {d}] and [{n2}, {d}], and size {scale:g}"
+        what = f"random sets of shapes [{n1}, {d}] and [{n2}, {d}], and scale {scale:g}"
         exam.same_float(what, exam.call(frechet.frechet_distance, x, y), floor=scale**2)
     exam.hint = "It is a small difference of large traces: work in float64, and stop at 0."
     x = (100 * exam.randn(20, 4, scale=10)).round()
     exam.same("a wide set, and the same moved by 0.25", frechet.frechet_distance(x, x + 0.25), 1e-3)
+    far = [exam.randn(n, 3).double() + 1e7 for n in (9, 6)]
+    exam.same("two float64 sets that lie far from 0", frechet.frechet_distance(*far), 1e-3)
     for n, d in [(2, 3), (5, 20), (50, 8), (9, 2)] * 4:
         own = frechet.frechet_distance(x := exam.randn(n, d), x)
         exam.expect(0 <= own < 1e-4, "0 between a set and itself, and never less", f"got {own:.2g}")

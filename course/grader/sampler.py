@@ -33,15 +33,14 @@ def is_noisy(csghmc: Any, exam: Exam) -> None:
         (1, 0.8),
     ):
         for step in range(3 * K):
-            what = f"is_noisy({step}, {K}, {explore}), with 1 for True"
-            exam.same(what, csghmc.is_noisy(step, K, explore))
+            exam.same_truth(f"is_noisy({step}, {K}, {explore})", csghmc.is_noisy(step, K, explore))
 
 
 def is_sample(csghmc: Any, exam: Exam) -> None:
     exam.hint = "Line 18: a sample is taken whenever a whole cycle has just been completed."
     for K in 4, 1, 7, 2:
         for done in range(3 * K + 2):
-            exam.same(f"is_sample({done}, {K}), with 1 for True", csghmc.is_sample(done, K))
+            exam.same_truth(f"is_sample({done}, {K})", csghmc.is_sample(done, K))
 
 
 def take_step(sampler: Any, gradients: dict[Tensor, Tensor | None]) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..data.images import Images
 from ..errors import UserError
@@ -203,10 +204,7 @@ def enough_labels(share: float, n: int, fewest: int = FEWEST_LABELS) -> float:
 
 
 def with_few_images(job: Job) -> Job:
-    """The job with the images that --pretrain-limit leaves it. Each seed draws its own.
-
-    The draw ignores the labels, so nothing but chance tells those images from the unseen ones.
-    """
+    """The job with the images that --pretrain-limit leaves it. Each seed draws its own."""
     inputs, is_tested = job.inputs, job.wants("membership")
     images, n = inputs.unlabelled, len(inputs.unlabelled)
     count = min(job.settings.pretrain_limit or n, n // 2 if is_tested else n)
@@ -217,6 +215,18 @@ def with_few_images(job: Job) -> Job:
     few = images.part(order[:count].sort().values, f"{count} at seed {job.seed}")
     inputs = replace(inputs, unlabelled=few)
     if job.method.cross_validated:  # its folds are dealt from the labelled images
-        unseen = images.part(order[count : count + UNSEEN], f"not {count} at seed {job.seed}")
+        unseen = images.part(alike(images, order[count:], few), f"not {count} at seed {job.seed}")
         inputs = replace(inputs, train=few, unseen=unseen)
     return replace(job, inputs=inputs)
+
+
+def alike(images: Images, spare: Tensor, few: Images) -> Tensor:
+    """About UNSEEN of the spare images, with the classes in the proportions of the few.
+
+    A validation fold has its training folds' mix of classes, and that alone must not give it away.
+    """
+    if images.labels is None:  # in a dry run
+        return spare[:UNSEEN]
+    wanted = (few.y.bincount() * UNSEEN / len(few)).round().long().tolist()
+    chosen = torch.cat([spare[images.y[spare] == label][:n] for label, n in enumerate(wanted)])
+    return chosen if len(chosen) else spare
