@@ -246,7 +246,7 @@ def make_plan(request: Request) -> Plan:
         job.classifiers()  # builds every spec, and so checks it
     overrides = {name: value for name, value in request.overrides.items() if name != "seeds"}
     base = replace(resolve_settings(request.preset, None, overrides)[0], seeds=(0,))
-    given = planner.given(base)
+    named, given = [planner.data, planner.pretrain_data, *planner.ood], planner.given(base)
     print(*planner.sources.notes, sep="\n")
 
     def group(sources: list[str | None]) -> str:
@@ -258,7 +258,6 @@ def make_plan(request: Request) -> Plan:
         paths = [*named, *(str(path.resolve()) for path in (request.weights,) if path)]
         return group([path and signature(path) for path in paths])
 
-    named = [planner.data, planner.pretrain_data, *planner.ood]
     contents = iter(source["contents"] for source in given)
     name = group([*(source and next(contents) for source in named), *contents])
     more = given, released_group, planner.job_of
