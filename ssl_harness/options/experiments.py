@@ -43,6 +43,7 @@ class Experiment:
     data: tuple[str, ...] = ("cifar10",)  # at paper settings
     pretrain_data: str = "stl10"  # at paper settings
     imagenet_weights: bool = False
+    on_a_cpu: Changes = field(default_factory=dict)  # further changes in the preset quick-cpu
 
     def chosen(self, names: Sequence[str]) -> list[Method]:
         """All its methods, or those that are named, with any OBJECTIVE+RULE that suits it."""
@@ -208,6 +209,7 @@ EXPERIMENTS = {
         ours("10 / 50 is P1's 50 / 256", cycle_epochs=10, batch_size=50, min_steps=3)
         | ours("few images, so that long cycles are cheap", pretrain_limit=1000, epochs=100),
         ood=("svhn",),
+        on_a_cpu=ours("sized for five minutes", epochs=80),
     ),
     "leakage": leakage(
         "P2's open question: a membership test of the validation fold",

@@ -128,6 +128,7 @@ def resolve_settings(
         chosen |= experiment.changes | (
             FROM_IMAGENET[preset] if experiment.imagenet_weights else {}
         )
+        chosen |= experiment.on_a_cpu if preset == "quick-cpu" else {}
     if {overrides.get(name, "small") for name in ("encoder", "fold_encoder")} - OUR_ENCODERS:
         chosen |= NO_SHORTCUTS
     if overrides.get("min_crop", 0) >= chosen["max_crop"][0]:
