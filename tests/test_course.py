@@ -81,6 +81,7 @@ def test_a_classic_mistake_loses_marks(mistake):
 @pytest.mark.parametrize(
     "mistake, points, part", [("0.1 for the friction", 4, "noise"), ("no closure", 5, "closure")]
 )
+@pytest.mark.slow
 def test_a_slip_in_one_part_of_the_step_costs_that_part(capsys, tmp_path, mistake, points, part):
     spoil(tmp_path, "csghmc", *MISTAKES[mistake][1:])
     step = grade(capsys, tmp_path, "csghmc")["tests"][-1]
@@ -112,6 +113,7 @@ def test_a_class_is_graded_into_one_table(capsys, tmp_path):
         assignments.main(command)
 
 
+@pytest.mark.slow
 def test_one_mistake_costs_one_task(capsys, tmp_path):
     spoil(tmp_path, "byol", "2 - 2 * (p * z)", "-2 * (p * z)")
     (tmp_path / "crosssiam.py").write_bytes((ROOT / "crosssiam.py").read_bytes())

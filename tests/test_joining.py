@@ -139,6 +139,7 @@ def test_a_cycle_that_is_too_short_for_noise_gets_a_warning_in_the_report(run):
         assert ("has no noise" in (run.out / "report.md").read_text("utf-8")) == is_warned
 
 
+@pytest.mark.slow
 def test_the_advice_on_a_damaged_marker_works(run, monkeypatch):
     run.trials = True
     expected, marker = run("p1 --methods BBYOL"), run.out / "work/store.json"

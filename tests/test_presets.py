@@ -81,6 +81,7 @@ def test_weights_of_either_small_encoder_need_no_other_flag(tmp_path, name):
 
 
 @pytest.mark.parametrize("widths", ["5", "3 4", "4 4 4 4 4"])
+@pytest.mark.slow
 def test_the_pooled_encoder_takes_any_widths(run, widths):
     run(f"--methods BBYOL CrossSiam --widths {widths}")
     assert load_encoder(run.out / "encoder.pt").width == int(widths[-1])

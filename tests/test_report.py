@@ -82,6 +82,7 @@ class Page(HTMLParser):
         self.text.append(data)
 
 
+@pytest.mark.slow
 def test_every_figure_is_drawn_once_with_its_sentence_and_the_html_stands_alone(run, tmp_path):
     name = "$^^$ 猫 ' onload='<i>&amp;"
     data = write_npz(tmp_path / f"{name}.npz", classes=["$^$", "<script>", "猫"])

@@ -53,6 +53,7 @@ def start(arguments, writes=10**6):
         "bayesian-crosssiam --methods BCrossSiam --folds 3 --fold-epochs 2 --explore 0.5",
     ],
 )
+@pytest.mark.slow
 def test_ctrl_c_costs_only_the_epoch_in_hand(run, monkeypatch, command):
     with pytest.MonkeyPatch.context() as patch:
         whole = steps_taken(patch)
@@ -228,6 +229,7 @@ def test_keys_stay_as_released():
 
 
 @pytest.mark.parametrize("pattern", ["pretraining-*", "finetuning-*", "logits-*", "cycle2.pt"])
+@pytest.mark.slow
 def test_a_damaged_file_is_named_and_only_its_work_is_redone(run, pattern):
     expected = run("p1 --methods BBYOL")
     victim = min(run.saved(pattern))
