@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from .tables import Table, escape, one_line
 
 STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em;
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em;
        color: #222; background: white }
 h2, img { margin-top: 2em }
 img { max-width: 100% }
