@@ -94,7 +94,7 @@ def cross_validation(lab: Lab, job: Job) -> Findings:
             sets = train.x[folds != i], train.x[folds == i], test.x
             measure = partial(fold_distances, seed=job.seed)
             work.found.add(work.distances(measure, encoders[i], *sets), members=1, fold=i)
-        if job.wants("membership"):  # our own test of that
+        if job.wants("membership"):  # our addition: a sharper test for a leak
             assess_membership(work, encoders[i], folds, i)
 
     for size in job.sizes:  # section 6.2: the k networks as an ensemble, then their samples too
@@ -200,10 +200,11 @@ def assess_membership(work: Work, encoder: nn.Module, folds: Tensor, i: int) -> 
     views = replace(work.two_views(job.runs[0], x), stream=i)  # other views for each network
 
     def score(images: Tensor) -> Tensor:
-        parts = images.split(256)
+        parts = images.split(256)  # a batch at a time, to save memory
         return torch.cat([crosssiam.membership_score(network, views.pairs(p)) for p in parts])
 
     train, val, unseen = score(x[folds != i]), score(x[folds == i]), score(job.inputs.unseen.x)
+    # How often does an image of the set outscore an unseen one? 0.5 is chance.
     found = {"membership_train": ood.auroc(unseen, train), "membership_val": ood.auroc(unseen, val)}
     work.found.add(found, members=1, fold=i)
     scores = {"train": train.tolist(), "val": val.tolist(), "unseen": unseen.tolist()}

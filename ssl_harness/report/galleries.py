@@ -67,7 +67,8 @@ def certainty(figure: Figure, lead: Findings) -> None:
 def neighbours(figure: Figure, lead: Findings, device: torch.device) -> None:
     """Test images, with the training images that lie nearest before and after pre-training."""
     train, test = lead.job.inputs.train, lead.job.inputs.test
-    shown = varied(test, QUERIES)
+    queries = varied(test, COMPARED)
+    shown = queries[:QUERIES]
     bank = torch.randperm(len(train), generator=generator_for("figure"))[:SEARCHED]
     figure.set_size_inches(9.4, 0.8 * len(shown) + 0.8)
     widths = [1.5, NEIGHBOURS, NEIGHBOURS]
@@ -78,7 +79,6 @@ def neighbours(figure: Figure, lead: Findings, device: torch.device) -> None:
         ax.set(xticks=[], yticks=[], frame_on=False)
         ax.set_ylabel(one_line(test.classes[int(test.y[i])])[:11], fontsize=7)
 
-    queries = varied(test, COMPARED)  # those that are shown come first
     names = "before pre-training", f"after {one_line(lead.job.method.name)}"
     for side, name, encoder in zip(sides, names, lead.before_and_after, strict=True):
         z, z_bank = (embed(encoder, x, device) for x in (test.x[queries], train.x[bank]))
