@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .device import device_of, memory_format
 from .errors import unknown
 from .randomness import seeded
+from .shallow import start_shallow
 
 SMALL_WIDTHS = (32, 64, 128, 256)
 
@@ -127,17 +128,6 @@ def resnet18(cifar_stem: bool) -> Encoder:
         layers["conv1"] = nn.Conv2d(3, 64, 3, 1, 1, bias=False)
         del layers["maxpool"]
     return Encoder(layers, 512)
-
-
-def start_shallow(resnet: Encoder) -> Encoder:
-    """Let most layers begin as the identity, since a deep network learns little in a short run."""
-    for block in resnet.modules():
-        if isinstance(block, torchvision.models.resnet.BasicBlock):
-            if block.downsample is None:
-                nn.init.constant_(block.bn2.weight, 0.1)  # the shortcut carries the features
-            else:
-                nn.init.dirac_(block.conv2.weight).data *= 2**0.5  # as long as its random filters
-    return resnet
 
 
 # Each row builds a module from images to features. If it has a parameter `widths`, it gets them.
