@@ -1,17 +1,52 @@
-"""torchvision's ResNet-18, set up for a short run on small images. It is in neither paper."""
+"""torchvision's ResNet-18, set up for a short run on small images. It is in neither paper.
 
+A deep network learns little in a few thousand steps. So this one starts like the pooled encoder,
+with one layer that learns fast, and then averages over the positions. Only its starting values are
+special: its state dict loads into torchvision's own network, and gives the same features there.
+"""
+
+from itertools import chain
 from typing import Any
 
-import torchvision
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+FAST, SLOW = 0.4, 3.0  # before a BatchNorm, a filter that is c times as long learns 1 / c² as fast
 
 
+@torch.no_grad()
 def start_shallow(resnet: Any) -> Any:
-    """Let most layers begin as the identity, since a deep network learns little in a short run."""
-    for block in resnet.modules():
-        if isinstance(block, torchvision.models.resnet.BasicBlock):
-            if block.downsample is None:
-                nn.init.constant_(block.bn2.weight, 0.1)  # the shortcut carries the features
-            else:
-                nn.init.dirac_(block.conv2.weight).data *= 2**0.5  # as long as its random filters
+    """Change a new ResNet-18 in place, and return it."""
+    for block in chain(resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4):
+        if block.downsample is None:
+            block.bn2.weight.fill_(0.1)  # the shortcut carries the features
+        else:
+            block.downsample[1].weight.zero_()  # this shortcut would skip three positions of four
+            nn.init.dirac_(block.conv2.weight).mul_(SLOW * 2**0.5)  # random filters are √2 long
+            block.bn2.bias.fill_(1)  # so that the ReLU lets most values through
+
+    resnet.layer2[0].conv1.weight.mul_(FAST)
+    for block in resnet.layer3[0], resnet.layer4[0]:
+        centre = block.conv1.weight[:, :, 1:2, 1:2]
+        block.conv1.weight.copy_(SLOW * centre)  # nine equal taps average the neighbours
+        block.bn1.bias.fill_(1)
+
+    for block in resnet.layer4:
+        block.conv1.__class__ = block.conv2.__class__ = LastConv
     return resnet
+
+
+class LastConv(nn.Conv2d):
+    """A 3×3 convolution with a padding of 1, which skips the taps that meet only that padding.
+
+    In the last stage, a 32-pixel image is down to one position, so eight taps of nine multiply
+    zeros. A CPU would spend half of a training step on them.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        height, width = input.shape[-2:]
+        if max(height, width) > self.stride[0]:  # the output has several positions
+            return super().forward(input)
+        taps = self.weight[:, :, 1 : 1 + height, 1 : 1 + width]
+        return F.linear(input.flatten(-3), taps.flatten(1))[..., None, None]

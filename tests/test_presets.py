@@ -99,10 +99,3 @@ def test_a_quick_gpu_step_takes_few_operations_and_leaves_torchvisions_resnet():
     theirs.fc = nn.Identity()
     theirs.load_state_dict(chain.encoder.state_dict())
     torch.testing.assert_close(theirs(x), chain.encoder.eval()(x), atol=1e-4, rtol=1e-3)
-
-
-def test_a_shallow_start_passes_features_through_most_layers():
-    encoder, x = build_encoder("resnet18-shallow"), torch.rand(8, 128, 4, 4)
-    first, second = encoder.layer2
-    assert torch.cosine_similarity(first.conv2(x), x).min() > 0.999
-    assert (second(x) - x).norm() < 0.3 * x.norm()

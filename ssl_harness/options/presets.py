@@ -55,6 +55,7 @@ PRESETS: dict[str, Changes] = {
     "quick-gpu": FIRST_QUICK_GPU
     | LAST_EPOCH
     | ours(TUNED, encoder="resnet18-shallow", fold_encoder="resnet18-shallow", whiten=True)
+    | ours(TUNED, view_scale=0.75, max_crop=0.8, hidden=256, output=64)
     | ours("sized for ten minutes", epochs=12, cycle_epochs=3, tau=0.95)
     | ours("sized for ten minutes", fold_width=512, probe_batch_size=512),
     "speedrun": SHORT
