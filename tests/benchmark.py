@@ -1,4 +1,4 @@
-"""Pre-training speed: python tests/benchmark.py [--device D] [--short] [--json].
+"""Pre-training speed: python tests/benchmark.py [--device D] [--short] [--json] [--count].
 
 Each contender trains for an epoch in turn, round after round, so that a machine's moods fall on
 all alike. A ratio is the median over the rounds of that round's ratio.
@@ -37,11 +37,12 @@ from ssl_harness.views import view_size
 from ssl_harness.whitening import whiten
 from ssl_harness.work.jobs import Inputs, Job
 
-# name -> its preset, and on a CPU the steps in an epoch and the rounds
+# name -> its preset, on a CPU the steps in an epoch and the rounds, and its changes to the preset
 ENCODERS = {
-    "quick-cpu": ("quick-cpu", 20, 15),
-    "resnet18": ("quick-gpu", 5, 5),
-    "speedrun": ("speedrun", 5, 2),
+    "quick-cpu": ("quick-cpu", 20, 15, {}),
+    "resnet18": ("quick-gpu", 5, 5, {}),
+    "speedrun": ("speedrun", 5, 2, {}),
+    "wide": ("quick-cpu", 20, 15, {"widths": (64, 128, 2048), "hidden": 64}),
 }
 RATIOS = {  # of the first contender's speed to the second's
     "peer_ratio": ("BBYOL", "lightly"),
@@ -61,10 +62,10 @@ METHODS = {
 
 def workload(name, encoder, device):
     """A preset's own pre-training on noise, with one epoch to a cycle. Speed ignores content."""
-    preset, steps, _ = ENCODERS[encoder]
+    preset, steps, _, changes = ENCODERS[encoder]
     steps = steps if device.type == "cpu" else 50
     overrides = {"epochs": 10_000, "fold_epochs": 5_000, "cycle_epochs": 1, "min_steps": 3}
-    settings, _ = resolve_settings(preset, None, overrides)
+    settings, _ = resolve_settings(preset, None, overrides | changes)
     method = METHODS.get(name, BBYOL)
     k, n = 2 if method.cross_validated else 1, steps * settings.batch_size
     pixels = torch.randint(256, (n, 32, 32, 3), dtype=torch.uint8)
@@ -189,7 +190,9 @@ def operations(encoder, device):
         chain.train(itertools.islice(views, 1))
     with FlopCounterMode(display=False) as arithmetic:
         chain.train(itertools.islice(views, 1))
-    return counter.count, arithmetic.get_total_flops() / chain.views.share / 1e9
+    gflop = arithmetic.get_total_flops() / chain.views.share / 1e9
+    print(f"{encoder}: {counter.count} operations in a BBYOL step; {gflop:.4g} GFLOP an image")
+    return counter.count, gflop
 
 
 def peak_memory(name, encoder, device):
@@ -232,7 +235,6 @@ def race(encoder, device, short, names, memory):
     count, gflop = operations(encoder, device)
     best = {f"peer_{name}": value for name, value in setting.items()}
     about_peer = f"lightly is fastest with {setting}" if setting else "without lightly"
-    print(f"{count} operations in a BBYOL step; {gflop:.3f} GFLOP an image")
     print(f"{rounds} rounds; {about_peer}", flush=True)
     return ratios | best | {"operations": count, "gflop": gflop, "images_per_second": found}
 
@@ -245,7 +247,12 @@ def main():
     everyone = [*METHODS, "lightly"]
     parser.add_argument("--only", nargs="+", choices=everyone, default=everyone)
     parser.add_argument("--short", action="store_true", help="two rounds, and no peak memory")
+    parser.add_argument("--count", action="store_true", help="only count a step's work")
     args = parser.parse_args()
+    if args.count:
+        for encoder in args.encoders:
+            operations(encoder, torch.device("meta"))  # which computes nothing
+        return
     if not (args.short or "lightly" not in args.only or find_spec("lightly")):
         raise UserError('the peer is missing: pip install ".[dev]"')
     device = pick_device(args.device)
