@@ -178,8 +178,8 @@ def fold_distances(
     test images: a low train-val ratio, and a high val-test ratio.
     """
     images = {"train": x_train, "val": x_val, "test": x_test}
-    z = {name: F.normalize(embed(encoder, x), dim=1) for name, x in images.items()}  # [n, D]
-    z = {name: rows.to(device_of(encoder)) for name, rows in z.items()}  # a GPU is much faster
+    device = device_of(encoder)  # the embeddings [n, D] go there: a GPU is much faster
+    z = {name: F.normalize(embed(encoder, x), dim=1).to(device) for name, x in images.items()}
     floor = partial(frechet.noise_floor, generator=generator_for("floor", seed))
     scores = {}
     for prefix, distance in ("", frechet.frechet_distance), ("floor_", floor):

@@ -181,6 +181,11 @@ def new_classifier(
     return classifier
 
 
+def each_encoder(encoder: Any) -> list[nn.Module]:
+    """A model with folds has a list of encoders."""
+    return list(encoder) if isinstance(encoder, nn.ModuleList) else [encoder]
+
+
 def copy_to(module: nn.Module, device: torch.device) -> nn.Module:
     module = copy.deepcopy(module).to(device)
     for part in module.modules():

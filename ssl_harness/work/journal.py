@@ -13,6 +13,7 @@ import csghmc
 from ..device import device_of
 from ..errors import UserError
 from ..health import check_health
+from ..networks import each_encoder
 from ..options.methods import RULES
 from ..precision import LossScaler, autocast_dtype
 from ..progress import progress
@@ -26,11 +27,6 @@ from .watch import Watch
 
 LONG_EPOCH_SECONDS = 60.0  # a longer epoch is saved in parts
 RECENT_STEPS = 20
-
-
-def each_encoder(encoder: Any) -> list[nn.Module]:
-    """A model with folds has a list of encoders."""
-    return list(encoder) if isinstance(encoder, nn.ModuleList) else [encoder]
 
 
 def due_after(member: Member, ends: Sequence[int], cycle_steps: int) -> int:

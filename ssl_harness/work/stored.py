@@ -21,11 +21,11 @@ from ..data.sources import fingerprint
 from ..device import memory_format
 from ..errors import UserError
 from ..inputs import as_labels, as_pixels
-from ..networks import copy_to
+from ..networks import copy_to, each_encoder
 from ..report.results import Findings
 from ..views import TwoViews
 from .jobs import Job
-from .journal import each_encoder, sample_and_save, save_untrained
+from .journal import sample_and_save, save_untrained
 from .lab import Lab, Parts, build_networks
 from .specs import Finetuning, Member, Pretraining, Probe
 from .store import Payload

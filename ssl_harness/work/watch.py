@@ -13,7 +13,7 @@ from tqdm import tqdm
 from ..comparing import knn_accuracy
 from ..device import device_of
 from ..health import COLLAPSED, spread
-from ..networks import evaluating
+from ..networks import each_encoder, evaluating
 from ..prediction import apply
 from ..randomness import generator_for, seeded
 from ..report.predictions import as_text
@@ -54,9 +54,7 @@ class Watch:
 
     def look(self, model: Any, steps_done: int, loss: float) -> None:
         network = getattr(model, "networks", [model])[0]
-        encoder = (
-            network.encoder[0] if isinstance(network.encoder, nn.ModuleList) else network.encoder
-        )
+        encoder = each_encoder(network.encoder)[0]
         device, held = device_of(encoder), self.held
         projector = getattr(network, "projector", nn.Identity())
         with seeded(device, "watch"):  # so that not even a random layer moves the run's numbers
