@@ -45,7 +45,8 @@ def stage(name, seconds, *command, keep=slice(0)):
 def scores(out):
     for row in json.loads((out / "results.json").read_bytes())["rows"]:
         if row["metric"] in ("accuracy", "linear_accuracy") and row["members"] == 1:
-            yield f"{row['method']} {row['metric']}: {row['value']:.3f}"
+            fold = f", fold {row['fold']}" if "fold" in row else ""
+            yield f"{row['experiment']} {row['method']}{fold}: {row['metric']} {row['value']:.3f}"
 
 
 def main():
