@@ -24,19 +24,19 @@ import frechet
 import ood
 from ssl_harness import embed, released
 from ssl_harness.commands import COMMANDS
+from ssl_harness.commands._dryrun import dry_run
+from ssl_harness.commands._runner import run_plan
 from ssl_harness.device import device_of
 from ssl_harness.errors import clear_failures
 from ssl_harness.networks import copy_to
 from ssl_harness.options.cli import parse
 from ssl_harness.options.methods import OBJECTIVES, RULES
 from ssl_harness.randomness import generator_for
-from ssl_harness.report.results import Findings, Verdict
-from ssl_harness.report.samples import compare_samples
-from ssl_harness.work.dryrun import dry_run
+from ssl_harness.work._findings import Findings, Verdict
+from ssl_harness.work._samples import compare_samples
 from ssl_harness.work.jobs import Job
 from ssl_harness.work.lab import Lab
 from ssl_harness.work.plan import make_plan
-from ssl_harness.work.runner import run_plan
 from ssl_harness.work.specs import Pretraining
 from ssl_harness.work.stored import Work
 from ssl_harness.work.versions import match_code

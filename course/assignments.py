@@ -76,7 +76,7 @@ def build(out: Path, assignments: list[str]) -> None:
     """Only what is listed here is copied. Of the other idea files, earlier weeks' are complete."""
     weeks = [*TASKS]
     blanked = {*assignments, *weeks[max(map(weeks.index, assignments)) :]}
-    patterns = ["ssl_harness/**/*.py", "ssl_harness/released/trials.json", "course/grader/*.py"]
+    patterns = ["ssl_harness/**/*.py", "ssl_harness/released/*.json", "course/grader/*.py"]
     patterns += [
         "evaluate.py",
         "requirements.txt",
@@ -147,7 +147,8 @@ def grade_student(folder: Path, assignment: str, seconds: float) -> list[tuple[i
 def grade_class(folder: Path, assignments: list[str], seconds: float, table: Path) -> None:
     """Each entry of the folder is one student's."""
     from ssl_harness.data.folders import is_junk
-    from ssl_harness.report.predictions import as_csv, as_text
+    from ssl_harness.files import as_text
+    from ssl_harness.report.predictions import as_csv
 
     names = [f"{assignment}.{task}" for assignment in assignments for task in TASKS[assignment]]
     lines: list[list[Any]] = [["student", "total", *names, "feedback"]]

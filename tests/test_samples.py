@@ -13,9 +13,9 @@ from ssl_harness.options.cli import parse
 from ssl_harness.options.experiments import EXPERIMENTS
 from ssl_harness.options.methods import BBYOL, BCROSSSIAM, MATCHED, MATCHED_CROSSSIAM
 from ssl_harness.options.presets import PRESETS, resolve_settings
-from ssl_harness.report.noise import PAPERS_VARIANCE, cycle_variance, noisy_spans
-from ssl_harness.report.results import Findings
-from ssl_harness.report.samples import posterior_map
+from ssl_harness.work._findings import Findings
+from ssl_harness.work._noise import PAPERS_VARIANCE, cycle_variance, noisy_spans
+from ssl_harness.work._samples import posterior_map
 from ssl_harness.work.plan import make_plan
 
 

@@ -16,10 +16,11 @@ import torch
 from filelock import FileLock, Timeout
 from helpers import ROOT, make_job, steps_taken, write_npz
 
+from ssl_harness import files
 from ssl_harness.data.sources import fingerprint
 from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
 from ssl_harness.options.settings import Settings
-from ssl_harness.work import files, forecast, journal, store
+from ssl_harness.work import forecast, journal, store
 from ssl_harness.work.specs import key
 from ssl_harness.work.store import Store
 

@@ -12,13 +12,13 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from ..errors import UserError, unknown
+from ..files import as_text, write_atomically
 from ..options.cli import Parser, user_path
 from ..options.settings import Settings, flag
 from ..report import figures, tables
 from ..report.pieces import rename
-from ..report.predictions import as_csv, as_text
+from ..report.predictions import as_csv
 from ..report.tables import METRICS, Row, by_seed, mean_and_error, one_line, select
-from ..work.files import write_atomically
 from ..work.specs import key
 from ..work.store import Payload, read_json
 

@@ -17,13 +17,13 @@ from ..data.folders import depth_warning, some
 from ..data.model import Model, Predictions, load_model
 from ..data.sources import NEARLY_BLACK
 from ..errors import UserError
+from ..files import rename, write_atomically
 from ..options.cli import Parser, user_path
 from ..options.hardware import pick_device
 from ..report import figures
 from ..report.galleries import caption, gallery
 from ..report.predictions import COLUMNS, as_csv, lines_of
 from ..report.tables import one_line
-from ..work.files import rename, write_atomically
 
 HEADING, SHOWN = (*COLUMNS, "unfamiliar"), 8
 

@@ -11,7 +11,7 @@ import torch
 from torchvision import datasets
 
 from ..errors import UserError
-from ..work.files import locked, rename
+from ..files import locked, rename
 from .arrays import array_reader
 from .downloads import Download, fetch
 from .folders import Listing, list_folder, read_folder, read_listing

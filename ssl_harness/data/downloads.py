@@ -19,8 +19,8 @@ from pathlib import Path
 from torchvision.datasets.utils import check_integrity
 
 from ..errors import UserError
+from ..files import locked, rename
 from ..progress import progress
-from ..work.files import locked, rename
 
 START_SECONDS, STALL_SECONDS = 15.0, 60.0
 TIMING_SECONDS = 10.0  # a host's speed is judged over this long ...

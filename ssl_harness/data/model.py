@@ -14,10 +14,10 @@ import ood
 from ..augment import MEAN, STD
 from ..device import device_of
 from ..errors import UserError
+from ..files import read_tensors
 from ..inputs import as_pixels
 from ..networks import build_encoder, new_classifier
 from ..prediction import embed
-from ..work.store import read_tensors
 from .arrays import array_reader
 from .batches import BATCH, Batch, batches_of
 

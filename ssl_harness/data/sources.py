@@ -10,11 +10,10 @@ from torch import Tensor
 
 from ..errors import UserError, unknown
 from ..randomness import generator_for, split_by_class
-from ..work.specs import key
 from .arrays import read_npz
 from .datasets import NAMED, download_of, is_present, read_named
 from .downloads import Download
-from .folders import list_folder, read_folder, some
+from .folders import read_folder, some
 from .images import Collection, Images, Split, require_memory
 from .shapes import read_shapes, read_unseen_shapes
 
@@ -42,16 +41,6 @@ def resolve(source: str) -> str:
 
 def is_local(source: str) -> bool:
     return source not in NAMED and source not in BUILT_IN
-
-
-def signature(source: str) -> str:
-    """How release 1.0 told local sources apart in its reports: by their paths and times."""
-    if not is_local(source):
-        return source
-    root = Path(source)
-    files = [root.joinpath(*parts) for parts in list_folder(root, [])] if root.is_dir() else [root]
-    stats = ((file, file.stat()) for file in files if file.exists())
-    return key([(str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats])
 
 
 def fingerprint(pixels: Tensor, labels: Tensor | None) -> str:

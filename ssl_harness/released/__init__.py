@@ -1,34 +1,39 @@
-"""Keeps the import paths and names of earlier releases working. A reader can skip this folder."""
+"""Keeps the import paths and names of earlier releases working. A reader can skip this folder.
+
+A module that has moved is listed in MODULES, and imports as the very module that took its place.
+A name that has left its module is listed in names.json, which tests/release/moved.py writes.
+"""
 
 import importlib
+import json
+import pkgutil
 import sys
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 PACKAGE = "ssl_harness"
-FOLDERS = {  # where the released modules are now
+FOLDERS = {  # where release 1.0's modules went
     "options": "cli experiments presets settings",
     "data": "arrays datasets downloads folders images layouts pictures shapes sources weights",
-    "work": "dryrun files jobs plan runner specs store",
-    "report": "figures predictions published results tables",
+    "work": "jobs plan specs store",
+    "report": "figures predictions published tables",
     "released": "downstream pretrain training",
 }
 MODULES = {name: f"{folder}.{name}" for folder in FOLDERS for name in FOLDERS[folder].split()}
-NAMES = {  # a released module -> the modules that have taken some of its names
-    "device": ("options.hardware", "precision", "released.leftovers"),
-    "figures": ("report.galleries",),
-    "files": ("released.leftovers",),
-    "images": ("randomness",),
-    "networks": ("data.weights", "work.lab"),
-    "report": ("report.writer",),
-    "results": ("report.pieces",),
-    "settings": ("released.leftovers",),
-    "specs": ("randomness",),
+MODULES |= {
+    "work.files": "files",
+    **dict.fromkeys(("dryrun", "work.dryrun"), "commands._dryrun"),
+    **dict.fromkeys(("runner", "work.runner"), "commands._runner"),
+    **dict.fromkeys(("results", "report.results"), "work._findings"),
+    "report.noise": "work._noise",
+    "report.samples": "work._samples",
 }
-EVALUATE = ("released.pretrain", "released.downstream")  # and the modules that evaluate.py used
+NAMES = json.loads(Path(__file__).with_name("names.json").read_bytes())  # module -> name -> home
+EVALUATE = ("released.pretrain", "released.downstream")  # where release 1.0's evaluate.py went
 
 
 def load(name: str) -> ModuleType:
@@ -36,47 +41,67 @@ def load(name: str) -> ModuleType:
 
 
 def look_up(owner: str, homes: tuple[str, ...], name: str) -> Any:
-    """A module's `__getattr__`, for the names that it once had."""
+    """The name from the first of some modules that has it."""
     for home in () if name.startswith("_") else homes:
         if name in vars(load(home)):
             return getattr(load(home), name)
     raise AttributeError(f"module '{owner}' has no attribute '{name}'")
 
 
+def _former(owner: str, namespace: dict[str, Any], name: str) -> Any:
+    """A module's `__getattr__`, for the names that it once had. `import *` asks for `__all__`."""
+    homes = NAMES.get(owner, {})
+    if name == "__all__":
+        return [name for name in (*namespace, *homes) if not name.startswith("_")]
+    if name in homes:
+        return pkgutil.resolve_name(homes[name])
+    if (path := f"{owner}.{name}".removeprefix(f"{PACKAGE}.")) in MODULES:
+        return load(MODULES[path])
+    raise AttributeError(f"module '{owner}' has no attribute '{name}'")
+
+
+def _give_former_names(module: ModuleType) -> None:
+    module.__getattr__ = partial(_former, module.__name__, vars(module))  # type: ignore[method-assign]
+
+
 def with_released_names(released: str) -> ModuleType:
-    module = load(MODULES.get(released, released))
-    if released in NAMES:
-        vars(module)["__getattr__"] = partial(look_up, module.__name__, NAMES[released])
-    return module
+    return load(MODULES.get(released, released))
 
 
 def from_package(name: str) -> ModuleType:
-    """The package's `__getattr__`, for `ssl_harness.store` and the like."""
-    if name not in MODULES:
-        raise AttributeError(f"module '{PACKAGE}' has no attribute '{name}'")
-    return load(name)
+    return _former(PACKAGE, {}, name)
 
 
 def from_evaluate(namespace: dict[str, Any], name: str) -> Any:
-    """evaluate.py's `__getattr__`. Two of its released functions call their successors there."""
+    """evaluate.py's `__getattr__`. Some of its released functions call their successors there."""
     if name in ("score", "distances"):
         return load("released.downstream").evaluate_functions(namespace)[name]
-    return look_up("evaluate", EVALUATE, name)
+    return _former("evaluate", namespace, name)
+
+
+class _WithFormerNames(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _give_former_names(module)
 
 
 class Aliases(MetaPathFinder, Loader):
-    """Imports a released path as the very module that has taken its place."""
-
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         package, _, module = name.partition(".")
-        return ModuleSpec(name, self) if package == PACKAGE and module in MODULES else None
+        if package != PACKAGE:
+            return None
+        if module in MODULES:
+            return ModuleSpec(name, self)
+        if (spec := PathFinder.find_spec(name, path)) and spec.origin:
+            spec.loader = _WithFormerNames(name, spec.origin)
+        return spec
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = with_released_names(module.__name__.partition(".")[2])
 
 
 def install() -> None:
-    sys.meta_path.append(Aliases())
-    vars(sys.modules[PACKAGE])["__getattr__"] = from_package
-    for name in NAMES.keys() - MODULES.keys():  # these have kept their paths
-        with_released_names(name)
+    sys.meta_path.insert(0, Aliases())
+    for name, module in [*sys.modules.items()]:
+        if name.partition(".")[0] == PACKAGE:
+            _give_former_names(module)

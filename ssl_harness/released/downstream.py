@@ -15,8 +15,8 @@ from ..health import COLLAPSED, spread  # noqa: F401
 from ..networks import Encoder, build_encoder
 from ..precision import autocast_dtype
 from ..randomness import batches, epoch_shape, generator_for, seed_for
-from ..report.results import Findings
 from ..whitening import freeze_if_whitened
+from ..work._findings import Findings
 from ..work.jobs import Job
 from ..work.lab import Lab
 from ..work.specs import Finetuning, Logits, Member, Probe

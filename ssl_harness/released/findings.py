@@ -1,6 +1,6 @@
 """Release 1.0 filed findings by their sources' paths and times. This refiles them by contents."""
 
-from ..work.files import locked
+from ..files import locked
 from ..work.jobs import GIVEN_WEIGHTS
 from ..work.plan import Plan
 from ..work.store import Store, read_json, write_json

@@ -11,12 +11,13 @@ import ood
 
 from ..data.model import Model, as_content, from_content, read_model
 from ..errors import UserError
+from ..files import as_bytes
 from ..finetuning import labelled_subset
 from ..prediction import predict
 from ..randomness import generator_for
-from ..work.store import Store, as_bytes
+from ..work._findings import Findings
+from ..work.store import Store
 from .publishing import replace_copy, set_aside
-from .results import Findings
 
 MARKED = 0.05  # the share of ordinary images that the threshold is set to mark
 FEWEST_HELD, MOST_HELD = 100, 2000

@@ -11,10 +11,10 @@ from ..augment import viewable
 from ..comparing import nearest
 from ..prediction import embed
 from ..randomness import generator_for
+from ..work._findings import Findings
+from ..work._samples import COMPARED, varied
 from ..work.stored import CPU, views_for
 from .predictions import labels_of
-from .results import Findings
-from .samples import COMPARED, varied
 from .tables import one_line
 
 QUERIES, NEIGHBOURS, SEARCHED = 6, 5, 5000

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 import torchvision
 
+from ..files import locked
 from ..options.experiments import EXPERIMENTS
 from ..options.hardware import describe_device
 from ..options.presets import resolve_settings
-from ..work.files import locked
+from ..work._findings import Findings
 from ..work.jobs import Job
 from ..work.plan import Plan
 from ..work.specs import describe, key
 from ..work.store import Payload, Store, read_json, write_json
-from .results import Findings
 from .tables import select
 
 

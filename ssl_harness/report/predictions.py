@@ -8,16 +8,11 @@ from typing import Any
 import torch
 
 from ..data.images import Images
-from .results import Findings
+from ..files import as_text
+from ..work._findings import Findings
 
 Names = Sequence[str]
 COLUMNS = ("set", "file", "label", "prediction", "confidence", "entropy", "mutual_information")
-
-
-def as_text(name: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
-    risky = name.startswith(("\t", "\r")) or name.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{name}" if risky else name
 
 
 def as_csv(lines: Iterable[Iterable[Any]]) -> bytes:

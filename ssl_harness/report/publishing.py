@@ -3,7 +3,7 @@
 import itertools
 from pathlib import Path
 
-from ..work.files import InUse, rename, write_atomically
+from ..files import InUse, rename, write_atomically
 from ..work.store import Store
 
 TITLE = "Bayesiam report"

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
+from ..work._noise import in_words
 from .figures import most_labels
-from .noise import in_words
 from .tables import Row, by_seed, distinct, select, share_of, show
 
 LOOK_FOR = {

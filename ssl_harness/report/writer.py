@@ -7,19 +7,20 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from ..data.datasets import NAMED
+from ..files import locked
 from ..options.experiments import EXPERIMENTS
 from ..options.settings import flag
-from ..work.files import locked
+from ..work._findings import Findings, Row
 from ..work.plan import Plan
 from ..work.specs import key
 from ..work.store import FORMAT, Payload, Store
 from . import figures, galleries, page, words
+from ._charts import FIGURES, has_data
 from .export import export
 from .page import Block
 from .pieces import identity, precedence, results_file, sort_findings
 from .predictions import predictions_csv
 from .publishing import TITLE, publish
-from .results import Findings, Row
 from .tables import Table, build_table, contrast_table, distinct, one_line, select
 
 OPENING = ("posterior", "diversity", "leakage")  # the figures that follow the neighbours
@@ -54,9 +55,9 @@ class Report:
 
     def chart(self, kind: str, name: str, data: str, pieces: list[Payload]) -> list[Block]:
         rows, curves = gathered(pieces)
-        if not figures.has_data(kind, rows, curves):
+        if not has_data(kind, rows, curves):
             return []
-        plot, caption = figures.FIGURES[kind]
+        plot, caption = FIGURES[kind]
         suffix = data if re.fullmatch(r"[a-z0-9-]{1,40}", data) else key(data)[:6]
         plot, title = partial(plot, rows=rows, curves=curves), f"{caption}: {title_of(pieces)}"
         return self.draw(f"{name}-{kind}-{suffix}", kind, plot, title)

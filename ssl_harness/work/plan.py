@@ -12,8 +12,9 @@ from torch import Tensor
 from torchvision.models import ResNet18_Weights
 
 from ..data.downloads import Download, Unreachable, fetch
+from ..data.folders import list_folder
 from ..data.images import Images
-from ..data.sources import Sources, is_local, resolve, signature
+from ..data.sources import Sources, is_local, resolve
 from ..data.weights import check_weights, find_encoder, kind_of, read_weights
 from ..errors import UserError
 from ..networks import build_encoder
@@ -262,3 +263,13 @@ def make_plan(request: Request) -> Plan:
     name = group([*(source and next(contents) for source in named), *contents])
     more = given, released_group, planner.job_of
     return Plan(request, jobs, planner.sources, planner.weights, name, None, *more)
+
+
+def signature(source: str) -> str:
+    """How release 1.0 told local sources apart in its reports: by their paths and times."""
+    if not is_local(source):
+        return source
+    root = Path(source)
+    files = [root.joinpath(*parts) for parts in list_folder(root, [])] if root.is_dir() else [root]
+    stats = ((file, file.stat()) for file in files if file.exists())
+    return key([(str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats])

@@ -1,22 +1,19 @@
 """Finished and half-finished work under --out, filed by the key of its spec."""
 
 import hashlib
-import io
 import json
 import math
 import tempfile
 import time
-import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..errors import UserError, raise_if_out_of_memory
-from .files import InUse, locked, write_atomically
+from ..errors import UserError
+from ..files import InUse, as_bytes, damaged, locked, read_tensors, write_atomically
 from .specs import Member, Pretraining, describe, key
 
 FORMAT = 1
@@ -24,10 +21,6 @@ CHECKPOINT_SECONDS = 120.0
 WATCH_FILE = "watch.csv"
 OUTPUTS = ("results.json", "report.md", "predictions.csv", "encoder.pt")
 Payload = dict[str, Any]
-
-
-def damaged(path: Path) -> UserError:
-    return UserError(f"{path} is damaged. Delete that file, and its work is done again.")
 
 
 def check_format(path: Path, content: Any) -> Payload:
@@ -39,24 +32,6 @@ def check_format(path: Path, content: Any) -> Payload:
             "Upgrade Bayesiam, or choose another --out."
         )
     return content
-
-
-def read_tensors(path: Path) -> Any:
-    """Load with `weights_only`, after the checksums, which torch writes but never verifies."""
-    content = io.BytesIO(path.read_bytes())
-    try:
-        if zipfile.ZipFile(content).testzip() is None:
-            content.seek(0)
-            return torch.load(content, map_location="cpu", weights_only=True)
-    except Exception as error:  # a broken archive raises errors of many kinds
-        raise_if_out_of_memory(error)
-    raise damaged(path)
-
-
-def as_bytes(content: Any) -> bytes:
-    buffer = io.BytesIO()
-    torch.save(content, buffer)
-    return buffer.getvalue()
 
 
 def write_tensors(path: Path, content: Any) -> None:

@@ -22,8 +22,8 @@ from ..device import memory_format
 from ..errors import UserError
 from ..inputs import as_labels, as_pixels
 from ..networks import copy_to, each_encoder
-from ..report.results import Findings
 from ..views import TwoViews
+from ._findings import Findings
 from .jobs import Job
 from .journal import sample_and_save, save_untrained
 from .lab import Lab, Parts, build_networks

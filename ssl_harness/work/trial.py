@@ -32,7 +32,7 @@ from ..networks import Encoder, build_encoder
 from ..options.methods import RULES
 from ..options.presets import TABLE_2
 from ..randomness import generator_for, seeded
-from ..report.results import Findings
+from ._findings import Findings
 from .jobs import Inputs, Job
 from .lab import Lab
 from .specs import Finetuning, Logits, Member, Pretraining, Probe, key

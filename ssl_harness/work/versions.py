@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
+from ..files import locked
 from ..options.cli import Request
 from ..options.experiments import EXPERIMENTS
 from ..options.methods import BYOL
 from ..options.presets import PRESETS, resolve_settings
 from ..options.settings import Settings
 from ..progress import progress
-from .files import locked
 from .jobs import Job
 from .plan import Plan
 from .source import ROOT, read_source

@@ -12,13 +12,12 @@ from tqdm import tqdm
 
 from ..comparing import knn_accuracy
 from ..device import device_of
+from ..files import as_text, locked
 from ..health import COLLAPSED, spread
 from ..networks import each_encoder, evaluating
 from ..prediction import apply
 from ..randomness import generator_for, seeded
-from ..report.predictions import as_text
 from ..views import TwoViews
-from .files import locked
 from .jobs import Job
 from .specs import Pretraining, key
 from .store import FORMAT, Payload

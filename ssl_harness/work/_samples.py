@@ -16,7 +16,7 @@ from ..comparing import align, centred, cka, weight_cosine
 from ..data.images import Images
 from ..prediction import embed
 from ..randomness import generator_for
-from .results import Findings
+from ._findings import Findings
 
 COMPARED, MAPPED, THUMBNAIL = 500, 8, 32  # test images; those of them on the map; their pixels
 

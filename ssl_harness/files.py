@@ -1,15 +1,19 @@
-"""Writing files so that a crash, a full disk or a second job leaves each one whole."""
+"""Files that stay whole through a crash, a full disk or a second job, and are safe to open."""
 
+import io
 import os
 import sys
 import time
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
-from ..errors import UserError
+from .errors import UserError, raise_if_out_of_memory
 
 RENAME_SECONDS = 3.0
 
@@ -65,3 +69,31 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def damaged(path: Path) -> UserError:
+    return UserError(f"{path} is damaged. Delete that file, and its work is done again.")
+
+
+def read_tensors(path: Path) -> Any:
+    """Load with `weights_only`, after the checksums, which torch writes but never verifies."""
+    content = io.BytesIO(path.read_bytes())
+    try:
+        if zipfile.ZipFile(content).testzip() is None:
+            content.seek(0)
+            return torch.load(content, map_location="cpu", weights_only=True)
+    except Exception as error:  # a broken archive raises errors of many kinds
+        raise_if_out_of_memory(error)
+    raise damaged(path)
+
+
+def as_bytes(content: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    return buffer.getvalue()
+
+
+def as_text(name: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
+    risky = name.startswith(("\t", "\r")) or name.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{name}" if risky else name

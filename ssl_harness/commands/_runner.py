@@ -8,13 +8,13 @@ from tqdm import tqdm
 
 from ..released.findings import refile
 from ..report.pieces import gather, identity, precedence, save_findings
-from ..report.results import Findings
 from ..report.writer import write_report
-from .forecast import Forecast
-from .jobs import Job
-from .lab import Lab
-from .plan import Plan
-from .store import Payload, Store
+from ..work._findings import Findings
+from ..work.forecast import Forecast
+from ..work.jobs import Job
+from ..work.lab import Lab
+from ..work.plan import Plan
+from ..work.store import Payload, Store
 
 
 def stored_work(job: Job) -> Iterable[object]:

@@ -14,7 +14,7 @@ import math
 import csghmc
 
 from ..options.settings import Settings
-from ..work.specs import Pretraining
+from .specs import Pretraining
 
 P1 = Settings()
 AREA = (1 - P1.explore) / 2 - math.sin(math.pi * P1.explore) / (2 * math.pi)

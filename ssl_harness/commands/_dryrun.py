@@ -4,9 +4,9 @@ from functools import cache
 
 from ..networks import build_encoder
 from ..report.tables import align
-from .plan import Plan
-from .specs import Finetuning, Pretraining, Probe
-from .store import Store
+from ..work.plan import Plan
+from ..work.specs import Finetuning, Pretraining, Probe
+from ..work.store import Store
 
 
 @cache

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from ..finetuning import labelled_subset
 from ..health import COLLAPSED
 from ..options.methods import RULES
-from ..work.jobs import Job
-from ..work.specs import Member, Pretraining
-from ..work.store import Payload
-from .noise import PAPERS_VARIANCE, cycle_variance, noisy_spans
+from ._noise import PAPERS_VARIANCE, cycle_variance, noisy_spans
+from .jobs import Job
+from .specs import Member, Pretraining
+from .store import Payload
 
 Row = dict[str, Any]
 BINS, FEWEST_HELD = 30, 50

@@ -1,0 +1,28 @@
+"""The figures that an experiment can ask for. Each is drawn from its saved findings."""
+
+from ._curve_plots import entropy, leakage, reliability, training
+from ._posterior_plot import posterior
+from ._score_plots import distances, diversity, ensemble_size, labels
+from .tables import Row, select
+
+FIGURES = {  # how to draw it, and its title
+    "training": (training, "Loss and step size"),
+    "ensemble-size": (ensemble_size, "Accuracy and NLL against ensemble size"),
+    "labels": (labels, "Accuracy and NLL against the share of labels"),
+    "entropy": (entropy, "Entropy in and out of distribution"),
+    "reliability": (reliability, "Reliability"),
+    "distances": (distances, "Fréchet distances against their noise floor"),
+    "posterior": (posterior, "The posterior over representations"),
+    "diversity": (diversity, "Diversity against accuracy"),
+    "leakage": (leakage, "The membership test"),
+}
+
+
+def has_data(kind: str, rows: list[Row], curves: list[Row]) -> bool:
+    """Random has no training curve, and a single sample has no others to differ from."""
+    needs = {
+        "training": any(curve.get("loss") for curve in curves),
+        "posterior": select(curves, kind="posterior"),
+        "diversity": select(rows, metric="cka"),
+    }
+    return bool(needs.get(kind, True))

@@ -1,0 +1,86 @@
+"""The figures of a few scores for each method, with their errors over the seeds."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ..work._findings import Row
+from .figures import colour, family, legend, most_labels, panels
+from .tables import METRICS, by_seed, distinct, mean_and_error, select, share_of
+
+
+def plot_means(ax: Axes, rows: list[Row], across: str, **style: Any) -> None:
+    xs, factor = sorted(distinct(rows, across)), METRICS[rows[0]["metric"]][1][0]
+    points = [mean_and_error(by_seed(select(rows, **{across: x})).values()) for x in xs]
+    means, errors = factor * np.array([(mean, error or 0) for mean, error in points]).T
+    ax.errorbar(xs, means, errors, marker="o", markersize=4, **style)
+
+
+def ensemble_size(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    axes, shown = panels(figure, 2), most_labels(rows)
+    for ax, metric in zip(axes, ("accuracy", "nll"), strict=True):
+        for name in dict.fromkeys(map(family, shown)):
+            line = [row for row in select(shown, metric=metric) if family(row) == name]
+            plot_means(ax, line, "members", label=name, color=colour(line[0], rows))
+        ax.set(
+            xlabel="ensemble members", ylabel=METRICS[metric][0], xticks=distinct(shown, "members")
+        )
+    legend(figure, axes[0])
+
+
+def labels(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    axes = panels(figure, 2)
+    for ax, metric in zip(axes, ("accuracy", "nll"), strict=True):
+        for method in distinct(rows, "method"):
+            line = select(rows, metric=metric, method=method)
+            line = select(line, members=max(distinct(line, "members")))
+            dashed = "-" if line[0]["members"] > 1 else "--"
+            plot_means(ax, line, "labels", label=method, color=colour(line[0], rows), ls=dashed)
+        shares = sorted(filter(None, distinct(rows, "labels")))
+        ax.set_xticks(shares, [share_of(x, select(rows, labels=x)).split()[0] for x in shares])
+        ax.set(xlabel="share of the labels", ylabel=METRICS[metric][0])
+    legend(figure, axes[0])
+
+
+def distances(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    pairs = ("train_test", "train_val", "val_test")
+    measured = select(rows, metric="fd_train_test")
+    groups = list(dict.fromkeys((row["method"], row["folds"]) for row in measured))
+    axes = panels(figure, len(groups), sharey=True)
+    for ax, (method, folds) in zip(axes, groups, strict=True):
+        mine = select(rows, method=method, folds=folds)
+        for shift, prefix, name, paint in (
+            (-0.2, "", "measured", "C0"),
+            (0.2, "floor_", "noise floor", "0.7"),
+        ):
+            values = [by_seed(select(mine, metric=f"{prefix}fd_{pair}")).values() for pair in pairs]
+            means, errors = np.array([(m, e or 0) for m, e in map(mean_and_error, values)]).T
+            ax.bar(np.arange(3) + shift, means, 0.4, yerr=errors, label=name, color=paint)
+        ax.set_xticks(range(3), [pair.replace("_", "-") for pair in pairs])
+        ax.set_title(f"{method}, k = {folds}")
+    axes[0].set_ylabel("Fréchet distance")
+    legend(figure, axes[0])
+
+
+def diversity(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    shown = most_labels(select(rows, metric="member_accuracy"))
+    axes = panels(figure, 2, sharey=True)
+    figure.set_size_inches(9, 3.8)
+    for method in distinct(shown, "method"):
+        row = select(shown, method=method)[0]
+        mine = select(rows, **{name: row[name] for name in ("method", "labels", "members")})
+
+        def mean(metric: str, mine: list[Row] = mine) -> float:
+            return mean_and_error(by_seed(select(mine, metric=metric)).values())[0]
+
+        name = family(row) + (" (independent runs)" if method == family(row) else "")
+        heights, paint = [100 * mean("member_accuracy"), 100 * mean("accuracy")], colour(row, rows)
+        for ax, x in zip(axes, (1 - mean("cka"), 100 - 100 * mean("agreement")), strict=True):
+            ax.plot([x, x], heights, "o-", color=paint, markerfacecolor="white")
+            ax.plot(x, heights[1], "o", color=paint, label=name)
+    axes[0].set(xlabel="features differ: 1 − CKA")
+    axes[0].set(ylabel="accuracy %: ○ members, ● ensemble")
+    axes[1].set(xlabel="predictions differ: % of images")
+    legend(figure, axes[0])
