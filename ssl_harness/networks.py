@@ -163,6 +163,12 @@ def mlp(before: int, hidden: int, after: int) -> nn.Sequential:
     )
 
 
+class _Classifier(nn.Sequential):
+    """An encoder and a linear head."""
+
+    image_size: int | None = None  # of the images that it was trained on, which `predict` checks
+
+
 def new_classifier(
     encoder: nn.Module,
     size: int,
@@ -176,8 +182,8 @@ def new_classifier(
     encoder = encoder if isinstance(encoder, Encoder) else Adapter(encoder, size)
     encoder.precision, width = precision, feature_width(encoder, size)
     with seeded(torch.device("cpu"), "head", seed):
-        classifier = nn.Sequential(encoder, nn.Linear(width, classes).to(device))
-    vars(classifier)["image_size"] = size  # which `predict` checks
+        classifier = _Classifier(encoder, nn.Linear(width, classes).to(device))
+    classifier.image_size = size
     return classifier
 
 

@@ -33,8 +33,17 @@ def start_shallow(resnet: Any) -> Any:
         block.bn1.bias.fill_(1)
 
     for block in resnet.layer4:
-        block.conv1.__class__ = block.conv2.__class__ = LastConv
+        block.conv1, block.conv2 = _as_last(block.conv1), _as_last(block.conv2)
     return resnet
+
+
+def _as_last(conv: Any) -> "LastConv":
+    """On the meta device, the new layer draws no random weights of its own."""
+    last = LastConv(
+        conv.in_channels, conv.out_channels, 3, conv.stride, 1, bias=False, device="meta"
+    )
+    last.weight = conv.weight
+    return last
 
 
 class LastConv(nn.Conv2d):

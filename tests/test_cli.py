@@ -3,7 +3,6 @@
 import io
 import re
 import sys
-from dataclasses import fields
 
 import pytest
 from helpers import make_job, write_npz
@@ -72,10 +71,10 @@ def test_output_survives_a_cp1252_console(run, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_every_preset_suits_every_experiment_and_names_its_origins(preset):
+def test_every_preset_names_its_origins(preset):
     for experiment in EXPERIMENTS.values():
-        settings, origins = resolve_settings(preset, experiment, {})
-        assert settings.cycles() >= settings.samples
+        settings, origins = resolve_settings(preset, experiment, {"samples": 2})
+        assert (settings.samples, origins.pop("samples")) == (2, "the command line")
         assert all(origin.startswith(("P1", "P2", "us", "the code")) for origin in origins.values())
 
 

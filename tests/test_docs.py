@@ -123,6 +123,15 @@ def test_the_three_layers_stay_apart():
         assert not machinery and not imports(path) & set(TASKS), path
 
 
+def test_each_folder_imports_only_those_before_it():
+    order = ["data", "options", "work", "report", "commands"]
+    for place, folder in enumerate(order):
+        for path in ROOT.glob(f"ssl_harness/{folder}/*.py"):
+            lines = re.findall(r"^\s*(?:from|import) .*", path.read_text("utf-8"), re.MULTILINE)
+            later = rf"(?:\.\.|ssl_harness\.|\.\. import .*)({'|'.join(order[place + 1 :])})\b"
+            assert folder == "commands" or not re.search(later, "\n".join(lines)), path
+
+
 @pytest.mark.parametrize("page, count", [("docs/python.md", 3), ("README.md", 1)])
 def test_the_papers_from_python(run, tmp_path, monkeypatch, capsys, page, count):
     """The page's own code, on a few tiny images."""

@@ -1,5 +1,7 @@
 """What each preset asks for, and how it gives way to a user's flags and files."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torchvision
@@ -9,9 +11,9 @@ from torch import nn
 
 from ssl_harness import build_encoder, load_encoder, networks
 from ssl_harness.options.cli import parse
-from ssl_harness.options.experiments import EXPERIMENTS
+from ssl_harness.options.experiments import EXPERIMENTS, ours
 from ssl_harness.options.methods import BBYOL, CROSSSIAM
-from ssl_harness.options.presets import PRESETS, resolve_settings
+from ssl_harness.options.presets import PRESETS, Preset, resolve_settings
 from ssl_harness.work.plan import make_plan
 from ssl_harness.work.specs import key
 
@@ -24,7 +26,11 @@ def plan(line, *paths):
 def test_every_preset_suits_every_experiment(preset):
     for experiment in EXPERIMENTS.values():
         settings, _ = resolve_settings(preset, experiment, {})
-        assert settings.cycles() >= settings.samples
+        for method in experiment.methods:
+            job = replace(make_job(method, preset=preset), settings=settings)
+            cycles = {(member.run.restart, member.cycle) for member in job.members}
+            is_cosine = method.cross_validated and not (method.sampled or method.keeps_cycles)
+            assert len(cycles) == (1 if is_cosine or method.rule == "none" else 4)
         if experiment.imagenet_weights:
             assert (settings.encoder, settings.view_scale) == ("resnet18", 1)
 
@@ -39,6 +45,39 @@ def test_every_preset_suits_every_experiment(preset):
 def test_the_quick_presets_of_the_release_keep_its_keys(preset, keys):
     jobs = [make_job(method, preset=preset) for method in (BBYOL, CROSSSIAM)]
     assert key([key(spec) for job in jobs for spec in job.classifiers()]) == keys
+
+
+def test_a_new_row_of_presets_runs_every_experiment(monkeypatch):
+    monkeypatch.setitem(PRESETS, "mine", PRESETS["quick-cpu"] | ours("a test", train_limit=50))
+    for name in EXPERIMENTS:
+        assert plan(f"{name} --preset mine --data shapes").jobs
+    (run,) = plan("imagenet-init --preset mine --data shapes --methods BBYOL").jobs[0].runs
+    assert (run.encoder, run.whiten) == ("resnet18", False)
+
+
+def test_a_preset_is_one_record(monkeypatch):
+    monkeypatch.setitem(PRESETS, "mine", Preset(PRESETS["quick-cpu"], ("p2",), ("CrossSiam",)))
+    (job,) = plan("--preset mine --data shapes --train-limit 50").jobs
+    assert (job.experiment, job.method) == ("p2", CROSSSIAM)
+
+
+@pytest.mark.parametrize(
+    "line, flag",
+    [("p2 --methods CrossSiam", "--encoder"), ("p1 --methods BBYOL", "--fold-encoder")],
+)
+def test_one_papers_encoder_leaves_the_other_paper_alone(monkeypatch, line, flag):
+    monkeypatch.setitem(networks.ENCODERS, "mine", nn.Flatten)
+    line += " --quick --data shapes --train-limit 50"
+    (before,), (after,) = (plan(f"{line} {more}").jobs[0].runs for more in ("", f"{flag} mine"))
+    assert before == after and after.whiten
+
+
+def test_an_experiment_says_what_it_measures_whatever_it_shows(monkeypatch):
+    line = "leakage --quick --data shapes --train-limit 100 --methods CrossSiam"
+    units = plan(line).jobs[0]._units()
+    other_tables = replace(EXPERIMENTS["leakage"], tables=("linear",), figures=())
+    monkeypatch.setitem(EXPERIMENTS, "leakage", other_tables)
+    assert plan(line).jobs[0]._units() == units
 
 
 def test_speedrun_is_bbyol_alone_unless_more_is_asked_for():

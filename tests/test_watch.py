@@ -113,5 +113,8 @@ def test_the_bar_and_the_log_show_the_loss_the_cycle_and_its_stage(run, monkeypa
     run(BBYOL)
     shown = re.findall(r"loss \d\.\d{3}, cycle (\d)/2, (\w+)", screen.getvalue())
     stages = [(cycle, stage) for cycle in "12" for stage in ("exploring", "sampling")]
-    assert shown[0] == stages[0]
-    assert [*dict.fromkeys(shown)] == stages or not terminal  # a log shows only a few steps
+    if terminal:
+        assert [*dict.fromkeys(shown)] == stages
+    else:  # a log shows only a few steps, each on a line of its own
+        order = [stages.index(stage) for stage in shown]
+        assert order[0] == 0 and order == sorted(order) and "\r" not in screen.getvalue()

@@ -22,11 +22,13 @@ def dry_run(plan: Plan) -> str:
     for job in plan.jobs:
         inputs, run = job.inputs, job.runs[0]
         encoder = encoder_bytes(run.encoder, run.widths, inputs.unlabelled.x.shape[1])
-        sizes: dict[object, int] = {run: encoder * len(run.members()) for run in job.runs}
-        for spec in job.classifiers():
-            sizes[spec] = encoder if isinstance(spec, Finetuning) else 4 * 512 * spec.classes
-            for images in job.scored_on(spec):
-                sizes[job.logits(spec, images.key)] = 4 * len(images) * spec.classes
+        sizes: dict[object, int] = {}
+        for spec, n in job._units().items():
+            if isinstance(spec, Pretraining | Finetuning):
+                sizes[spec] = encoder * (len(run.members()) if spec in job.runs else 1)
+            else:  # a head, or logits
+                rows = 512 if isinstance(spec, Probe) else n
+                sizes[spec] = 4 * rows * len(inputs.train.classes)
         new = [spec for spec in sizes if spec not in seen]
         disk += sum(sizes[spec] for spec in new if not store.done(spec))
         checkpoint = max(checkpoint, 2 * 4 * encoder * job.folds)  # the old one and the new one

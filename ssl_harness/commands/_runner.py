@@ -17,20 +17,12 @@ from ..work.plan import Plan
 from ..work.store import Payload, Store
 
 
-def stored_work(job: Job) -> Iterable[object]:
-    yield from job.runs
-    for spec in job.classifiers():
-        yield spec
-        yield from (job.logits(spec, images.key) for images in job.scored_on(spec))
-    yield from map(job.distances, job.members[: job.folds] if job.wants_distances else ())
-
-
 def run_plan(
     plan: Plan, experiment: Callable[[Lab, Job], Findings], idea_files: Iterable[Path] = ()
 ) -> None:
     store = Store(plan.request.out)
     store.open(idea_files)
-    for spec in dict.fromkeys(spec for job in plan.jobs for spec in stored_work(job)):
+    for spec in dict.fromkeys(spec for job in plan.jobs for spec in job._units()):
         store.verify(spec)
     refile(store, plan)
     gather(store, plan)  # so that a damaged file of results shows now as well
@@ -50,6 +42,6 @@ def run_plan(
     def redo(piece: Payload) -> Findings | None:
         """Another command's job, from the store alone."""
         job = plan.job_of(piece) if plan.job_of else None
-        return experiment(lab, job) if job and all(map(store.done, stored_work(job))) else None
+        return experiment(lab, job) if job and all(map(store.done, job._units())) else None
 
     write_report(store, plan, lead, redo)

@@ -12,9 +12,9 @@ import torch
 from ..data.loading import DATA_DIR
 from ..data.weights import find_encoder, kind_of, read_weights
 from ..errors import UserError, unknown
-from .experiments import EXPERIMENTS, TOUR
+from .experiments import EXPERIMENTS
 from .hardware import choose_device, describe_device
-from .presets import PRESETS, PROGRAMMES, resolve_settings
+from .presets import PRESETS, Preset, _preset, resolve_settings
 from .settings import Settings, flag
 
 ABOUT = """Bayesian self-supervised learning (P1) and CrossSiam (P2). Start with --quick.
@@ -45,8 +45,12 @@ class Request:
     adopt: bool = False
     device_note: str = ""
 
+    @property
+    def _record(self) -> Preset:
+        return _preset(self.preset)
+
     def headline(self) -> str:
-        named = self.data or ("the papers'" if self.preset == "paper" else "cifar10")
+        named = self.data or ("the papers'" if self._record.papers_data else "cifar10")
         line = f"Bayesiam on {describe_device(self.device)}; preset {self.preset}; data {named}"
         return line + (f"\nnote: {self.device_note}" if self.device_note else "")
 
@@ -161,9 +165,9 @@ def parse(argv: Sequence[str] | None = None) -> Request:
             overrides[name] = tuple(value if name == "widths" else sorted(set(value)))
     resolve_settings(preset, None, overrides)  # checks every value
 
-    experiments = list(dict.fromkeys(args.experiments or PROGRAMMES.get(preset, TOUR)))
-    if preset == "speedrun" and not args.experiments and not args.methods:
-        experiments, args.methods = ["p1"], ["BBYOL"]
+    record = _preset(preset)
+    args.methods = args.methods or ([] if args.experiments else [*record.methods])
+    experiments = list(dict.fromkeys(args.experiments or record.experiments))
     if args.weights and "encoder" not in overrides:
         overrides = encoder_for(args.weights, preset, experiments, overrides) | overrides
     known = [method.name for name in experiments for method in EXPERIMENTS[name].methods]
@@ -172,18 +176,8 @@ def parse(argv: Sequence[str] | None = None) -> Request:
             if "+" in name:
                 raise UserError(f"'{name}' belongs to the other paper's experiments.")
             raise unknown("method", name, known)
-    plain = (
-        "data",
-        "pretrain_data",
-        "ood",
-        "methods",
-        "data_dir",
-        "imagenet",
-        "weights",
-        "dry_run",
-        "retrain",
-        "adopt",
-    )
-    out = args.out or Path("runs", preset)
-    given = {name: getattr(args, name) for name in plain}
-    return Request(experiments, preset, overrides, device, out, device_note=device_note, **given)
+    given = {f.name: getattr(args, f.name) for f in fields(Request) if f.name in args}
+    given |= {"experiments": experiments, "preset": preset, "overrides": overrides}
+    given |= {"device": device, "device_note": device_note}
+    given["out"] = args.out or Path("runs", preset)
+    return Request(**given)

@@ -1,7 +1,7 @@
 """The experiments, as a table.
 
-An experiment is a list of methods, with the settings in which it differs, and the tables and
-figures that it reports.
+An experiment is a list of methods, with the settings in which it differs, what it measures, and the
+tables and figures that it reports.
 """
 
 from collections.abc import Sequence
@@ -44,6 +44,13 @@ class Experiment:
     pretrain_data: str = "stl10"  # at paper settings
     imagenet_weights: bool = False
     on_a_cpu: Changes = field(default_factory=dict)  # further changes in the preset quick-cpu
+    # Beyond every ensemble's scores: "distances" between folds, the "membership" test, which keeps
+    # half of the images from training, and the samples' "diversity" or their "posterior" map.
+    measures: tuple[str, ...] = ()
+
+    def _measures(self, name: str) -> bool:
+        """Rows that were written before `measures` existed ask by a table or a figure."""
+        return name in (*self.measures, *self.tables, *self.figures)
 
     def chosen(self, names: Sequence[str]) -> list[Method]:
         """All its methods, or those that are named, with any OBJECTIVE+RULE that suits it."""
@@ -83,6 +90,7 @@ def leakage(about: str, **size: int) -> Experiment:
         ("leakage",),
         (("CrossSiam", "ParaSiam"),),
         ours("few images and many epochs", folds=(2,), fold_lr=0.3, fold_width=256, **size),
+        measures=("membership", "distances"),
     )
 
 
@@ -94,6 +102,7 @@ EXPERIMENTS = {
         ("posterior", "training", "entropy"),
         (("BBYOL", "BYOL"), ("BBYOL", "Step-matched SGD"), ("BBYOL ENS", "BBYOL")),
         ood=("svhn",),
+        measures=("posterior",),
     ),
     "p2": Experiment(
         "A tour of P2: ParaSiam and CrossSiam with two folds",
@@ -102,6 +111,7 @@ EXPERIMENTS = {
         (),
         (("CrossSiam", "ParaSiam"),),
         {"folds": ((2,), "us")},
+        measures=("distances",),
     ),
     "p2-leakage": leakage(
         "A small version of leakage, for a quick run",
@@ -168,6 +178,7 @@ EXPERIMENTS = {
         ("linear", "distances"),
         ("distances",),
         (("CrossSiam", "ParaSiam"),),
+        measures=("distances",),
     ),
     "controls": Experiment(
         "What the sampler itself adds: BBYOL against step-matched SGD, and over temperatures",
@@ -210,6 +221,7 @@ EXPERIMENTS = {
         | ours("few images, so that long cycles are cheap", pretrain_limit=1000, epochs=100),
         ood=("svhn",),
         on_a_cpu=ours("sized for five minutes", epochs=80),
+        measures=("posterior", "diversity"),
     ),
     "leakage": leakage(
         "P2's open question: a membership test of the validation fold",

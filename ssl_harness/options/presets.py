@@ -1,6 +1,7 @@
-"""The presets: how each differs from the papers' settings, and why."""
+"""The presets: how each differs from the papers' settings and why, and what it runs on."""
 
-from dataclasses import fields
+from dataclasses import InitVar, dataclass, field, fields, replace
+from functools import partial
 from typing import Any
 
 from .experiments import STUDY, TOUR, Changes, Experiment, ours
@@ -50,39 +51,6 @@ QUICK_CPU = (
     | LAST_EPOCH
 )
 THREE_SEEDS = ours("three repeats", seeds=(0, 1, 2))
-PRESETS: dict[str, Changes] = {
-    "paper": {},
-    "quick-gpu": FIRST_QUICK_GPU
-    | LAST_EPOCH
-    | ours(TUNED, encoder="resnet18-shallow", fold_encoder="resnet18-shallow", whiten=True)
-    | ours(TUNED, view_scale=0.75, max_crop=0.8, hidden=256, output=64)
-    | ours("sized for ten minutes", epochs=12, cycle_epochs=3, tau=0.95)
-    | ours("sized for ten minutes", fold_width=512, probe_batch_size=512),
-    "speedrun": SHORT
-    | LAST_EPOCH
-    | ours("sized for ten minutes on an H100", encoder="resnet18-cifar", batch_size=1024)
-    | ours("sized for ten minutes on an H100", epochs=320, cycle_epochs=80)
-    | ours("sized for ten minutes on an H100", whiten=True, view_scale=0.75, max_crop=0.9)
-    | ours("for a long run; not tuned", lr=0.07, tau=0.99, min_crop=0.2, hidden=1024),
-    "quick-cpu": QUICK_CPU | ours("sized for five minutes", fold_epochs=2),
-    "study": QUICK_CPU
-    | THREE_SEEDS
-    | ours("sized for three hours on one core", train_limit=20_000, finetune_epochs=3),
-    # The presets of version 1.0, with which the work that it stored goes on.
-    "quick-gpu-1.0": FIRST_QUICK_GPU,
-    "quick-cpu-1.0": FIRST_QUICK_CPU,
-    "study-1.0": SMALL
-    | THREE_SEEDS
-    | ours("sized for two hours", epochs=8, cycle_epochs=1, fold_epochs=4, finetune_epochs=3),
-}
-
-# What a preset runs when no experiment is named, if that is not the tour of both papers.
-PROGRAMMES = {
-    "quick-gpu": (*TOUR, "p2-leakage"),
-    "quick-cpu": (*TOUR, "p2-leakage"),
-    "study": (*STUDY, "scale-model", "leakage"),
-    "study-1.0": STUDY,
-}
 
 # Shortcuts would spoil ImageNet's weights, and may not suit an encoder that a user has added.
 NO_SHORTCUTS = ours("not with this encoder", whiten=False, view_scale=1.0, max_crop=1.0)
@@ -93,16 +61,83 @@ RESNET: Changes = {"encoder": ("resnet18", "P1 D.2")}
 ON_A_CPU = RESNET | ours(
     "ResNet-18 on a CPU", train_limit=2_000, epochs=4, cycle_epochs=1, finetune_epochs=2
 )
-FROM_IMAGENET: dict[str, Changes] = {
-    "paper": {"epochs": (200, "P1 D.2")},
-    "quick-gpu": NO_SHORTCUTS | RESNET,
-    "speedrun": NO_SHORTCUTS | RESNET,
-    "quick-cpu": NO_SHORTCUTS | ON_A_CPU,
-    "study": NO_SHORTCUTS | ON_A_CPU,
-    "quick-gpu-1.0": {},
-    "quick-cpu-1.0": ON_A_CPU,
-    "study-1.0": ON_A_CPU,
+
+
+@dataclass(eq=False, repr=False)
+class Preset(Changes):
+    """A dictionary of changes to the papers' settings, with what a command does by default."""
+
+    changes: InitVar[Changes]
+    experiments: tuple[str, ...] = TOUR  # if the command names none ...
+    methods: tuple[str, ...] = ()  # ... and then only these methods
+    from_imagenet: Changes = field(default_factory=lambda: NO_SHORTCUTS | RESNET)
+    papers_data: bool = False  # each experiment's own data sets, and not CIFAR-10 and `ood`
+    ood: tuple[str, ...] = ("svhn",)
+    works_offline: bool = False  # the built-in shapes replace a download that fails ...
+    few_shapes_labels: bool = False  # ... and get fewer labels, since they are easy
+    on_a_cpu: bool = False  # each experiment's `on_a_cpu` applies
+
+    def __post_init__(self, changes: Changes) -> None:
+        self.update(changes)
+
+
+_QUICK = partial(
+    Preset, experiments=(*TOUR, "p2-leakage"), works_offline=True, few_shapes_labels=True
+)
+PRESETS: dict[str, Changes] = {
+    "paper": Preset({}, from_imagenet={"epochs": (200, "P1 D.2")}, papers_data=True),
+    "quick-gpu": _QUICK(
+        FIRST_QUICK_GPU
+        | LAST_EPOCH
+        | ours(TUNED, encoder="resnet18-shallow", fold_encoder="resnet18-shallow", whiten=True)
+        | ours(TUNED, view_scale=0.75, max_crop=0.8, hidden=256, output=64)
+        | ours("sized for ten minutes", epochs=12, cycle_epochs=3, tau=0.95)
+        | ours("sized for ten minutes", fold_width=512, probe_batch_size=512)
+    ),
+    "speedrun": Preset(
+        SHORT
+        | LAST_EPOCH
+        | ours("sized for ten minutes on an H100", encoder="resnet18-cifar", batch_size=1024)
+        | ours("sized for ten minutes on an H100", epochs=320, cycle_epochs=80)
+        | ours("sized for ten minutes on an H100", whiten=True, view_scale=0.75, max_crop=0.9)
+        | ours("for a long run; not tuned", lr=0.07, tau=0.99, min_crop=0.2, hidden=1024),
+        methods=("BBYOL",),
+    ),
+    "quick-cpu": _QUICK(
+        QUICK_CPU | ours("sized for five minutes", fold_epochs=2),
+        from_imagenet=NO_SHORTCUTS | ON_A_CPU,
+        on_a_cpu=True,
+    ),
+    "study": Preset(
+        QUICK_CPU
+        | THREE_SEEDS
+        | ours("sized for three hours on one core", train_limit=20_000, finetune_epochs=3),
+        experiments=(*STUDY, "scale-model", "leakage"),
+        from_imagenet=NO_SHORTCUTS | ON_A_CPU,
+        ood=("cifar100",),
+    ),
+    # The presets of version 1.0, with which the work that it stored goes on.
+    "quick-gpu-1.0": Preset(FIRST_QUICK_GPU, from_imagenet={}, works_offline=True),
+    "quick-cpu-1.0": Preset(FIRST_QUICK_CPU, from_imagenet=ON_A_CPU, works_offline=True),
+    "study-1.0": Preset(
+        SMALL
+        | THREE_SEEDS
+        | ours("sized for two hours", epochs=8, cycle_epochs=1, fold_epochs=4, finetune_epochs=3),
+        experiments=STUDY,
+        from_imagenet=ON_A_CPU,
+        ood=("cifar100",),
+    ),
 }
+_RECORDS = dict(PRESETS)
+
+
+def _preset(name: str) -> Preset:
+    """A row that is a plain dictionary behaves like the preset that it replaces, if any."""
+    row, like = PRESETS[name], _RECORDS.get(name)
+    if not isinstance(like, Preset):
+        like = Preset({}, works_offline=name.startswith("quick"))
+    return row if isinstance(row, Preset) else replace(like, changes=row)
+
 
 # P1, Table 2: fine-tuning rates at 100, 50, 25 and 10% of the labels. The rest are all 5e-4.
 TABLE_2 = {
@@ -124,13 +159,13 @@ def resolve_settings(
 ) -> tuple[Settings, dict[str, str]]:
     """The papers, then the preset, then the experiment, then the user: the values and origins."""
     chosen: Changes = {f.name: (f.default, f.metadata["origin"]) for f in fields(Settings)}
-    chosen |= PRESETS[preset]
+    record, encoders = _preset(preset), ["encoder", "fold_encoder"]
+    chosen |= record
     if experiment:
-        chosen |= experiment.changes | (
-            FROM_IMAGENET[preset] if experiment.imagenet_weights else {}
-        )
-        chosen |= experiment.on_a_cpu if preset == "quick-cpu" else {}
-    if {overrides.get(name, "small") for name in ("encoder", "fold_encoder")} - OUR_ENCODERS:
+        chosen |= experiment.changes | (record.from_imagenet if experiment.imagenet_weights else {})
+        chosen |= experiment.on_a_cpu if record.on_a_cpu else {}
+        encoders = ["fold_encoder" if m.cross_validated else "encoder" for m in experiment.methods]
+    if {overrides.get(name, "small") for name in encoders} - OUR_ENCODERS:
         chosen |= NO_SHORTCUTS
     if overrides.get("min_crop", 0) >= chosen["max_crop"][0]:
         chosen |= ours("--min-crop is above the preset's largest crop", max_crop=1.0)

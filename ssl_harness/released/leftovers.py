@@ -1,12 +1,14 @@
-"""Names of release 1.0 that nothing here uses any more."""
+"""Released names that nothing here uses any more."""
 
 import errno
 import sys
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from ..device import DeviceImages
+from ..work.jobs import Job
 
 Shelf = DeviceImages
 ENCODERS = ("resnet18", "resnet18-cifar", "small")
@@ -50,3 +52,7 @@ class Stepper:
                 grad.masked_fill_(overflowed, 0)
         self.optimizer.step()
         self.scaler.update()
+
+
+def stored_work(job: Job) -> Iterable[object]:
+    return iter(job._units())

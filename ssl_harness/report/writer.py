@@ -32,7 +32,7 @@ class Report:
     def __init__(self, plan: Plan, pieces: list[Payload], lead: Findings) -> None:
         self.plan, self.pieces, self.lead = plan, pieces, lead
         request = plan.request
-        self.at_paper_settings = request.preset == "paper" and set(request.overrides) <= {"seeds"}
+        self.at_paper_settings = request._record.papers_data and set(request.overrides) <= {"seeds"}
         # A user's own file is known by a fingerprint, whatever it is called.
         self.at_paper_settings &= all(given["contents"] in NAMED for given in plan.given)
         self.files: dict[str, bytes] = {}
@@ -96,9 +96,8 @@ class Report:
 
         theirs = self.at_paper_settings and (source == experiment.pretrain_data or "folds" in first)
         theirs = theirs and data in experiment.data and not first["settings"].get("pretrain_limit")
-        caveat = (
-            "" if theirs else CHANGED if self.plan.request.preset == "paper" else NO_REPRODUCTION
-        )
+        is_large = self.plan.request._record.papers_data
+        caveat = "" if theirs else CHANGED if is_large else NO_REPRODUCTION
         samples, kinds = first["settings"]["samples"], list(experiment.tables)
         if not {"overview", "ood"} & set(kinds) and select(rows, metric="auroc"):
             kinds += ["ood"]

@@ -37,7 +37,7 @@ def compare_samples(
     test, keys = found.job.inputs.test, keys | {"members": len(encoders)}
     x = test.x[varied(test, COMPARED)]
     features = [embed(encoder, x, device) for encoder in encoders]
-    if found.job.wants("diversity"):
+    if found.job._measures("diversity"):
         scores = {
             "weight_cosine": fmean(weight_cosine(a, b) for a, b in combinations(encoders, 2)),
             "cka": fmean(cka(a, b) for a, b in combinations(features, 2)),

@@ -14,24 +14,19 @@ TRAIN, INFER = 3, 1  # the cost of an image's pass through the encoder, with and
 
 def costs(job: Job) -> Iterable[tuple[object, float]]:
     """Each unit of a job's work, with the pixels that it passes through an encoder."""
-    inputs = job.inputs
-    n, area = len(inputs.train), inputs.train.x.shape[1] ** 2
-    for run in job.runs:
-        images = len(inputs.unlabelled) * max(run.folds - 1, 1)  # over all its networks
-        images = max(images, run.min_steps * min(run.batch_size, images) * run.folds)
-        each_view = TRAIN + (INFER if run.tau else 0)  # the online network, and the target
-        side = view_size(inputs.unlabelled.x.shape[1], run.view_scale)
-        yield run, run.epochs * images * 2 * each_view * side**2
-    for spec in job.classifiers():
-        if isinstance(spec, Finetuning):
+    area = job.inputs.train.x.shape[1] ** 2
+    for spec, n in job._units().items():
+        if isinstance(spec, Pretraining):
+            images = n * max(spec.folds - 1, 1)  # over all its networks
+            images = max(images, spec.min_steps * min(spec.batch_size, images) * spec.folds)
+            each_view = TRAIN + (INFER if spec.tau else 0)  # the online network, and the target
+            side = view_size(job.inputs.unlabelled.x.shape[1], spec.view_scale)
+            yield spec, spec.epochs * images * 2 * each_view * side**2
+        elif isinstance(spec, Finetuning):
             images = max(round(spec.labels * n), spec.min_steps * min(spec.batch_size, n))
             yield spec, spec.epochs * images * TRAIN * area
         else:
             yield spec, n * INFER * area
-        for others in job.scored_on(spec):
-            yield job.logits(spec, others.key), len(others) * INFER * area
-    for member in job.members[: job.folds] if job.wants_distances else ():
-        yield job.distances(member), (n + len(inputs.test)) * INFER * area
 
 
 class Forecast:

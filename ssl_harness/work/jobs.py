@@ -110,13 +110,14 @@ class Job:
     def for_p2(self) -> dict[str, Any]:
         s, k = self.settings, self.folds
         epochs = round(s.fold_epochs * k / (k - 1))  # the same steps for every k
+        reads = OBJECTIVES[self.method.objective].settings
         shared = {
-            **{name: getattr(s, name) for name in OBJECTIVES[self.method.objective].settings},
+            **{name: getattr(s, name) for name in reads if name != "tau"},
             **{"folds": k, "same_start": s.same_start, "tau": s.fold_tau, "jitter": s.fold_jitter},
             **{"hidden": s.fold_width // 4, "output": s.fold_width},
             **{"batch_size": s.fold_batch_size, "epochs": epochs},
         }
-        shared["keeps_projectors"] = self.wants("membership")
+        shared["keeps_projectors"] = self._measures("membership")
         if not (self.method.sampled or self.method.keeps_cycles):  # a cosine decay is one cycle
             return shared | {"cycles": 1, "weight_decay": s.fold_weight_decay}
         if epochs * s.min_steps < s.cycles():
@@ -144,9 +145,12 @@ class Job:
         experiment = EXPERIMENTS[self.experiment]
         return not {*experiment.tables, *experiment.figures}.isdisjoint(shown)
 
+    def _measures(self, *names: str) -> bool:
+        return any(map(EXPERIMENTS[self.experiment]._measures, names))
+
     @property
     def wants_distances(self) -> bool:
-        return self.wants("distances", "membership")
+        return self._measures("distances", "membership")
 
     def finetuning(self, member: Member, labels: float) -> Finetuning:
         s, train = self.settings, self.inputs.train
@@ -197,6 +201,17 @@ class Job:
         tuned = [self.finetuning(m, share) for share in self.settings.labels for m in self.members]
         return [self.probe(self.members[0]), *tuned] if 1 in self.sizes else [*tuned]
 
+    def _units(self) -> dict[object, int]:
+        """Every unit of its work, with the number of images that it goes through."""
+        inputs = self.inputs
+        units: dict[object, int] = dict.fromkeys(self.runs, len(inputs.unlabelled))
+        for spec in self.classifiers():
+            units[spec] = len(inputs.train)
+            units |= {self.logits(spec, images.key): len(images) for images in self.scored_on(spec)}
+        for member in self.members[: self.folds] if self.wants_distances else ():
+            units[self.distances(member)] = len(inputs.train) + len(inputs.test)
+        return units
+
 
 def enough_labels(share: float, n: int, fewest: int = FEWEST_LABELS) -> float:
     """A preset's share of the labels, raised so that a small data set still has some to learn."""
@@ -205,7 +220,7 @@ def enough_labels(share: float, n: int, fewest: int = FEWEST_LABELS) -> float:
 
 def with_few_images(job: Job) -> Job:
     """The job with the images that --pretrain-limit leaves it. Each seed draws its own."""
-    inputs, is_tested = job.inputs, job.wants("membership")
+    inputs, is_tested = job.inputs, job._measures("membership")
     images, n = inputs.unlabelled, len(inputs.unlabelled)
     count = min(job.settings.pretrain_limit or n, n // 2 if is_tested else n)
     count = max(count, 2 * job.folds)

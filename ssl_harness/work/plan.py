@@ -50,7 +50,7 @@ def digest_of(path: Path) -> str:
 
 class Planner:
     def __init__(self, request: Request) -> None:
-        self.request = request
+        self.request, self.preset = request, request._record
         self.sources = Sources(request.data_dir, request.imagenet, request.dry_run)
         self.data, self.pretrain_data = (
             None if source is None else resolve(source)
@@ -66,7 +66,7 @@ class Planner:
             try:
                 return load(default)
             except Unreachable as error:
-                if not self.request.preset.startswith("quick"):
+                if not self.preset.works_offline:
                     raise
                 print(f"note: {error}\nnote: going on with '{instead}' in place of {default}.")
                 self.unreachable.add(default)
@@ -81,7 +81,7 @@ class Planner:
 
         if self.data:
             yield load(self.data)
-        elif self.request.preset != "paper":
+        elif not self.preset.papers_data:
             yield self.or_else("cifar10", "shapes", load)
         else:
             for source in experiment.data:
@@ -101,7 +101,7 @@ class Planner:
         defaults = not self.data and not self.unreachable
         special = experiment.pretrain_data == "tiny-imagenet"
         wanted = self.pretrain_data
-        if not wanted and defaults and (special or self.request.preset == "paper"):
+        if not wanted and defaults and (special or self.preset.papers_data):
             wanted = experiment.pretrain_data
             return self.or_else(wanted, source, load)
         if special and not wanted:
@@ -115,15 +115,14 @@ class Planner:
 
     def ood_sets(self, experiment: Experiment, source: str, test: Images) -> tuple[Images, ...]:
         load = partial(self.ood_set, source=source, test=test)
-        if "membership" in experiment.tables:  # its networks are too poor to be worth asking
+        if experiment._measures("membership"):  # its networks are too poor to be worth asking
             return ()
         if self.ood or not experiment.ood:
             return tuple(map(load, self.ood))
         if self.data or source == "shapes":
             return (load("unseen-shapes"),)
-        preset = self.request.preset.removesuffix("-1.0")
-        defaults = {"paper": experiment.ood, "study": ("cifar100",)}.get(preset)
-        return tuple(self.or_else(name, "unseen-shapes", load) for name in defaults or ("svhn",))
+        defaults = experiment.ood if self.preset.papers_data else self.preset.ood
+        return tuple(self.or_else(name, "unseen-shapes", load) for name in defaults)
 
     def start(self, experiment: Experiment, s: Settings) -> str:
         """Load the weights that P1's encoder starts from, and return their fingerprint."""
@@ -181,7 +180,7 @@ class Planner:
             settings = s
             if len(s.labels) == 1 and "labels" not in self.request.overrides:
                 share = enough_labels(s.labels[0], len(train))
-                if source == "shapes" and self.request.preset in ("quick-cpu", "quick-gpu"):
+                if source == "shapes" and self.preset.few_shapes_labels:
                     share = enough_labels(0, len(train), SHAPES_LABELS)
                 settings = replace(s, labels=(share,))
             for seed in s.seeds:
@@ -244,7 +243,7 @@ def make_plan(request: Request) -> Plan:
     planner = Planner(request)
     jobs = [job for name, s in settings.items() for job in planner.jobs(name, s)]
     for job in jobs:
-        job.classifiers()  # builds every spec, and so checks it
+        job._units()  # builds every spec, and so checks it
     overrides = {name: value for name, value in request.overrides.items() if name != "seeds"}
     base = replace(resolve_settings(request.preset, None, overrides)[0], seeds=(0,))
     named, given = [planner.data, planner.pretrain_data, *planner.ood], planner.given(base)

@@ -21,7 +21,7 @@ from ..data.sources import fingerprint
 from ..device import memory_format
 from ..errors import UserError
 from ..inputs import as_labels, as_pixels
-from ..networks import copy_to, each_encoder
+from ..networks import copy_to, each_encoder, new_classifier
 from ..views import TwoViews
 from ._findings import Findings
 from .jobs import Job
@@ -49,6 +49,16 @@ def settings_of(spec: Finetuning | Probe) -> dict[str, Any]:
     return {name: getattr(spec, name) for name in names} | {"seed": spec.member.run.seed}
 
 
+def _blank(encoder: nn.Module, x: Tensor, classes: int) -> nn.Sequential:
+    """What a stored classifier's weights are loaded into."""
+    return new_classifier(encoder, as_pixels(x).shape[1], classes, CPU).eval()
+
+
+def _check_layers(trained: nn.Sequential, encoder: nn.Module, x: Tensor) -> None:
+    if str(trained) != str(_blank(encoder, x, getattr(trained[-1], "out_features", 1))):
+        raise UserError("to change a classifier's layers, edit new_classifier in networks.py.")
+
+
 def finetune_once(
     lab: Lab, spec: Finetuning, name: str, encoder: nn.Module, x: Tensor, y: Tensor
 ) -> Payload:
@@ -62,7 +72,7 @@ def finetune_once(
             state["best"] = latest["best"]
 
         more: Payload = {"device": lab.device, "name": name, "state": state, "save": save}
-        finetuning.finetune(encoder, x, y, **settings_of(spec), **more)
+        _check_layers(finetuning.finetune(encoder, x, y, **settings_of(spec), **more), encoder, x)
         return state["best"]
 
     return lab.store.once(spec, compute)
@@ -71,7 +81,8 @@ def finetune_once(
 def probe_once(lab: Lab, spec: Probe, encoder: nn.Module, x: Tensor, y: Tensor) -> Payload:
     def compute() -> Payload:
         state: Payload = {}
-        probing.probe(encoder, x, y, **settings_of(spec), device=lab.device, save=state.update)
+        more: Payload = {"device": lab.device, "save": state.update}
+        _check_layers(probing.probe(encoder, x, y, **settings_of(spec), **more), encoder, x)
         return state
 
     return lab.store.once(spec, compute)
@@ -145,23 +156,24 @@ class Work:
         self.found.check_labels(as_labels(y, len(x)), spec.labels, spec.holdout)
         number = self.job.members.index(member) + 1 if member in self.job.members else "new"
         name = f"fine-tuning {self.job.name}, member {number}"
-        finetune = partial(finetuning.finetune, encoder, x, y, **settings_of(spec), name=name)
         if member is None:
-            return finetune(device=self.lab.device)
-        best = finetune_once(self.lab, spec, name, encoder, x, y)
-        finished = {"epochs": spec.epochs, "best": best}  # so nothing is left to train
-        return self.label(finetune(device=CPU, state=finished), spec)
+            more: Payload = {"device": self.lab.device, "name": name}
+            return finetuning.finetune(encoder, x, y, **settings_of(spec), **more)
+        classifier = _blank(encoder, x, spec.classes)
+        classifier.load_state_dict(finetune_once(self.lab, spec, name, encoder, x, y)["model"])
+        return self.label(classifier, spec)
 
     def probe(self, encoder: nn.Module, x: Tensor, y: Tensor, **changes: Any) -> nn.Sequential:
         member = self.origin(encoder, Member)
         spec = self.job.probe(member or self.job.members[0])
         spec = replace(spec, images=self.probe_key(spec.member, x, y), **changes)
-        probe = partial(probing.probe, encoder, x, y, **settings_of(spec))
         if member is None:
-            return probe(device=self.lab.device)
+            return probing.probe(encoder, x, y, **settings_of(spec), device=self.lab.device)
         state = probe_once(self.lab, spec, encoder, x, y)
         self.found.check_spread(state["spread"])
-        return self.label(probe(device=CPU, state=state), spec)
+        classifier = _blank(encoder, x, spec.classes)
+        classifier[-1].load_state_dict(state["head"])
+        return self.label(classifier, spec)
 
     def predict(self, classifier: nn.Module, x: Tensor) -> Tensor:
         """The logits, in float64: [N, C]."""
