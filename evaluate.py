@@ -32,6 +32,7 @@ from ssl_harness.networks import copy_to
 from ssl_harness.options.cli import parse
 from ssl_harness.options.methods import OBJECTIVES, RULES
 from ssl_harness.randomness import generator_for
+from ssl_harness.released.versions import match_code
 from ssl_harness.work._findings import Findings, Verdict
 from ssl_harness.work._samples import compare_samples
 from ssl_harness.work.jobs import Job
@@ -39,7 +40,6 @@ from ssl_harness.work.lab import Lab
 from ssl_harness.work.plan import make_plan
 from ssl_harness.work.specs import Pretraining
 from ssl_harness.work.stored import Work
-from ssl_harness.work.versions import match_code
 
 
 def bayesian_ssl(lab: Lab, job: Job) -> Findings:

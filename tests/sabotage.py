@@ -57,7 +57,7 @@ TRIALS = """
 import json, sys
 sys.path.insert(0, "tests/release")
 from trials import EXPERIMENTS, RELEASED, trial
-from ssl_harness.work.versions import agree
+from ssl_harness.released.versions import agree
 methods = {method.name: method for entry in EXPERIMENTS.values() for method in entry.methods}
 for name, stages in json.loads(RELEASED.read_bytes())["methods"].items():
     now = trial(methods[name])

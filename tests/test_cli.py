@@ -3,6 +3,7 @@
 import io
 import re
 import sys
+from dataclasses import fields
 
 import pytest
 from helpers import make_job, write_npz

@@ -25,7 +25,7 @@ from ssl_harness import augment, finetuning, networks, probing, views, whitening
 from ssl_harness.options import experiments
 from ssl_harness.options.cli import parse
 from ssl_harness.randomness import generator_for
-from ssl_harness.work import versions
+from ssl_harness.released import versions
 from ssl_harness.work.plan import make_plan
 from ssl_harness.work.specs import Code
 from ssl_harness.work.stored import Work

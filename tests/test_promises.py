@@ -21,10 +21,10 @@ from ssl_harness import figures, load_model
 from ssl_harness.cli import build_parser, parse
 from ssl_harness.experiments import EXPERIMENTS
 from ssl_harness.plan import make_plan
+from ssl_harness.released.trial import try_encoder
+from ssl_harness.released.versions import RELEASED, agree
 from ssl_harness.settings import Settings
 from ssl_harness.work.specs import Code
-from ssl_harness.work.trial import try_encoder
-from ssl_harness.work.versions import RELEASED, agree
 
 *NAMES, RELEASED_FLAGS = (ROOT / "tests/release/names.txt").read_text("utf-8").splitlines()
 

@@ -29,6 +29,7 @@ MODULES |= {
     **dict.fromkeys(("dryrun", "work.dryrun"), "commands._dryrun"),
     **dict.fromkeys(("runner", "work.runner"), "commands._runner"),
     **dict.fromkeys(("results", "report.results"), "work._findings"),
+    **{f"work.{name}": f"released.{name}" for name in ("source", "trial", "versions")},
     "report.noise": "work._noise",
     "report.samples": "work._samples",
 }

@@ -20,9 +20,9 @@ import evaluate
 from ssl_harness.networks import ENCODERS, takes_widths
 from ssl_harness.options.experiments import EXPERIMENTS
 from ssl_harness.options.settings import Settings
+from ssl_harness.released.trial import tiny_inputs, try_encoder, try_job
+from ssl_harness.released.versions import IDEA_FILES, RELEASED, ROOT, reference_job
 from ssl_harness.work.jobs import Job
-from ssl_harness.work.trial import tiny_inputs, try_encoder, try_job
-from ssl_harness.work.versions import IDEA_FILES, RELEASED, ROOT, reference_job
 
 
 def digests(name):

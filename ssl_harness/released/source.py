@@ -11,7 +11,7 @@ import csghmc
 
 from ..networks import ENCODERS
 from ..options.methods import OBJECTIVES, RULES
-from .specs import key
+from ..work.specs import key
 
 ROOT = Path(csghmc.__file__).parent
 

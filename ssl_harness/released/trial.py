@@ -32,12 +32,12 @@ from ..networks import Encoder, build_encoder
 from ..options.methods import RULES
 from ..options.presets import TABLE_2
 from ..randomness import generator_for, seeded
-from ._findings import Findings
-from .jobs import Inputs, Job
-from .lab import Lab
-from .specs import Finetuning, Logits, Member, Pretraining, Probe, key
-from .store import Payload, Store
-from .stored import views_for
+from ..work._findings import Findings
+from ..work.jobs import Inputs, Job
+from ..work.lab import Lab
+from ..work.specs import Finetuning, Logits, Member, Pretraining, Probe, key
+from ..work.store import Payload, Store
+from ..work.stored import views_for
 
 Numbers = dict[str, list[float] | str]  # what one stage computed, under a few names
 Experiment = Callable[[Lab, Job], Findings]

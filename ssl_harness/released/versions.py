@@ -22,11 +22,11 @@ from ..options.methods import BYOL
 from ..options.presets import PRESETS, resolve_settings
 from ..options.settings import Settings
 from ..progress import progress
-from .jobs import Job
-from .plan import Plan
+from ..work.jobs import Job
+from ..work.plan import Plan
+from ..work.specs import Code, describe, key
+from ..work.store import Payload, Store, read_json, write_json
 from .source import ROOT, read_source
-from .specs import Code, describe, key
-from .store import Payload, Store, read_json, write_json
 from .trial import Experiment, Numbers, tiny_inputs, try_encoder, try_job
 
 TOLERANCE = 1e-6  # other CPU kernels and versions of torch have moved the numbers by 2e-9
