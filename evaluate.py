@@ -1,17 +1,14 @@
 """Both papers, end to end: `python evaluate.py --quick`.
 
-`bayesian_ssl` follows the method section of P1, and `cross_validation` that of P2. Each runs one
-job: one method, on one data set, at one seed.
+`sample_and_average` is the method of P1 (Bayesian self-supervised learning), and `cross_validate`
+that of P2 (CrossSiam). Each is called once for every method and seed.
 
-`work.sample` is `csghmc.sample`, and `work.finetune`, `work.probe` and `work.predict` are the plain
-functions of those names in ssl_harness. `work` only fills in the job's settings, and saves each
-result, so that a run can stop and go on. Edit freely: if an edit changes what is computed, the
-work that depends on it is done again. docs/extending.md says which edits can go unnoticed.
+`work` holds that job's images and settings. Its calls run the plain function that the comment
+beside them names, and save the result, so that a stopped run can go on. Edit freely: if you change
+a statement that a stage depends on, that stage is done again (docs/extending.md).
 """
 
-import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,154 +16,132 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import byol
 import crosssiam
+import csghmc
 import frechet
 import ood
+import simclr
 from ssl_harness import embed, released
-from ssl_harness.commands import COMMANDS
-from ssl_harness.commands._dryrun import dry_run
-from ssl_harness.commands._runner import run_plan
-from ssl_harness.device import device_of
-from ssl_harness.errors import clear_failures
-from ssl_harness.networks import copy_to
-from ssl_harness.options.cli import parse
-from ssl_harness.options.methods import OBJECTIVES, RULES
+from ssl_harness.commands import run_command
 from ssl_harness.randomness import generator_for
-from ssl_harness.released.versions import match_code
-from ssl_harness.work._findings import Findings, Verdict
-from ssl_harness.work._samples import compare_samples
-from ssl_harness.work.jobs import Job
-from ssl_harness.work.lab import Lab
-from ssl_harness.work.plan import make_plan
 from ssl_harness.work.specs import Pretraining
 from ssl_harness.work.stored import Work
 
 
-def bayesian_ssl(lab: Lab, job: Job) -> Findings:
+def sample_and_average(work: Work) -> list[nn.Sequential]:
     """P1, section 4: sample encoders, fine-tune each one, and average their predictions."""
-    work = Work(lab, job)
-    train, test = job.inputs.train, job.inputs.test
-
     # Without labels, draw S encoders from the posterior. The latest comes first.
     encoders = []
-    for run in job.runs:  # one run, except for EnsembleBYOL, which takes an encoder from each
-        encoders += sample_encoders(work, run, job.inputs.unlabelled.x)
-
-    # Our addition: what has the last encoder learned by itself? `sizes` are the ensemble sizes.
-    if 1 in job.sizes:
-        classifier = work.probe(encoders[0], train.x, train.y)
-        logits = work.predict(classifier, test.x)  # [N, C]
-        work.found.add({"linear_accuracy": ood.accuracy(logits, test.y)}, members=1)
+    for run in work.runs:  # one run, except for EnsembleBYOL, which takes an encoder from each
+        encoders += sample_encoders(work, run, work.unlabelled.x)
 
     # Section 5.2: with a share of the labels, each encoder becomes one member of an ensemble.
-    for share in job.settings.labels:
-        members = [work.finetune(encoder, train.x, train.y, share) for encoder in encoders]
-        logits_by_set = predict_all(work, members)
-        for size in job.sizes:  # 1 is the paper's "BBYOL", and more are "BBYOL ENS"
-            ensemble = [logits[:size] for logits in logits_by_set]
-            assess(work.found, ensemble, "accuracy", labels=share)
-        if job.wants("posterior", "diversity"):  # our addition: how far apart do the samples lie?
-            compare_samples(work.found, encoders, logits_by_set[0], lab.device, labels=share)
-    return work.found
+    x, y = work.train.x, work.train.y
+    for share in work.labels:  # see ssl_harness/finetuning.py
+        members = [work.finetune(encoder, x, y, share) for encoder in encoders]
+        score_ensembles(work, members, work.sizes, "accuracy", labels=share)
+
+    work.study(encoders)  # ours: a linear probe, and how far apart the samples lie
+    return members  # the ensemble that is saved as model.pt
 
 
-def cross_validation(lab: Lab, job: Job) -> Findings:
+def cross_validate(work: Work) -> list[nn.Sequential]:
     """P2, section 4: train k networks on k folds, probe each, and compare its embeddings."""
-    work, k = Work(lab, job), job.folds
-    train, test = job.inputs.train, job.inputs.test
-
     # Sections 4.3 and 3: deal the images into folds, and train the k networks together.
-    folds = crosssiam.stratified_folds(train.y, k, generator_for("folds", job.seed))
-    encoders = sample_encoders(work, job.runs[0], train.x, folds)  # k of them from each cycle
+    x, y, k = work.train.x, work.train.y, work.runs[0].folds
+    folds = crosssiam.stratified_folds(y, k, generator_for("folds", work.seed))
+    encoders = sample_encoders(work, work.runs[0], x, folds)  # networks 0 to k − 1, for each sample
 
     # Section 4.1: a linear probe for each encoder, on the folds that its network trained on.
     members = []
     for number, encoder in enumerate(encoders):
-        i = number % k  # the list holds network 0 to k − 1 of the last cycle, then of earlier ones
-        seen = folds != i
-        members.append(work.probe(encoder, train.x[seen], train.y[seen]))
-    logits_by_set = predict_all(work, members)
+        seen = folds != number % k
+        members.append(work.probe(encoder, x[seen], y[seen]))  # see ssl_harness/probing.py
 
     for i in range(k):  # each network by itself, as training left it
-        alone = [logits[i : i + 1] for logits in logits_by_set]
-        assess(work.found, alone, "linear_accuracy", fold=i)
-        if job.wants_distances:  # section 4.2: has its validation fold leaked into it?
-            sets = train.x[folds != i], train.x[folds == i], test.x
-            measure = partial(fold_distances, seed=job.seed)
-            work.found.add(work.distances(measure, encoders[i], *sets), members=1, fold=i)
-        if job.wants("membership"):  # our addition: a sharper test for a leak
-            assess_membership(work, encoders[i], folds, i)
+        score_ensembles(work, [members[i]], [1], "linear_accuracy", fold=i)
+        if work.job.wants_distances:  # section 4.2: has its validation fold leaked into it?
+            sets = x[folds != i], x[folds == i], work.test.x
+            distances = work.distances(partial(fold_distances, seed=work.seed), encoders[i], *sets)
+            work.report(distances, members=1, fold=i)
 
-    for size in job.sizes:  # section 6.2: the k networks as an ensemble, then their samples too
-        ensemble = [logits[:size] for logits in logits_by_set]
-        assess(work.found, ensemble, "linear_accuracy")
-    return work.found
+    score_ensembles(work, members, work.sizes, "linear_accuracy")  # section 6.2: all k together
+    work.study(encoders)  # ours: the membership test, which is a sharper test for a leak
+    return members
 
 
 def sample_encoders(
     work: Work, run: Pretraining, x: Tensor, folds: Tensor | None = None
 ) -> list[nn.Module]:
-    """Pre-train on the images x, with the settings in `run`.
+    """Pre-train on the images x. `run` holds the settings, and names an objective and a rule.
 
-    A method is a row of OBJECTIVES crossed with a row of RULES, in ssl_harness/options/methods.py.
-    P1's BBYOL is `byol.BYOL` with `csghmc.CSGHMC`, and keeps the encoders of its last few cycles.
-    Its baselines use SGD. P2 trains `crosssiam.CrossSiam` with one long cycle of `CyclicSGD`.
+    BBYOL is "BYOL" with "csghmc", and CrossSiam is "CrossSiam" with one long cycle of "cyclic".
+    The other methods are listed in ssl_harness/options/experiments.py.
     """
-    networks = work.networks(run, x, folds)  # encoder, projector and predictor; in P2, k of each
+    networks = work.networks(run, x, folds)  # one, or k in P2: see ssl_harness/work/lab.py
     if run.objective == "Random":
         return work.untrained(run, networks[0].encoder)
 
-    model = OBJECTIVES[run.objective].build(networks, run)  # BYOL, SimCLR, ParaSiam or CrossSiam
-    theta = [weight for weight in model.parameters() if weight.requires_grad]  # not the targets
-    views = work.two_views(run, x, folds)
+    # `your_...` is None, unless you have added or replaced a row in ssl_harness/options/methods.py.
+    model = work.your_objective(run, networks) or objective(run, networks)
+    theta = [weight for weight in model.parameters() if weight.requires_grad]  # not the target's
+    views = work.two_views(run, x, folds)  # a pair for each step: see ssl_harness/views.py
+    n = len(x) * (run.folds - 1) // run.folds if run.folds > 1 else len(x)  # one network's images
     K = len(views) // run.cycles  # the steps in a cycle
-    sampler = RULES[run.rule].build(theta, run, views.n, K)  # CSGHMC, CyclicSGD or plain SGD
-    return work.sample(run, model, sampler, views, K)  # Algorithm 1
+    sampler = work.your_rule(run, theta, n, K) or update_rule(run, theta, n, K)
+    return work.sample(run, model, sampler, views, K)  # csghmc.sample; the last cycles' encoders
 
 
-def predict_all(work: Work, members: Sequence[nn.Sequential]) -> list[Tensor]:
-    """The members' logits [S, N, C] for the test images, and then for each set of OOD images."""
-    work.found.members = [*members]  # for model.pt
-    sets = [work.job.inputs.test, *work.job.inputs.ood]
-    return [torch.stack([work.predict(member, images.x) for member in members]) for images in sets]
+def objective(run: Pretraining, networks: Any) -> nn.Module:
+    """The model with its loss. A network is an encoder, a projector g and a predictor f."""
+    encoder, projector, predictor = networks[0]
+    match run.objective:
+        case "BYOL":
+            return byol.BYOL(encoder, projector, predictor, run.tau)
+        case "SimCLR":
+            return simclr.SimCLR(encoder, projector, run.simclr_temperature)
+        case "ParaSiam":
+            return crosssiam.ParaSiam([byol.BYOL(e, g, f, run.tau) for e, g, f in networks])
+        case "CrossSiam":
+            return crosssiam.CrossSiam([byol.BYOL(e, g, f, run.tau) for e, g, f in networks])
+    raise ValueError(f"no objective is called {run.objective}")
 
 
-def judge(logits: Tensor) -> Verdict:
-    """P1, section 4: the model average and its two kinds of doubt. [S, N, C] -> [N, C], [N], [N]"""
-    log_probs = ood.marginalize(logits)
-    return Verdict(log_probs, ood.entropy(log_probs), ood.mutual_information(logits))
+def update_rule(run: Pretraining, theta: Any, n: int, K: int) -> torch.optim.Optimizer:
+    """What moves the weights θ: the sampler, or SGD with or without its cycles."""
+    decay = 1 / n if run.prior else run.weight_decay  # for SGD, 1 / n is the prior of Eq. 7
+    match run.rule:
+        case "csghmc":
+            return csghmc.CSGHMC(theta, run.lr, n, K, run.momentum, run.temperature, run.explore)
+        case "cyclic":
+            return csghmc.CyclicSGD(theta, run.lr, K, momentum=run.momentum, weight_decay=decay)
+        case "sgd":
+            return torch.optim.SGD(theta, run.lr, momentum=run.momentum, weight_decay=decay)
+    raise ValueError(f"no update rule is called {run.rule}")
 
 
-def assess(found: Findings, logits_by_set: list[Tensor], metric: str, **keys: Any) -> None:
-    """Report one ensemble's scores. `metric` is the accuracy's name, and `keys` label the rows."""
-    inputs, size = found.job.inputs, len(logits_by_set[0])
-    keys["members"] = size
-    inside, *outsides = [judge(logits) for logits in logits_by_set]
+def score_ensembles(
+    work: Work, members: list[nn.Sequential], sizes: list[int], accuracy: str, **keys: Any
+) -> None:
+    """Score the first S members, for each S in `sizes`. 1 is "BBYOL", and more are "BBYOL ENS"."""
+    sets, y = [work.test, *work.ood], work.test.y  # the test images, then each set of foreign ones
+    logits = [torch.stack([work.predict(m, images.x) for m in members]) for images in sets]
+    for S in sizes:
+        row = keys | {"members": S}  # what these scores are filed under in results.json
 
-    # P1, section 5.2: is it right on the test images, and does it know how often?
-    log_probs, y = inside.log_probs, inputs.test.y
-    scores = {
-        metric: ood.accuracy(log_probs, y),
-        "nll": ood.nll(log_probs, y),
-        "ece": ood.ece(log_probs, y),
-        "entropy": inside.entropy.mean().item(),
-    }
-    if size > 1:
-        scores["agreement"] = ood.agreement(logits_by_set[0])
-    found.add(scores, **keys)
+        # P1, section 4: the model average. For each set, logits [S, N, C] -> log p(y | x) [N, C]
+        inside, *outsides = averages = [ood.marginalize(each[:S]) for each in logits]
 
-    # P1, section 5.3: is it less sure of foreign images than of the test images?
-    for images, outside in zip(inputs.ood, outsides, strict=True):
-        scores = {
-            "auroc": ood.auroc(inside.entropy, outside.entropy),
-            "auroc_max_prob": ood.auroc(-log_probs.amax(dim=1), -outside.log_probs.amax(dim=1)),
-            "ood_entropy": outside.entropy.mean().item(),
-            "kl_from_uniform": ood.kl_from_uniform(outside.log_probs),
-        }
-        if size > 1:  # one member cannot disagree with itself
-            scores["auroc_mutual_information"] = ood.auroc(inside.information, outside.information)
-        found.add(scores, ood=images.name, **keys)
-    found.keep([inside, *outsides], ood.reliability(log_probs, y), **keys)  # for the figures
+        # Section 5.2: is it right on the test images, and does it know how often?
+        work.report({accuracy: ood.accuracy(inside, y), "nll": ood.nll(inside, y)}, **row)
+
+        # Section 5.3: is it less sure of foreign images than of the test images?
+        for images, outside in zip(work.ood, outsides, strict=True):
+            auroc = ood.auroc(ood.entropy(inside), ood.entropy(outside))
+            work.report({"auroc": auroc}, ood=images.name, **row)
+
+        work.add_scores(members[:S], logits, averages, **row)  # ours: ssl_harness/work/_extras.py
 
 
 def fold_distances(
@@ -178,7 +153,7 @@ def fold_distances(
     test images: a low train-val ratio, and a high val-test ratio.
     """
     images = {"train": x_train, "val": x_val, "test": x_test}
-    device = device_of(encoder)  # the embeddings [n, D] go there: a GPU is much faster
+    device = next(encoder.parameters()).device  # the embeddings [n, D] go there, for speed
     z = {name: F.normalize(embed(encoder, x), dim=1).to(device) for name, x in images.items()}
     floor = partial(frechet.noise_floor, generator=generator_for("floor", seed))
     scores = {}
@@ -192,47 +167,12 @@ def fold_distances(
     return scores
 
 
-def assess_membership(work: Work, encoder: nn.Module, folds: Tensor, i: int) -> None:
-    """Can network i tell its training images, or its validation fold, from images that none saw?"""
-    job, x = work.job, work.job.inputs.train.x
-    assert job.inputs.unseen
-    network = copy_to(nn.Sequential(encoder, work.projectors[i]), work.lab.device)
-    views = replace(work.two_views(job.runs[0], x), stream=i)  # other views for each network
-
-    def score(images: Tensor) -> Tensor:
-        parts = images.split(256)  # a batch at a time, to save memory
-        return torch.cat([crosssiam.membership_score(network, views.pairs(p)) for p in parts])
-
-    train, val, unseen = score(x[folds != i]), score(x[folds == i]), score(job.inputs.unseen.x)
-    # How often does an image of the set outscore an unseen one? 0.5 is chance.
-    found = {"membership_train": ood.auroc(unseen, train), "membership_val": ood.auroc(unseen, val)}
-    work.found.add(found, members=1, fold=i)
-    scores = {"train": train.tolist(), "val": val.tolist(), "unseen": unseen.tolist()}
-    work.found.curve("membership", scores, fold=i)  # for the figure
-
-
-def experiment(lab: Lab, job: Job) -> Findings:
-    return cross_validation(lab, job) if job.method.cross_validated else bayesian_ssl(lab, job)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    with clear_failures():
-        if argv and argv[0] in COMMANDS:  # `predict` and `compare` use what a run has left
-            return COMMANDS[argv[0]](argv[1:])
-        request = parse(argv)
-        print(request.headline())
-        plan = make_plan(request)  # load and check the images, and list the jobs
-        plan = match_code(plan, experiment)  # find the stored work that this code would also make
-        if request.dry_run:
-            print(dry_run(plan))
-        else:
-            run_plan(plan, experiment)  # run each job, and write the report
-    return 0
+    """Read the flags, load the images, run each job, and write the report."""
+    return run_command(argv, p1=sample_and_average, p2=cross_validate)
 
 
-# Scripts may still import the functions that this file had in earlier releases.
-__getattr__ = partial(released.from_evaluate, globals())
+released.serve(globals())  # scripts can still use the names that this file once had
 
 if __name__ == "__main__":
     raise SystemExit(main())

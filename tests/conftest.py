@@ -40,7 +40,6 @@ class Command:
     def __init__(self, folder, monkeypatch, capsys):
         self.monkeypatch, self.capsys, self.render = monkeypatch, capsys, figures.render
         self.data, self.ood = write_npz(folder / "toy.npz"), write_npz(folder / "odd.npz", seed=1)
-        self.trials, self.match_code = False, evaluate.match_code  # they take most of a tiny run
         self.out, self.cache = folder / "out", folder / "cache"
 
     def arguments(self, line, *more, local=True):
@@ -53,8 +52,6 @@ class Command:
         """Returns the rows of results.json. Drawing is slow, so it is done on request."""
         out = out or self.out
         self.monkeypatch.setattr(figures, "render", self.render if draw else lambda *_: b"")
-        match_code = self.match_code if self.trials else lambda plan, _: plan
-        self.monkeypatch.setattr(evaluate, "match_code", match_code)
         assert evaluate.main(self.arguments(line, *more, "--out", out, local=local)) == 0
         self.printed = self.capsys.readouterr().out
         if "--dry-run" not in line:

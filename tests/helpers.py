@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import csghmc
-from evaluate import sample_encoders
+import evaluate
 from ssl_harness.data.images import Images
 from ssl_harness.data.sources import Sources
 from ssl_harness.options.cli import parse
@@ -70,7 +70,7 @@ class Chain(Work):
     def __init__(self, job, device=CPU):
         super().__init__(Lab(None, device), job)
         x = job.inputs.train.x
-        sample_encoders(self, job.runs[0], x, torch.arange(len(x)) % job.folds)
+        evaluate.sample_encoders(self, job.runs[0], x, torch.arange(len(x)) % job.folds)
 
     def sample(self, run, model, sampler, views, K):
         self.model, self.sampler, self.views, self.K, self.done = model, sampler, views, K, 0
@@ -109,10 +109,9 @@ def steps_taken(monkeypatch, stop_at=None, stop=ctrl_c):
     steps, backward = [], torch.Tensor.backward
 
     def counted(loss, **options):
-        if loss.dtype != torch.float64:  # or it is a trial's
-            steps.append(loss.item())
-            if len(steps) - 1 == stop_at:
-                stop()
+        steps.append(loss.item())
+        if len(steps) - 1 == stop_at:
+            stop()
         backward(loss, **options)
 
     monkeypatch.setattr(torch.Tensor, "backward", counted)

@@ -71,7 +71,6 @@ def test_an_experiments_own_settings_are_no_difference_and_each_of_the_users_is(
 
 @pytest.mark.slow
 def test_runs_are_never_merged_over_other_images_or_other_code(run, compare, tmp_path):
-    run.trials = True
     run("p1 --methods BYOL --samples 1")
     shutil.copytree(run.out, tmp_path / "copy")
     assert settings_in(compare(run.out, tmp_path / "copy")) == ["run"]

@@ -10,9 +10,8 @@ from ssl_harness import build_encoder, embed, finetune, predict, probe
 from ssl_harness.device import DeviceImages
 from ssl_harness.finetuning import train_epoch
 from ssl_harness.networks import copy_to, new_classifier
-from ssl_harness.options.experiments import EXPERIMENTS
+from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
 from ssl_harness.options.hardware import pick_device
-from ssl_harness.options.methods import BBYOL
 from ssl_harness.precision import GROWTH_STEPS, LossScaler
 from ssl_harness.prediction import apply
 from ssl_harness.randomness import random_state, set_random_state
@@ -167,7 +166,6 @@ def test_a_resnets_gradients_on_a_gpu_match_the_cpus(gpu, size):
 
 
 def test_the_tour_runs_on_a_gpu(gpu, run):
-    run.trials = True
     assert len(run(f"--device {gpu}")) == len(run("", out=run.out.with_name("cpu")))
 
 

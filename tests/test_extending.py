@@ -53,7 +53,7 @@ def follow(run, tmp_path, monkeypatch):
 )
 @pytest.mark.slow
 def test_each_example_runs_and_is_safe_to_edit(run, follow, monkeypatch, name, old, new):
-    run.trials, more = True, ("--explore", 0.5)
+    more = "--explore", 0.5
     first = run(follow(name), *more)
     assert len({row["method"].removesuffix(" ENS") for row in first}) == 2
     assert values(run(follow(name, old, new), *more)) != values(first)

@@ -102,7 +102,7 @@ SHORTAGES = [
 
 
 @pytest.mark.parametrize("error", SHORTAGES, ids=repr)
-def test_running_out_of_memory_is_never_blamed_on_a_file_or_an_edit(run, monkeypatch, error):
+def test_running_out_of_memory_is_never_blamed_on_a_file(run, monkeypatch, error):
     def fail(*_, **__):
         raise error
 
@@ -117,10 +117,6 @@ def test_running_out_of_memory_is_never_blamed_on_a_file_or_an_edit(run, monkeyp
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(owner, name, fail)
             assert "Lower --batch-size" in run.fails(command)
-    run.trials = True
-    monkeypatch.setattr(torch.Tensor, "backward", fail)
-    assert "Lower --batch-size" in run.fails("p1 --methods Random")
-    assert not (run.out / "work/versions.json").exists()
 
 
 @pytest.mark.parametrize("steps", [3, 20])

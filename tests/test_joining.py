@@ -52,7 +52,6 @@ def test_the_report_and_the_exports_depend_on_neither_order_nor_place(run, tmp_p
 
 @pytest.mark.slow
 def test_separate_commands_leave_what_one_command_would_and_train_nothing_for_it(run, monkeypatch):
-    run.trials = True
     run("p1 --methods BBYOL Random --seeds 0 1", out=run.out.with_name("one"))
     run("p1 --methods BBYOL --seeds 0 1 --retrain")
     steps = steps_taken(monkeypatch)
@@ -88,7 +87,7 @@ def test_two_copies_of_imagenet_are_not_averaged_as_seeds(run, tmp_path):
 
 
 def test_given_weights_are_recorded_and_named_truly(run, tmp_path):
-    run.trials, path = True, tmp_path / "start.pt"
+    path = tmp_path / "start.pt"
     for seed in (0, 1):
         torch.save(build_encoder("pooled", (4, 8)).state_dict(), path)
         rows = run(f"p1 --methods Random --seeds {seed} --weights", path)
@@ -141,7 +140,6 @@ def test_a_cycle_that_is_too_short_for_noise_gets_a_warning_in_the_report(run):
 
 @pytest.mark.slow
 def test_the_advice_on_a_damaged_marker_works(run, monkeypatch):
-    run.trials = True
     expected, marker = run("p1 --methods BBYOL"), run.out / "work/store.json"
     marker.write_bytes(b"{")
     assert f"{marker} is damaged. Delete that file" in run.fails("p1 --methods BBYOL")

@@ -11,8 +11,7 @@ from torch import nn
 
 from ssl_harness import build_encoder, load_encoder, networks
 from ssl_harness.options.cli import parse
-from ssl_harness.options.experiments import EXPERIMENTS, ours
-from ssl_harness.options.methods import BBYOL, CROSSSIAM
+from ssl_harness.options.experiments import BBYOL, CROSSSIAM, EXPERIMENTS, ours
 from ssl_harness.options.presets import PRESETS, Preset, resolve_settings
 from ssl_harness.work.plan import make_plan
 from ssl_harness.work.specs import key

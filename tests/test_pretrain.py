@@ -5,7 +5,7 @@ import torch
 from helpers import CPU, Chain, flat, make_job, values
 
 from evaluate import sample_encoders
-from ssl_harness.options.methods import BBYOL, BYOL, CROSSSIAM, ENSEMBLE, MATCHED, RANDOM, SNAP
+from ssl_harness.options.experiments import BBYOL, BYOL, CROSSSIAM, ENSEMBLE, MATCHED, RANDOM, SNAP
 from ssl_harness.randomness import batches
 from ssl_harness.work.journal import due_after
 from ssl_harness.work.lab import Lab

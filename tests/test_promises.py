@@ -12,18 +12,15 @@ import pytest
 import torch
 from helpers import ROOT, steps_taken, values
 from release.record import CUT_SHORT, FINISHED, FLAGS, parameters
-from release.trials import trial
+from release.trials import disagreements
 
 import byol
 import evaluate
 import ood
 from ssl_harness import figures, load_model
 from ssl_harness.cli import build_parser, parse
-from ssl_harness.experiments import EXPERIMENTS
 from ssl_harness.plan import make_plan
-from ssl_harness.released.trial import try_encoder
-from ssl_harness.released.versions import RELEASED, agree
-from ssl_harness.settings import Settings
+from ssl_harness.released.versions import RELEASED
 from ssl_harness.work.specs import Code
 
 *NAMES, RELEASED_FLAGS = (ROOT / "tests/release/names.txt").read_text("utf-8").splitlines()
@@ -58,7 +55,6 @@ def test_a_program_written_against_the_release(run):
     from ssl_harness.training import Lab, generator_for
 
     line = "p1 p2 --methods BBYOL CrossSiam --batch-size 8"
-    run.trials = True
     rows, plan = run(line), make_plan(parse(run.arguments(line)))
     p1, p2 = plan.jobs
     images, test = p1.inputs.train, p1.inputs.test
@@ -189,16 +185,11 @@ def test_a_quick_run_in_a_folder_of_the_release_names_the_released_preset(releas
 
 @pytest.mark.slow
 def test_the_trials_of_every_released_method_and_encoder_are_as_on_record():
-    """Or all the work that the release stored of it would be done again."""
+    """Stored work is reused across upgrades, so our own code must go on computing the same."""
+    assert disagreements() == []
     record = json.loads(RELEASED.read_bytes())
-    methods = {method.name: method for entry in EXPERIMENTS.values() for method in entry.methods}
-    for name, stages in record["methods"].items():
-        now = trial(methods[name])
-        assert all(agree(now[stage], numbers) for stage, numbers in stages.items()), name
     tuned = record["methods"]["BBYOL"]["finetuning"]
     assert tuned["best"] != tuned["last"], "the trial cannot see which epoch is kept"
-    for name, numbers in record["encoders"].items():
-        assert agree(try_encoder(name, Settings().widths, 32), numbers), name
 
 
 def test_reports_are_grouped_as_released():

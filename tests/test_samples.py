@@ -10,8 +10,13 @@ from csghmc import CSGHMC, cyclical_lr
 from ssl_harness import embed, load_encoder, load_images
 from ssl_harness.comparing import align, cka
 from ssl_harness.options.cli import parse
-from ssl_harness.options.experiments import EXPERIMENTS
-from ssl_harness.options.methods import BBYOL, BCROSSSIAM, MATCHED, MATCHED_CROSSSIAM
+from ssl_harness.options.experiments import (
+    BBYOL,
+    BCROSSSIAM,
+    EXPERIMENTS,
+    MATCHED,
+    MATCHED_CROSSSIAM,
+)
 from ssl_harness.options.presets import PRESETS, resolve_settings
 from ssl_harness.work._findings import Findings
 from ssl_harness.work._noise import PAPERS_VARIANCE, cycle_variance, noisy_spans

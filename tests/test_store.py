@@ -245,7 +245,6 @@ def test_a_damaged_file_is_named_and_only_its_work_is_redone(run, pattern):
 
 @pytest.mark.slow
 def test_stored_files_carry_a_format_and_a_later_one_is_refused(run):
-    run.trials = True
     run("p2 --methods CrossSiam")
     for file in (run.out / "work").glob("*.pt"):
         assert torch.load(file, weights_only=True)["format"] == 1

@@ -8,7 +8,7 @@ from literal import normalised
 from torch import nn
 
 from ssl_harness import build_encoder, finetune, load_encoder, whiten
-from ssl_harness.options.methods import BBYOL, BSIMCLR, CROSSSIAM, PARASIAM, RANDOM
+from ssl_harness.options.experiments import BBYOL, BSIMCLR, CROSSSIAM, PARASIAM, RANDOM
 from ssl_harness.whitening import EPSILON, first_convolution
 from ssl_harness.work.lab import Lab, build_networks
 

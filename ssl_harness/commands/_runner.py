@@ -2,19 +2,35 @@
 
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
 
 from ..released.findings import refile
-from ..report.pieces import gather, identity, precedence, save_findings
+from ..report.pieces import identity, precedence, save_findings, sort_findings
 from ..report.writer import write_report
 from ..work._findings import Findings
 from ..work.forecast import Forecast
 from ..work.jobs import Job
 from ..work.lab import Lab
 from ..work.plan import Plan
+from ..work.specs import Distances, Logits
 from ..work.store import Payload, Store
+
+
+class NotStored(Exception):
+    pass
+
+
+class Finished(Store):
+    """A store in which nothing is trained."""
+
+    def once(self, spec: object, compute: Callable[[], Payload]) -> Payload:
+        if not isinstance(spec, Logits | Distances) and not self.done(spec):
+            raise NotStored
+        return super().once(spec, compute)
 
 
 def run_plan(
@@ -25,7 +41,7 @@ def run_plan(
     for spec in dict.fromkeys(spec for job in plan.jobs for spec in job._units()):
         store.verify(spec)
     refile(store, plan)
-    gather(store, plan)  # so that a damaged file of results shows now as well
+    sort_findings(store, plan)  # so that a damaged file of results shows now as well
 
     lead_job = min(plan.jobs, key=lambda job: precedence(identity(job)))
     lab, start = Lab(store, plan.request.device, plan.weights, watched=True), time.monotonic()
@@ -41,7 +57,11 @@ def run_plan(
 
     def redo(piece: Payload) -> Findings | None:
         """Another command's job, from the store alone."""
-        job = plan.job_of(piece) if plan.job_of else None
-        return experiment(lab, job) if job and all(map(store.done, job._units())) else None
+        with suppress(NotStored):
+            if plan.job_of and (job := plan.job_of(piece)):
+                return experiment(replace(lab, store=Finished(store.root)), job)
+        return None
 
+    for found in filter(None, map(redo, sort_findings(store, plan)[1])):  # for a changed metric
+        save_findings(store, plan, found)
     write_report(store, plan, lead, redo)

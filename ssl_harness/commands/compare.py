@@ -9,16 +9,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from matplotlib.figure import Figure
 
+from ..data.images import Images
 from ..errors import UserError, unknown
 from ..files import as_text, write_atomically
 from ..options.cli import Parser, user_path
+from ..options.experiments import EXPERIMENTS
 from ..options.settings import Settings, flag
 from ..report import figures, tables
 from ..report.pieces import rename
 from ..report.predictions import as_csv
 from ..report.tables import METRICS, Row, by_seed, mean_and_error, one_line, select
+from ..work.jobs import Inputs, Job
 from ..work.specs import key
 from ..work.store import Payload, read_json
 
@@ -44,22 +48,51 @@ def is_used(setting: str, has_folds: bool) -> bool:
     return not setting.startswith(("seeds", "labels", "folds", *others))
 
 
+def _read_by(piece: Payload, values: Payload) -> set[str]:
+    """The settings that are asked for when a job's units of work are made."""
+    asked = set[str]()
+
+    class Watched(Settings):
+        def __getattribute__(self, name: str) -> Any:
+            asked.add(name)
+            return super().__getattribute__(name)
+
+    try:
+        (method,) = EXPERIMENTS[piece["experiment"]].chosen([piece["method"]])
+        settings, none = Watched(**values), Images("", "", torch.empty(0))
+        asked.clear()
+        inputs = Inputs(none, none, none)
+        Job(piece["experiment"], method, 0, settings, inputs, piece.get("folds", 1))._units()
+    except (KeyError, ValueError, UserError):  # the tables no longer have one of its rows
+        return {*values}
+    return asked | {"image_size", "train_limit", "pretrain_limit"}  # these choose its images
+
+
 def setup_of(piece: Payload, group: str) -> dict[str, Any]:
     """All that a job's numbers depend on, apart from its seed and what names its lines."""
-    settings = vars(Settings()) | piece["settings"]  # version 1.0 had fewer
-    setup = {flag(n): value for n, value in settings.items() if is_used(n, "folds" in piece)}
+    stored = {name: tuple(v) if isinstance(v, list) else v for name, v in piece["settings"].items()}
+    settings = vars(Settings()) | stored  # version 1.0 had fewer
+    read = {name for name in _read_by(piece, settings) if is_used(name, "folds" in piece)}
+    setup = {flag(name): value for name, value in settings.items() if name in read}
     ood, weights = (select(piece.get("given", ()), flag=name) for name in ("--ood", "--weights"))
-    setup["--ood"] = [source["name"] for source in ood]
-    setup["--pretrain-data"] = [piece["pretrain_data"]] * (piece["pretrain_data"] != piece["data"])
+    setup["--ood"] = tuple(source["name"] for source in ood)
+    setup["--pretrain-data"] = (piece["pretrain_data"],) * (piece["pretrain_data"] != piece["data"])
     if "folds" not in piece:
-        setup["--weights"] = [f"{file['name']} ({file['contents'][:6]})" for file in weights]
+        setup["--weights"] = tuple(f"{file['name']} ({file['contents'][:6]})" for file in weights)
     contents = [piece.get("inputs", group), *(source["contents"] for source in ood)]
     setup["inputs"] = key(contents)[:6]
-    setup["code"] = key(piece["code"])[:6] if piece.get("code") else "original"
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in setup.items()}
+    return setup
 
 
-def lines_in(folder: Path) -> Iterator[Line]:
+def _in_words(code: tuple, edits: Payload, versions: list[tuple]) -> str:
+    """The edited files. A second edit of the same files is numbered, by the `versions` so far."""
+    files = ", ".join(sorted({file for _, label in code for file in edits.get(label, {}).values()}))
+    versions += [(files, code)] * ((files, code) not in versions)
+    number = [other for same, other in versions if same == files].index(code) + 1
+    return f"{files or 'edited'}{f' ({number})' * (number > 1)}" if code else "original"
+
+
+def lines_in(folder: Path, versions: list[tuple] | None = None) -> Iterator[Line]:
     paths = sorted(folder.glob("work/results-*/*.json"))
     if not paths:
         raise UserError(
@@ -67,14 +100,18 @@ def lines_in(folder: Path) -> Iterator[Line]:
             "own folder, such as runs/quick-cpu."
         )
     variants: dict[tuple, list[Row]] = defaultdict(list)
+    record, versions = folder / "work/versions.json", [] if versions is None else versions
+    edits = read_json(record).get("edits", {}) if record.exists() else {}
     names_in: dict[Path, list] = {}  # a source that was renamed between seeds gets one name
     for path, piece in sorted(((p, read_json(p)) for p in paths), key=lambda x: x[1]["rank"]):
         if "given" in piece:
             rename(piece, names_in.setdefault(path.parent, piece["given"]))
         setup = setup_of(piece, path.parent.name) | {"run": str(folder)}
-        variants[piece["experiment"], piece["data"], *setup.items()] += piece["rows"]
-    for (experiment, data, *pairs), rows in variants.items():
-        for index, line in tables.lines_of(rows, dict(pairs)["--samples"]).items():
+        setup["code"] = _in_words((*piece.get("code", {}).items(),), edits, versions)
+        whose = piece["experiment"], piece["data"], piece["settings"]["samples"]
+        variants[*whose, *setup.items()] += piece["rows"]
+    for (experiment, data, samples, *pairs), rows in variants.items():
+        for index, line in tables.lines_of(rows, samples).items():
             names = experiment, data, *tables.label(index, line)
             yield dict(zip(NAMES, names, strict=True)) | dict(pairs), line
 
@@ -84,7 +121,7 @@ def differs(lines: list[Line], name: str, among: Sequence[str]) -> bool:
     groups = defaultdict(set)
     for cells, _ in lines:
         groups[*(cells.get(other) for other in among)].add(cells.get(name))
-    return any(len(values) > 1 for values in groups.values())
+    return any(len(values - {None}) > 1 for values in groups.values())
 
 
 def differing(lines: list[Line]) -> list[str]:
@@ -150,7 +187,8 @@ def joined(cells: dict[str, Any], names: Sequence[str]) -> str:
 def main(argv: Sequence[str]) -> int:
     args = build_parser().parse_intermixed_args(argv)
     folders = {folder.resolve(): folder for folder in args.folders}.values()
-    lines = [line for folder in folders for line in lines_in(folder)]
+    versions: list[tuple] = []
+    lines = [line for folder in folders for line in lines_in(folder, versions)]
     for kind, asked, known in (
         ("metric", args.metrics, METRICS),
         ("method", args.methods or (), [figures.family(cells) for cells, _ in lines]),

@@ -14,16 +14,19 @@ from torch import Tensor
 
 from ..data.batches import Batch
 from ..data.folders import depth_warning, some
-from ..data.model import Model, Predictions, load_model
+from ..data.model import Model, Predictions, load_model, read_model
 from ..data.sources import NEARLY_BLACK
 from ..errors import UserError
 from ..files import rename, write_atomically
+from ..networks import build_encoder
 from ..options.cli import Parser, user_path
 from ..options.hardware import pick_device
+from ..prediction import embed
 from ..report import figures
 from ..report.galleries import caption, gallery
 from ..report.predictions import COLUMNS, as_csv, lines_of
 from ..report.tables import one_line
+from ..work._dependencies import Dependencies
 
 HEADING, SHOWN = (*COLUMNS, "unfamiliar"), 8
 
@@ -145,12 +148,21 @@ def check_out(out: Path) -> None:
                 raise UserError(f"{out / name} would be replaced. Choose another --out.")
 
 
+def _warn_if_unchecked(path: Path) -> None:
+    content = read_model(path)
+    edited = Dependencies([content["encoder"]["name"]]).add(build_encoder, embed).edited
+    if edited and "check" not in content:
+        files = some(edited.values())
+        print(f"warning: {path} is too old to tell whether {files} is as it was in training.")
+
+
 def main(argv: Sequence[str]) -> int:
     args = build_parser().parse_args(argv)
     model, out = load_model(args.model, pick_device(args.device)), args.out
     if not args.source.exists():
         raise UserError(f"{args.source} does not exist.")
     check_out(out)
+    _warn_if_unchecked(args.model / "model.pt" if args.model.is_dir() else args.model)
     print(f"{model.method}: {len(model.members)} members, {len(model.classes)} classes")
     tally, features = Tally(model), out / "embeddings.npy"
     out.mkdir(parents=True, exist_ok=True)

@@ -16,8 +16,9 @@ from ..device import device_of
 from ..errors import UserError
 from ..files import read_tensors
 from ..inputs import as_pixels
-from ..networks import build_encoder, new_classifier
+from ..networks import build_encoder, copy_to, new_classifier
 from ..prediction import embed
+from ..randomness import generator_for
 from .arrays import array_reader
 from .batches import BATCH, Batch, batches_of
 
@@ -86,6 +87,8 @@ def as_content(model: Model, encoder: str, widths: tuple[int, ...]) -> dict[str,
     def plain(module: nn.Module) -> dict[str, Tensor]:
         return {name: value.cpu().contiguous() for name, value in module.state_dict().items()}
 
+    shape = 2, model.image_size, model.image_size, 3
+    noise = torch.randint(256, shape, generator=generator_for("check")).byte()
     steps = "the central square, resized bicubically; then (pixel / 255 - mean) / std"
     return {
         **{"kind": KIND, "format": FORMAT, "method": model.method, "classes": model.classes},
@@ -93,6 +96,7 @@ def as_content(model: Model, encoder: str, widths: tuple[int, ...]) -> dict[str,
         "preprocessing": {"size": model.image_size, "mean": [*MEAN], "std": [*STD], "steps": steps},
         "members": [{"encoder": plain(m[0]), "head": plain(m[1])} for m in model.members],
         "unfamiliar": model.unfamiliar,
+        "check": {"pixels": noise, "logits": embed(model.members[0], noise, "cpu")},
     }
 
 
@@ -100,11 +104,11 @@ def from_content(content: dict[str, Any], device: torch.device) -> Model:
     preprocessing, kind, classes = content["preprocessing"], content["encoder"], content["classes"]
     if (preprocessing["mean"], preprocessing["std"]) != ([*MEAN], [*STD]):
         raise UserError("this model was trained with another MEAN and STD than augment.py has.")
-    size, members = preprocessing["size"], []
+    size, members = preprocessing["size"], list[Any]()
     with torch.random.fork_rng([]):  # the new weights are replaced at once
         encoder = build_encoder(kind["name"], tuple(kind["widths"]), size)
     for stored in content["members"]:
-        member = new_classifier(encoder, size, len(classes), device).eval()
+        member = new_classifier(encoder, size, len(classes), torch.device("cpu")).eval()
         try:
             member[0].load_state_dict(stored["encoder"])
             member[1].load_state_dict(stored["head"])
@@ -113,6 +117,14 @@ def from_content(content: dict[str, Any], device: torch.device) -> Model:
                 f"the encoder '{kind['name']}' is not the one that was trained."
             ) from None
         members.append(member)
+    if check := content.get("check"):  # release 1.2 stored none
+        error = (embed(members[0], check["pixels"]) - check["logits"]).abs().max()
+        if error > 1e-3 * check["logits"].abs().max():
+            raise UserError(
+                f"the code of the encoder '{kind['name']}' has changed since this model was "
+                "trained, and would give other answers. Undo the edit, or train again."
+            )
+    members = [copy_to(member, device) for member in members]
     return Model(members, classes, size, content["unfamiliar"], content["method"])
 
 

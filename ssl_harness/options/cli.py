@@ -84,7 +84,7 @@ def build_parser() -> Parser:
     add("--dry-run", action="store_true", help="list the work, downloads and disk; train nothing")
     add("--methods", metavar="NAME", nargs="+", default=[], help="only these, or OBJECTIVE+RULE")
     add("--retrain", action="store_true", help="do the work again, even if it is stored")
-    add("--adopt", action="store_true", help="take the work that version 1.0 stored as this code's")
+    add("--adopt", action="store_true", help="reuse the stored work after a harmless edit")
     cache = DATA_DIR
     add("--data-dir", metavar="DIR", type=user_path, default=cache, help=f"downloads ({cache})")
     add("--imagenet", metavar="DIR", type=user_path, help="your ImageNet folder, for imagenet10")

@@ -1,4 +1,4 @@
-"""The experiments, as a table.
+"""The papers' methods, and the experiments that compare them.
 
 An experiment is a list of methods, with the settings in which it differs, what it measures, and the
 tables and figures that it reports.
@@ -8,25 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .methods import (
-    BBYOL,
-    BCROSSSIAM,
-    BSIMCLR,
-    BYOL,
-    CROSSSIAM,
-    ENSEMBLE,
-    MATCHED,
-    MATCHED_CROSSSIAM,
-    PARASIAM,
-    RANDOM,
-    RESTARTS,
-    SIMCLR,
-    SNAP,
-    SNAP_SIMCLR,
-    TEMPERATURES,
-    Method,
-    crossed,
-)
+from .methods import Method, crossed
 
 Changes = dict[str, tuple[Any, str]]  # setting -> its value, and where that comes from
 
@@ -60,6 +42,23 @@ class Experiment:
             method for method in added if method.cross_validated == self.methods[0].cross_validated
         ]
 
+
+# Each method: its name, its objective, its update rule, and the setting that holds its rate.
+RANDOM = Method("Random", "Random", "none")
+BYOL = Method("BYOL", "BYOL", "sgd", "sgd_lr")
+SNAP = Method("SnapBYOL", "BYOL", "cyclic", "snap_lr")
+BBYOL = Method("BBYOL", "BYOL", "csghmc", "lr")
+ENSEMBLE = Method("EnsembleBYOL", "BYOL", "sgd", "sgd_lr", restarts=True)
+MATCHED = Method("Step-matched SGD", "BYOL", "cyclic", "lr", 0.5)  # cSGHMC moves by lr / 2
+SIMCLR = Method("SimCLR", "SimCLR", "sgd", "simclr_lr")
+SNAP_SIMCLR = Method("SnapSimCLR", "SimCLR", "cyclic", "simclr_lr")
+BSIMCLR = Method("BSimCLR", "SimCLR", "csghmc", "simclr_lr")
+PARASIAM = Method("ParaSiam", "ParaSiam", "cyclic", "fold_lr")
+CROSSSIAM = Method("CrossSiam", "CrossSiam", "cyclic", "fold_lr")
+BCROSSSIAM = Method("BCrossSiam", "CrossSiam", "csghmc", "fold_lr", 2.0)  # CrossSiam's own step
+MATCHED_CROSSSIAM = replace(CROSSSIAM, name="Step-matched CrossSiam", keeps_cycles=True)
+RESTARTS = [replace(BBYOL, name=f"BBYOL lr x{scale}", scale=scale) for scale in (0.5, 1.5)]
+TEMPERATURES = [replace(BBYOL, name=f"BBYOL T={t:g}", temperature=t) for t in (0.0, 0.01, 1.0)]
 
 FOUR_SETS = ("cifar10", "cifar100", "stl10", "imagenet10")
 FRACTIONS: Changes = {"labels": ((0.1, 0.25, 0.5, 1.0), "P1 Table 2")}

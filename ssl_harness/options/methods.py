@@ -1,20 +1,16 @@
-"""The objectives, the update rules, and the methods that cross one with the other.
+"""The objectives and the update rules. A method crosses one with the other.
 
 To add an objective or a rule, add a row to its table: see docs/extending.md.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-import byol
-import crosssiam
-import csghmc
-import simclr
-
 from ..errors import unknown
+from ..released.wiring import BUILD as _OURS
 
 
 @dataclass(frozen=True)
@@ -35,46 +31,18 @@ class Rule:
     step: float = 1.0  # ... and a step is this many times the rate
 
 
-def byols(networks: Any, run: Any) -> list[byol.BYOL]:
-    return [byol.BYOL(net.encoder, net.projector, net.predictor, run.tau) for net in networks]
-
-
-def sgd_options(run: Any, n: int) -> dict[str, Any]:
-    decay = 1 / n if run.prior else run.weight_decay  # 1 / n is the prior N(0, I) of Eq. 7
-    return {"lr": run.lr, "momentum": run.momentum, "weight_decay": decay}
-
-
+# Ours are built in evaluate.py, so `_OURS[name]` only marks a row as one of those.
 OBJECTIVES = {
-    "BYOL": Objective(lambda nets, run: byols(nets, run)[0], settings=("tau",)),
-    "SimCLR": Objective(
-        lambda nets, run: simclr.SimCLR(nets[0].encoder, nets[0].projector, run.simclr_temperature),
-        settings=("simclr_temperature",),
-        per_cycle=1,
-    ),
-    "ParaSiam": Objective(
-        lambda nets, run: crosssiam.ParaSiam(byols(nets, run)), ("tau",), cross_validated=True
-    ),
-    "CrossSiam": Objective(
-        lambda nets, run: crosssiam.CrossSiam(byols(nets, run)), ("tau",), cross_validated=True
-    ),
+    "BYOL": Objective(_OURS["BYOL"], settings=("tau",)),
+    "SimCLR": Objective(_OURS["SimCLR"], settings=("simclr_temperature",), per_cycle=1),
+    "ParaSiam": Objective(_OURS["ParaSiam"], settings=("tau",), cross_validated=True),
+    "CrossSiam": Objective(_OURS["CrossSiam"], settings=("tau",), cross_validated=True),
 }
 
 RULES = {
-    "sgd": Rule(
-        lambda theta, run, n, K: torch.optim.SGD(theta, **sgd_options(run, n)),
-        sampler=False,
-        cyclical=False,
-    ),
-    "cyclic": Rule(
-        lambda theta, run, n, K: csghmc.CyclicSGD(theta, cycle_steps=K, **sgd_options(run, n)),
-        sampler=False,
-    ),
-    "csghmc": Rule(
-        lambda theta, run, n, K: csghmc.CSGHMC(
-            theta, run.lr, n, K, run.momentum, run.temperature, run.explore
-        ),
-        step=0.5,
-    ),
+    "sgd": Rule(_OURS["sgd"], sampler=False, cyclical=False),
+    "cyclic": Rule(_OURS["cyclic"], sampler=False),
+    "csghmc": Rule(_OURS["csghmc"], step=0.5),
 }
 
 
@@ -111,20 +79,3 @@ def crossed(name: str) -> Method:
     """A method that is in no table, from a name such as 'SimCLR+csghmc'."""
     objective, _, rule = name.rpartition("+")
     return Method(name, objective, rule).check()
-
-
-RANDOM = Method("Random", "Random", "none")
-BYOL = Method("BYOL", "BYOL", "sgd", "sgd_lr")
-SNAP = Method("SnapBYOL", "BYOL", "cyclic", "snap_lr")
-BBYOL = Method("BBYOL", "BYOL", "csghmc", "lr")
-ENSEMBLE = Method("EnsembleBYOL", "BYOL", "sgd", "sgd_lr", restarts=True)
-MATCHED = Method("Step-matched SGD", "BYOL", "cyclic", "lr", 0.5)  # cSGHMC moves by lr / 2
-SIMCLR = Method("SimCLR", "SimCLR", "sgd", "simclr_lr")
-SNAP_SIMCLR = Method("SnapSimCLR", "SimCLR", "cyclic", "simclr_lr")
-BSIMCLR = Method("BSimCLR", "SimCLR", "csghmc", "simclr_lr")
-PARASIAM = Method("ParaSiam", "ParaSiam", "cyclic", "fold_lr")
-CROSSSIAM = Method("CrossSiam", "CrossSiam", "cyclic", "fold_lr")
-BCROSSSIAM = Method("BCrossSiam", "CrossSiam", "csghmc", "fold_lr", 2.0)  # CrossSiam's own step
-MATCHED_CROSSSIAM = replace(CROSSSIAM, name="Step-matched CrossSiam", keeps_cycles=True)
-RESTARTS = [replace(BBYOL, name=f"BBYOL lr x{scale}", scale=scale) for scale in (0.5, 1.5)]
-TEMPERATURES = [replace(BBYOL, name=f"BBYOL T={t:g}", temperature=t) for t in (0.0, 0.01, 1.0)]

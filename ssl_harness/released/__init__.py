@@ -8,7 +8,7 @@ import importlib
 import json
 import pkgutil
 import sys
-from functools import partial
+from functools import partial, wraps
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -53,7 +53,8 @@ def _former(owner: str, namespace: dict[str, Any], name: str) -> Any:
     """A module's `__getattr__`, for the names that it once had. `import *` asks for `__all__`."""
     homes = NAMES.get(owner, {})
     if name == "__all__":
-        return [name for name in (*namespace, *homes) if not name.startswith("_")]
+        more = ("score", "distances") if owner == "evaluate" else ()
+        return [name for name in (*namespace, *homes, *more) if not name.startswith("_")]
     if name in homes:
         return pkgutil.resolve_name(homes[name])
     if (path := f"{owner}.{name}".removeprefix(f"{PACKAGE}.")) in MODULES:
@@ -69,15 +70,36 @@ def with_released_names(released: str) -> ModuleType:
     return load(MODULES.get(released, released))
 
 
+def _group_in_1_0(*given: Any) -> str:
+    return load("released.findings").group_in_1_0(*given)
+
+
 def from_package(name: str) -> ModuleType:
     return _former(PACKAGE, {}, name)
 
 
 def from_evaluate(namespace: dict[str, Any], name: str) -> Any:
-    """evaluate.py's `__getattr__`. Some of its released functions call their successors there."""
+    """The `__getattr__` of an evaluate.py."""
     if name in ("score", "distances"):
-        return load("released.downstream").evaluate_functions(namespace)[name]
+        functions = {"assess": namespace.get("assess") or from_evaluate(namespace, "assess")}
+        return load("released.downstream").evaluate_functions(functions | namespace)[name]
+    if NAMES["evaluate"].get(name, "").startswith(f"{PACKAGE}.released._evaluate:"):
+        return load("released._serving").function(namespace, name)
     return _former("evaluate", namespace, name)
+
+
+def serve(namespace: dict[str, Any]) -> None:
+    """Give evaluate.py its former names. If a program replaces one, `main` heeds that."""
+    main, own = namespace["main"], {*namespace}
+
+    @wraps(main)
+    def heeding(argv: Any = None) -> int:
+        is_patched = (namespace.keys() - own) & NAMES["evaluate"].keys()
+        if is_patched and load("released._serving").replaced(namespace):
+            return load("released._serving").function(namespace, "main")(argv)
+        return main(argv)
+
+    namespace |= {"main": heeding, "_own": own, "__getattr__": partial(from_evaluate, namespace)}
 
 
 class _WithFormerNames(SourceFileLoader):

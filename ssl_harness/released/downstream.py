@@ -21,8 +21,37 @@ from ..work.jobs import Job
 from ..work.lab import Lab
 from ..work.specs import Finetuning, Logits, Member, Probe
 from ..work.store import Payload
-from ..work.stored import finetune_once, probe_once
+from ..work.stored import settings_of
 from .leftovers import Stepper
+
+
+def finetune_once(
+    lab: Lab, spec: Finetuning, name: str, encoder: nn.Module, x: Tensor, y: Tensor
+) -> Payload:
+    """The best epoch of a fine-tuning, which goes on from its last checkpoint."""
+
+    def compute() -> Payload:
+        state = lab.store.resume(spec) or {}
+
+        def save(latest: Payload) -> None:
+            lab.store.end_epoch(spec, latest, latest["epochs"])
+            state["best"] = latest["best"]
+
+        more: Payload = {"device": lab.device, "name": name, "state": state, "save": save}
+        finetuning.finetune(encoder, x, y, **settings_of(spec), **more)
+        return state["best"]
+
+    return lab.store.once(spec, compute)
+
+
+def probe_once(lab: Lab, spec: Probe, encoder: nn.Module, x: Tensor, y: Tensor) -> Payload:
+    def compute() -> Payload:
+        state: Payload = {}
+        more: Payload = {"device": lab.device, "save": state.update}
+        probing.probe(encoder, x, y, **settings_of(spec), **more)
+        return state
+
+    return lab.store.once(spec, compute)
 
 
 def saved_encoder(lab: Lab, member: Member) -> Encoder:

@@ -1,9 +1,17 @@
 """Release 1.0 filed findings by their sources' paths and times. This refiles them by contents."""
 
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..data.folders import list_folder
+from ..data.sources import is_local
 from ..files import locked
+from ..report.pieces import sort_findings
 from ..work.jobs import GIVEN_WEIGHTS
 from ..work.plan import Plan
-from ..work.store import Store, read_json, write_json
+from ..work.specs import key
+from ..work.store import Payload, Store, read_json, write_json
 
 
 def refile(store: Store, plan: Plan) -> None:
@@ -21,3 +29,22 @@ def refile(store: Store, plan: Plan) -> None:
                 if not (new / path.name).exists():
                     write_json(new / path.name, piece)
             path.unlink()
+
+
+def gather(store: Store, plan: Plan) -> list[Payload]:
+    return sort_findings(store, plan)[0]
+
+
+def signature(source: str) -> str:
+    """How release 1.0 told local sources apart in its reports: by their paths and times."""
+    if not is_local(source):
+        return source
+    root = Path(source)
+    files = [root.joinpath(*parts) for parts in list_folder(root, [])] if root.is_dir() else [root]
+    stats = ((file, file.stat()) for file in files if file.exists())
+    return key([(str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats])
+
+
+def group_in_1_0(group: Callable[[list], str], sources: list[str | None], weights: Any) -> str:
+    paths = [*sources, *([str(weights.resolve())] if weights else [])]
+    return group([path and signature(path) for path in paths])

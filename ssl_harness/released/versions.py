@@ -1,31 +1,27 @@
-"""Which stored work the present code would also have made.
+"""How release 1.2 told versions of the code apart: by the numbers of a trial (see trial.py).
 
-Each stage of a job, from pre-training to its results, has a label, which is part of its key in the
-store. `work/versions.json` holds the numbers of a trial (see trial.py) for each label. Code that
-gives those numbers gets that label, and so its work. Other code gets a new label, and the old work
-stays where it is. Code that computes what release 1.0 did has the empty label, and so its keys.
+No command does that now. `match_code` leads to the rule in work/_edits.py.
 """
 
 import json
 import math
-from contextlib import nullcontext
 from dataclasses import asdict, fields, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
-from ..files import locked
 from ..options.cli import Request
-from ..options.experiments import EXPERIMENTS
-from ..options.methods import BYOL
+from ..options.experiments import BYOL, EXPERIMENTS
 from ..options.presets import PRESETS, resolve_settings
 from ..options.settings import Settings
 from ..progress import progress
+from ..work._edits import Labels, label_jobs
 from ..work.jobs import Job
 from ..work.plan import Plan
 from ..work.specs import Code, describe, key
-from ..work.store import Payload, Store, read_json, write_json
+from ..work.store import Payload, Store, read_json
+from ._upgrade import upgrade
 from .source import ROOT, read_source
 from .trial import Experiment, Numbers, tiny_inputs, try_encoder, try_job
 
@@ -207,18 +203,5 @@ NOTES = {
 
 
 def match_code(plan: Plan, experiment: Experiment) -> Plan:
-    """The plan, with each job pointed at the stored work that this code would also make."""
-    versions, dry = Versions(plan.request, experiment), plan.request.dry_run
-    if not dry:
-        Store(plan.request.out).open(IDEA_FILES, versioned=True)
-    with nullcontext() if dry else locked(versions.path):
-        versions.read()
-        jobs = versions.stamp(plan.jobs)
-        if not dry:
-            write_json(versions.path, versions.book)
-    for kind, names in versions.notes.items():
-        listed = ", ".join([*names][:6]) + (", ..." if len(names) > 6 else "")
-        print("note:", NOTES[kind].format(listed))
-        if kind == "same":  # whoever reads the report should know it too
-            plan.sources.note(NOTES[kind].format(listed))
-    return replace(plan, jobs=jobs, is_current=versions.is_current)
+    """The plan, with each job pointed at the stored work that this code stands for."""
+    return label_jobs(Labels(plan, getattr(experiment, "wiring", lambda _: experiment)), upgrade)

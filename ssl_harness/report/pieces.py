@@ -117,10 +117,6 @@ def same_images(pieces: list[Payload], plan: Plan) -> list[Payload]:
     return kept
 
 
-def gather(store: Store, plan: Plan) -> list[Payload]:
-    return sort_findings(store, plan)[0]
-
-
 def results_file(plan: Plan, pieces: list[Payload]) -> Payload:
     """results.json. `settings` are the preset's; `experiments` holds each one's departures."""
     request = plan.request

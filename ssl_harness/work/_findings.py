@@ -16,6 +16,7 @@ from .store import Payload
 
 Row = dict[str, Any]
 BINS, FEWEST_HELD = 30, 50
+SCORES = "accuracy", "linear_accuracy", "nll", "ece", "entropy", "agreement"
 INFORMATION_RANGE = (-4.0, 0.0)  # of its histogram, in powers of ten
 
 
@@ -62,6 +63,12 @@ class Findings:
     def add(self, metrics: dict[str, float], **keys: Any) -> None:
         self.rows += [self.where(**keys) | {"metric": m, "value": v} for m, v in metrics.items()]
 
+    def _place(self, row: Row) -> tuple:
+        """The order of results.json: each ensemble's test scores, its OOD scores, and the rest."""
+        sets = [None, *(images.name for images in self.job.inputs.ood), row.get("ood")]
+        part = sets.index(row.get("ood")) if "ood" in row or row["metric"] in SCORES else len(sets)
+        return row.get("labels", 0), row.get("fold", self.job.folds), row.get("members", 1), part
+
     def curve(self, kind: str, values: Payload, **keys: Any) -> None:
         self.curves.append(self.where(**keys) | {"kind": kind, **values})
 
@@ -86,6 +93,8 @@ class Findings:
         spans = noisy_spans(run, K)
         if run.temperature and run.explore < 1 and not spans:
             self.warn(f"{self.job.name} has no noise: a cycle of {K} steps ends before it begins.")
+        if self.job.code.pretraining:  # the formulas know nothing of an edited sampler
+            return
         for trace in (curve for curve in self.curves if curve["kind"] == "training"):
             trace["noisy"] = spans
             if run.rule == "csghmc":

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torchvision.models import ResNet18_Weights
 
+from .. import released
 from ..data.downloads import Download, Unreachable, fetch
-from ..data.folders import list_folder
 from ..data.images import Images
 from ..data.sources import Sources, is_local, resolve
 from ..data.weights import check_weights, find_encoder, kind_of, read_weights
@@ -205,13 +205,9 @@ class Planner:
         named = [("--data", self.data), ("--pretrain-data", self.pretrain_data)]
         named += [("--ood", name) for name in self.ood]
         found = [
-            {
-                "flag": flag,
-                "name": self.sources.name(source),
-                "contents": self.contents(flag, source, s),
-            }
-            for flag, source in named
-            if source
+            {"flag": flag, "name": self.sources.name(x), "contents": self.contents(flag, x, s)}
+            for flag, x in named
+            if x
         ]
         if path := self.request.weights:
             found.append({"flag": "--weights", "name": path.name, "contents": digest_of(path)[:24]})
@@ -254,21 +250,7 @@ def make_plan(request: Request) -> Plan:
             [request.preset, key(base), overrides, sources, "cifar10" in planner.unreachable]
         )
 
-    def released_group() -> str:
-        paths = [*named, *(str(path.resolve()) for path in (request.weights,) if path)]
-        return group([path and signature(path) for path in paths])
-
     contents = iter(source["contents"] for source in given)
     name = group([*(source and next(contents) for source in named), *contents])
-    more = given, released_group, planner.job_of
+    more = given, partial(released._group_in_1_0, group, named, request.weights), planner.job_of
     return Plan(request, jobs, planner.sources, planner.weights, name, None, *more)
-
-
-def signature(source: str) -> str:
-    """How release 1.0 told local sources apart in its reports: by their paths and times."""
-    if not is_local(source):
-        return source
-    root = Path(source)
-    files = [root.joinpath(*parts) for parts in list_folder(root, [])] if root.is_dir() else [root]
-    stats = ((file, file.stat()) for file in files if file.exists())
-    return key([(str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats])

@@ -22,7 +22,10 @@ from ..device import memory_format
 from ..errors import UserError
 from ..inputs import as_labels, as_pixels
 from ..networks import copy_to, each_encoder, new_classifier
+from ..options.methods import _OURS, OBJECTIVES, RULES
 from ..views import TwoViews
+from . import _extras
+from ._dependencies import Dependencies
 from ._findings import Findings
 from .jobs import Job
 from .journal import sample_and_save, save_untrained
@@ -36,11 +39,21 @@ VIEW_SETTINGS = "epochs", "batch_size", "min_crop", "max_crop", "view_scale", "j
 
 
 def digest(module: nn.Module) -> str:
-    """Changes with a module's layers and values, and with which of them are frozen."""
-    found = hashlib.sha256(f"{module}{[p.requires_grad for p in module.parameters()]}".encode())
+    """Changes with a module's layers, values, options and hooks, and with what is frozen."""
+    contents = dict.fromkeys(("_parameters", "_buffers", "_modules"))
+    options = [vars(part) | contents for part in module.modules()]
+    frozen = [(p.requires_grad, p._backward_hooks) for p in module.parameters()]
+    found = hashlib.sha256(f"{module}{options}{frozen}".encode())
     for value in module.state_dict().values():
         found.update(value.cpu().reshape(-1).view(torch.uint8).numpy().data)
     return found.hexdigest()
+
+
+def _code_of(measure: Any, seed: int) -> Dependencies:
+    """The job's own seed is in the key already, so it is not part of the code."""
+    if isinstance(measure, partial) and (measure.args, measure.keywords) == ((), {"seed": seed}):
+        measure = measure.func
+    return Dependencies().add(measure)
 
 
 def settings_of(spec: Finetuning | Probe) -> dict[str, Any]:
@@ -49,54 +62,53 @@ def settings_of(spec: Finetuning | Probe) -> dict[str, Any]:
     return {name: getattr(spec, name) for name in names} | {"seed": spec.member.run.seed}
 
 
-def _blank(encoder: nn.Module, x: Tensor, classes: int) -> nn.Sequential:
-    """What a stored classifier's weights are loaded into."""
-    return new_classifier(encoder, as_pixels(x).shape[1], classes, CPU).eval()
-
-
-def _check_layers(trained: nn.Sequential, encoder: nn.Module, x: Tensor) -> None:
-    if str(trained) != str(_blank(encoder, x, getattr(trained[-1], "out_features", 1))):
+def _check(trained: nn.Module, blank: nn.Module) -> None:
+    """Only the weights are stored, and they are loaded into the blank classifier."""
+    if str(trained) != str(blank):
         raise UserError("to change a classifier's layers, edit new_classifier in networks.py.")
-
-
-def finetune_once(
-    lab: Lab, spec: Finetuning, name: str, encoder: nn.Module, x: Tensor, y: Tensor
-) -> Payload:
-    """The best epoch of a fine-tuning, which goes on from its last checkpoint."""
-
-    def compute() -> Payload:
-        state = lab.store.resume(spec) or {}
-
-        def save(latest: Payload) -> None:
-            lab.store.end_epoch(spec, latest, latest["epochs"])
-            state["best"] = latest["best"]
-
-        more: Payload = {"device": lab.device, "name": name, "state": state, "save": save}
-        _check_layers(finetuning.finetune(encoder, x, y, **settings_of(spec), **more), encoder, x)
-        return state["best"]
-
-    return lab.store.once(spec, compute)
-
-
-def probe_once(lab: Lab, spec: Probe, encoder: nn.Module, x: Tensor, y: Tensor) -> Payload:
-    def compute() -> Payload:
-        state: Payload = {}
-        more: Payload = {"device": lab.device, "save": state.update}
-        _check_layers(probing.probe(encoder, x, y, **settings_of(spec), **more), encoder, x)
-        return state
-
-    return lab.store.once(spec, compute)
 
 
 class Work:
     """One job's work. Encoders and classifiers wait on the CPU, and compute on the lab's device."""
 
+    train = property(lambda self: self.job.inputs.train)  # each with pixels `x` and labels `y`
+    test = property(lambda self: self.job.inputs.test)
+    unlabelled = property(lambda self: self.job.inputs.unlabelled)
+    ood = property(lambda self: self.job.inputs.ood)
+    labels = property(lambda self: self.job.settings.labels)  # the shares to fine-tune on
+    runs = property(lambda self: self.job.runs)
+    sizes = property(lambda self: self.job.sizes)
+    seed = property(lambda self: self.job.seed)
+    add_scores, study = _extras.add_scores, _extras.study
+
     def __init__(self, lab: Lab, job: Job) -> None:
         self.lab, self.job, self.found = lab, job, Findings(job)
         self.origins: WeakKeyDictionary[nn.Module, tuple[Any, str]] = WeakKeyDictionary()
         self.folds: Tensor | None = None
+        self._scored: dict[tuple, tuple[list, str]] = {}  # verdicts, by their members' identities
+        self._test_logits: dict[float | None, Tensor] = {}  # by the share of the labels
         self.asked: set[object] = set()
         self.projectors: list[nn.Module] = []  # after `sample`, trained if the run keeps them
+
+    def _run(self, wiring: Callable) -> Findings:
+        """The ensemble that `wiring` returns is that of model.pt and predictions.csv."""
+        found = self.found
+        found.members = [*(wiring(self) or ())]
+        found.rows.sort(key=found._place)
+        last = found.verdicts, found.verdicts_of
+        found.verdicts, found.verdicts_of = self._scored.get((*map(id, found.members),), last)
+        return found
+
+    def report(self, scores: dict[str, float], **keys: Any) -> None:
+        self.found.add(scores, **keys)
+
+    def your_objective(self, run: Pretraining, networks: list[Parts]) -> Any:
+        build = OBJECTIVES[run.objective].build
+        return None if build is _OURS.get(run.objective) else build(networks, run)
+
+    def your_rule(self, run: Pretraining, theta: Any, n: int, K: int) -> Any:
+        build = RULES[run.rule].build
+        return None if build is _OURS.get(run.rule) else build(theta, run, n, K)
 
     def two_views(self, run: Pretraining, x: Tensor, folds: Tensor | None = None) -> TwoViews:
         return views_for(run, x, folds, self.lab.device)
@@ -156,24 +168,44 @@ class Work:
         self.found.check_labels(as_labels(y, len(x)), spec.labels, spec.holdout)
         number = self.job.members.index(member) + 1 if member in self.job.members else "new"
         name = f"fine-tuning {self.job.name}, member {number}"
+        options: Payload = settings_of(spec) | {"device": self.lab.device, "name": name}
         if member is None:
-            more: Payload = {"device": self.lab.device, "name": name}
-            return finetuning.finetune(encoder, x, y, **settings_of(spec), **more)
-        classifier = _blank(encoder, x, spec.classes)
-        classifier.load_state_dict(finetune_once(self.lab, spec, name, encoder, x, y)["model"])
-        return self.label(classifier, spec)
+            return finetuning.finetune(encoder, x, y, **options)
+        classifier = new_classifier(encoder, as_pixels(x).shape[1], spec.classes, CPU)
+
+        def compute() -> Payload:
+            """The best epoch. It goes on from the last checkpoint."""
+            state = self.lab.store.resume(spec) or {}
+
+            def save(latest: Payload) -> None:
+                self.lab.store.end_epoch(spec, latest, latest["epochs"])
+                state["best"] = latest["best"]
+
+            trained = finetuning.finetune(encoder, x, y, **options, state=state, save=save)
+            _check(trained, classifier)
+            return state["best"]
+
+        classifier.load_state_dict(self.lab.store.once(spec, compute)["model"])
+        return self.label(classifier.eval(), spec)
 
     def probe(self, encoder: nn.Module, x: Tensor, y: Tensor, **changes: Any) -> nn.Sequential:
         member = self.origin(encoder, Member)
         spec = self.job.probe(member or self.job.members[0])
         spec = replace(spec, images=self.probe_key(spec.member, x, y), **changes)
+        options: Payload = settings_of(spec) | {"device": self.lab.device}
         if member is None:
-            return probing.probe(encoder, x, y, **settings_of(spec), device=self.lab.device)
-        state = probe_once(self.lab, spec, encoder, x, y)
+            return probing.probe(encoder, x, y, **options)
+        classifier = new_classifier(encoder, as_pixels(x).shape[1], spec.classes, CPU)
+
+        def compute() -> Payload:
+            state: Payload = {}
+            _check(probing.probe(encoder, x, y, **options, save=state.update), classifier)
+            return state
+
+        state = self.lab.store.once(spec, compute)
         self.found.check_spread(state["spread"])
-        classifier = _blank(encoder, x, spec.classes)
         classifier[-1].load_state_dict(state["head"])
-        return self.label(classifier, spec)
+        return self.label(classifier.eval(), spec)
 
     def predict(self, classifier: nn.Module, x: Tensor) -> Tensor:
         """The logits, in float64: [N, C]."""
@@ -196,7 +228,8 @@ class Work:
 
         member, inputs = self.origin(encoder, Member), self.job.inputs
         if member and self.folds is not None:
-            spec, held = self.job.distances(member), self.folds == member.fold
+            spec = replace(self.job.distances(member), code=_code_of(measure, self.seed).label)
+            held = self.folds == member.fold
             usual = inputs.train.x[~held], inputs.train.x[held], inputs.test.x
             if spec not in self.asked and len(sets) == 3 and all(map(torch.equal, sets, usual)):
                 self.asked.add(spec)

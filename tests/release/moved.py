@@ -21,10 +21,11 @@ from ssl_harness.released import MODULES, PACKAGE  # noqa: E402
 
 RELEASES = "eff8f8a", "94e946b"
 RENAMED = {  # a released definition -> its place today, where the name alone does not tell
+    "evaluate:assess_membership": "released._evaluate:assess_membership",
     "networks:Parts": "work.lab:Parts",
     "settings:ENCODERS": "released.leftovers:ENCODERS",
-    "sources:signature": "work.plan:signature",
-    "data.sources:signature": "work.plan:signature",
+    "sources:signature": "released.findings:signature",
+    "data.sources:signature": "released.findings:signature",
     "report.figures:SCORES": "report._curve_plots:SCORES",
     "report.figures:leakage": "report._curve_plots:leakage",
 }

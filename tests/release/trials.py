@@ -4,8 +4,7 @@
 
 The release had no trials, so this takes them from the present code. Run it only while
 test_wiring.py and test_promises.py show that the two compute alike, and only to add to the file:
-its numbers decide whether the work that the release stored is reused. Later encoders are on
-record too, so that their work gets the keys that a program written for the release expects.
+its numbers are CI's check that the work that users have stored is still what our code computes.
 """
 
 import hashlib
@@ -21,7 +20,7 @@ from ssl_harness.networks import ENCODERS, takes_widths
 from ssl_harness.options.experiments import EXPERIMENTS
 from ssl_harness.options.settings import Settings
 from ssl_harness.released.trial import tiny_inputs, try_encoder, try_job
-from ssl_harness.released.versions import IDEA_FILES, RELEASED, ROOT, reference_job
+from ssl_harness.released.versions import IDEA_FILES, RELEASED, ROOT, agree, reference_job
 from ssl_harness.work.jobs import Job
 
 
@@ -34,6 +33,21 @@ def digests(name):
 def trial(method):
     job = Job("p1", method, 0, Settings(), tiny_inputs(False), 2 if method.cross_validated else 1)
     return try_job(evaluate.experiment, reference_job(job))
+
+
+def disagreements():
+    """The methods and encoders whose trials do not give the numbers on record."""
+    record, found = json.loads(RELEASED.read_bytes()), []
+    methods = {method.name: method for entry in EXPERIMENTS.values() for method in entry.methods}
+    for name, stages in record["methods"].items():
+        now = trial(methods[name])
+        assert "results" in now, f"the trial of {name} fails"
+        if not all(agree(now.get(stage, {}), numbers) for stage, numbers in stages.items()):
+            found.append(name)
+    for name, numbers in record["encoders"].items():
+        if not agree(try_encoder(name, Settings().widths, 32), numbers):
+            found.append(name)
+    return found
 
 
 if __name__ == "__main__":

@@ -1,0 +1,78 @@
+"""What we measure beyond the papers' own scores: `work.add_scores` and `work.study`."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import crosssiam
+import ood
+
+from ..networks import copy_to
+from ._findings import Verdict
+from ._samples import compare_samples
+
+
+def add_scores(
+    work: Any,
+    members: list[nn.Sequential],
+    logits: list[Tensor],
+    averages: list[Tensor],
+    /,
+    **row: Any,
+) -> None:
+    """More scores of one ensemble, and its figures' data. Each list begins with the test images."""
+    S, y = len(members), work.test.y
+    inside, *outsides = verdicts = [
+        Verdict(log_probs, ood.entropy(log_probs), ood.mutual_information(each[:S]))
+        for each, log_probs in zip(logits, averages, strict=True)
+    ]
+    scores = {"ece": ood.ece(inside.log_probs, y), "entropy": inside.entropy.mean().item()}
+    work.report(scores | ({"agreement": ood.agreement(logits[0][:S])} if S > 1 else {}), **row)
+    for images, outside in zip(work.ood, outsides, strict=True):
+        doubts = (-verdict.log_probs.amax(dim=1) for verdict in (inside, outside))
+        scores = {
+            "auroc_max_prob": ood.auroc(*doubts),
+            "ood_entropy": outside.entropy.mean().item(),
+            "kl_from_uniform": ood.kl_from_uniform(outside.log_probs),
+        }
+        if S > 1:  # one member cannot disagree with itself
+            scores["auroc_mutual_information"] = ood.auroc(inside.information, outside.information)
+        work.report(scores, ood=images.name, **row)
+    work.found.keep(verdicts, ood.reliability(inside.log_probs, y), **row)
+    work._scored[*map(id, members)] = verdicts, work.found.verdicts_of
+    work._test_logits[row.get("labels")] = logits[0]
+
+
+def study(work: Any, encoders: list[nn.Module]) -> None:
+    """What the encoders have learned by themselves."""
+    job, found = work.job, work.found
+    if job.method.cross_validated:
+        for i in range(job.folds) if job._measures("membership") else ():
+            assess_membership(work, encoders[i], i)
+        return
+    if 1 in work.sizes:
+        logits = work.predict(work.probe(encoders[0], work.train.x, work.train.y), work.test.x)
+        work.report({"linear_accuracy": ood.accuracy(logits, work.test.y)}, members=1)
+    if job._measures("posterior", "diversity"):
+        for share, logits in work._test_logits.items():
+            compare_samples(found, encoders, logits, work.lab.device, labels=share)
+
+
+def assess_membership(work: Any, encoder: nn.Module, i: int) -> None:
+    """Can network i tell its training images, or its validation fold, from images that none saw?"""
+    network = copy_to(nn.Sequential(encoder, work.projectors[i]), work.lab.device)
+    x, held = work.train.x, work.folds == i
+    views = replace(work.two_views(work.runs[0], x), stream=i)  # other views for each network
+
+    def score(images: Tensor) -> Tensor:
+        parts = images.split(256)  # a batch at a time, to save memory
+        return torch.cat([crosssiam.membership_score(network, views.pairs(p)) for p in parts])
+
+    train, val, unseen = score(x[~held]), score(x[held]), score(work.job.inputs.unseen.x)
+    # How often does an image of the set outscore an unseen one? 0.5 is chance.
+    found = {"membership_train": ood.auroc(unseen, train), "membership_val": ood.auroc(unseen, val)}
+    work.report(found, members=1, fold=i)
+    scores = {"train": train.tolist(), "val": val.tolist(), "unseen": unseen.tolist()}
+    work.found.curve("membership", scores, fold=i)  # for the figure
