@@ -59,7 +59,7 @@ def test_each_example_runs_and_is_safe_to_edit(run, follow, monkeypatch, name, o
     assert values(run(follow(name, old, new), *more)) != values(first)
     steps = steps_taken(monkeypatch)
     assert run(follow(name, "from ", "# a comment\nfrom "), *more) == first and not steps
-    assert "fails in a short trial" not in run.printed
+    assert "note:" not in run.printed
 
 
 def test_a_new_sampler_is_given_the_temperature(run, follow):

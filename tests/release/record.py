@@ -2,9 +2,9 @@
 
 Run it in a checkout of the release, which then provides the code:
 
-    python PATH/TO/record.py
+    python PATH/TO/record.py VERSION
 
-It writes names.txt and store.zip beside itself. Both are of format 1's release, eff8f8a.
+It writes names-VERSION.txt and store-VERSION.zip beside itself. 1.0 is eff8f8a, and 1.2 is 94e946b.
 """
 
 import ast
@@ -26,6 +26,7 @@ FLAGS = (
     "--finetune-batch-size 16 --probe-lr 0.1 --probe-epochs 2"
 )
 FINISHED = "p1 p2 --methods Random BYOL ParaSiam"
+RELABELLED = "p1 --methods SimCLR+sgd", "p1 --methods BYOL --retrain"  # 1.2 gave these own labels
 CUT_SHORT = {  # method -> its experiment, and the checkpoints that were written before Ctrl-C
     "BBYOL": ("p1", 2),
     "SnapBYOL": ("p1", 1),
@@ -54,7 +55,8 @@ def defined_in(body):
 
 
 def names():
-    for path in sorted([*Path().glob("*.py"), *Path().glob("ssl_harness/[a-z]*.py")]):
+    files = [*Path().glob("*.py"), *Path().glob("ssl_harness/**/[a-z]*.py")]
+    for path in sorted(file for file in files if "released" not in file.parts):
         module = ".".join(path.with_suffix("").parts)
         for name in defined_in(ast.parse(path.read_bytes()).body):
             value = importlib.import_module(module)
@@ -67,7 +69,7 @@ def names():
     yield " ".join(flag for action in parser._actions for flag in action.option_strings)
 
 
-def store(folder):
+def store(folder, version):
     """out/ is the store. whole.json holds the results of the same work, never interrupted."""
     import contextlib
 
@@ -79,11 +81,12 @@ def store(folder):
     torch.set_num_threads(1)
     y = np.arange(60) % 3
     x = np.random.default_rng(0).integers(0, 200, (60, 8, 8, 3)) + 20 * y[:, None, None, None]
-    checkpoint, left = Store.checkpoint, [0]
+    hook = "checkpoint" if version == "1.0" else "end_epoch"
+    after_an_epoch, left = getattr(Store, hook), [0]
 
-    def interrupt(*arguments):
-        checkpoint(*arguments)
-        left[0] -= 1
+    def interrupt(self, *arguments):
+        after_an_epoch(self, *arguments)
+        left[0] -= self.root.name == "out"
         if left[0] == 0:
             raise KeyboardInterrupt
 
@@ -94,17 +97,20 @@ def store(folder):
         shutil.copy("out/results.json", "whole.json")
         shutil.rmtree("out")
         evaluate.main(f"{FINISHED} {FLAGS}".split())
-        Store.checkpoint = interrupt
+        for line in RELABELLED if version != "1.0" else ():
+            evaluate.main(f"{line} {FLAGS}".split())
+        setattr(Store, hook, interrupt)
         for method, (experiment, left[0]) in CUT_SHORT.items():
             with contextlib.suppress(SystemExit):
                 evaluate.main(f"{experiment} --methods {method} {FLAGS}".split())
         for pictures in ("out/figures", "out/reports"):
             shutil.rmtree(pictures)
-    shutil.make_archive(HERE / "store", "zip", folder)
+        Path("out/report.html").unlink(missing_ok=True)
+    shutil.make_archive(HERE / f"store-{version}", "zip", folder)
 
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path.cwd()))
-    (HERE / "names.txt").write_text("\n".join(names()) + "\n", "utf-8")
+    (HERE / f"names-{sys.argv[1]}.txt").write_text("\n".join(names()) + "\n", "utf-8")
     with tempfile.TemporaryDirectory() as folder:
-        store(folder)
+        store(folder, sys.argv[1])
