@@ -77,11 +77,8 @@ def clear_failures() -> Iterator[None]:
     except UserError as error:
         message = str(error)
     except (OSError, MemoryError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            message = OUT_OF_MEMORY
-        elif isinstance(error, OSError):
-            message = f"{error}. {KEPT}"
-        else:
+        if not (isinstance(error, OSError) or is_out_of_memory(error)):
             raise
+        message = OUT_OF_MEMORY if is_out_of_memory(error) else f"{error}. {KEPT}"
     print(f"error: {message}", file=sys.stderr)
     raise SystemExit(2)

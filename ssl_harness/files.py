@@ -26,16 +26,15 @@ def rename(source: Path, target: Path) -> None:
     """Try for a moment, since a virus scanner soon lets go of a new file."""
     deadline = time.monotonic() + RENAME_SECONDS
     while True:
-        try:
+        with suppress(PermissionError):
             source.replace(target)
             return
-        except PermissionError:
-            if time.monotonic() >= deadline:
-                raise InUse(
-                    f"cannot replace {target}: another program may have it open. Close that, and "
-                    "run the same command again. Finished work is kept."
-                ) from None
-            time.sleep(0.1)
+        if time.monotonic() >= deadline:
+            raise InUse(
+                f"cannot replace {target}: another program may have it open. Close that, and "
+                "run the same command again. Finished work is kept."
+            )
+        time.sleep(0.1)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -61,14 +60,12 @@ def locked(path: Path) -> Iterator[None]:
     lock = FileLock(path.parent / ".locks" / path.name)
     Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
     try:
-        lock.acquire(timeout=1)
+        held = lock.acquire(timeout=1)
     except Timeout:
         print(f"  waiting for another job to finish {path.name}", file=sys.stderr)
-        lock.acquire(poll_interval=0.2)
-    try:
+        held = lock.acquire(poll_interval=0.2)
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def damaged(path: Path) -> UserError:

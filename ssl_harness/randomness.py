@@ -60,11 +60,8 @@ def batches(n: int, steps: int, size: int, generator: torch.Generator) -> Tensor
     The few images left over by one epoch's shuffle have their turn in another's.
     """
     per_pass = n // size
-    passes = [
-        torch.randperm(n, generator=generator)[: per_pass * size]
-        for _ in range(math.ceil(steps / per_pass))
-    ]
-    return torch.cat(passes).view(-1, size)[:steps]
+    shuffles = [torch.randperm(n, generator=generator) for _ in range(math.ceil(steps / per_pass))]
+    return torch.cat([order[: per_pass * size] for order in shuffles]).view(-1, size)[:steps]
 
 
 def split_by_class(

@@ -39,9 +39,8 @@ def start_shallow(resnet: Any) -> Any:
 
 def _as_last(conv: Any) -> "LastConv":
     """On the meta device, the new layer draws no random weights of its own."""
-    last = LastConv(
-        conv.in_channels, conv.out_channels, 3, conv.stride, 1, bias=False, device="meta"
-    )
+    channels = conv.in_channels, conv.out_channels
+    last = LastConv(*channels, 3, conv.stride, 1, bias=False, device="meta")
     last.weight = conv.weight
     return last
 

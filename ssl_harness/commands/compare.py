@@ -118,15 +118,12 @@ def lines_in(folder: Path, versions: list[tuple] | None = None) -> Iterator[Line
 
 def differs(lines: list[Line], name: str, among: Sequence[str]) -> bool:
     """Do any two lines that agree in the columns `among` differ in this one?"""
-    groups = defaultdict(set)
-    for cells, _ in lines:
-        groups[*(cells.get(other) for other in among)].add(cells.get(name))
-    return any(len(values - {None}) > 1 for values in groups.values())
+    groups = tables._grouped((cells for cells, _ in lines), *among).values()
+    return any(len({cells.get(name) for cells in group} - {None}) > 1 for group in groups)
 
 
 def differing(lines: list[Line]) -> list[str]:
     """The settings that differ within an experiment, and whatever else tells two lines apart."""
-
     flags = dict.fromkeys(name for cells, _ in lines for name in cells if name.startswith("--"))
     found = [name for name in flags if differs(lines, name, ["experiment"])]
     # An edit or other images must show even beside a setting, or that would get the credit.
@@ -202,9 +199,8 @@ def main(argv: Sequence[str]) -> int:
 
     settings = differing(lines)
     first_seen = [*dict.fromkeys(joined(cells, NAMES) for cells, _ in lines)]
-    lines.sort(
-        key=lambda line: (first_seen.index(joined(line[0], NAMES)), in_order(line[0], settings))
-    )
+    lines.sort(key=lambda line: in_order(line[0], settings))  # the next sort keeps this among ties
+    lines.sort(key=lambda line: first_seen.index(joined(line[0], NAMES)))
     columns = tables.columns_of([row for _, rows in lines for row in rows], args.metrics)
     across, names = settings, [*NAMES, *settings]
     if any(len(joined(cells, settings)) > 30 for cells, _ in lines) or len(settings) > 3:

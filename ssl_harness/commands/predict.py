@@ -14,19 +14,17 @@ from torch import Tensor
 
 from ..data.batches import Batch
 from ..data.folders import depth_warning, some
-from ..data.model import Model, Predictions, load_model, read_model
+from ..data.model import Model, Predictions, load_model
 from ..data.sources import NEARLY_BLACK
 from ..errors import UserError
 from ..files import rename, write_atomically
-from ..networks import build_encoder
 from ..options.cli import Parser, user_path
 from ..options.hardware import pick_device
-from ..prediction import embed
+from ..released._upgrade import _warn_if_unchecked
 from ..report import figures
 from ..report.galleries import caption, gallery
 from ..report.predictions import COLUMNS, as_csv, lines_of
 from ..report.tables import one_line
-from ..work._dependencies import Dependencies
 
 HEADING, SHOWN = (*COLUMNS, "unfamiliar"), 8
 
@@ -130,9 +128,8 @@ def classify(model: Model, source: Path, tally: Tally, embeddings: IO[bytes] | N
             if embeddings:
                 append_rows(embeddings, features, tally.count)
             lines = lines_of(batch.sets, batch.files, batch.labels, found, model.classes)
-            yield from (
-                [*line, int(mark)] for line, mark in zip(lines, found.unfamiliar, strict=True)
-            )
+            for line, mark in zip(lines, found.unfamiliar, strict=True):
+                yield [*line, int(mark)]
     if not tally.count:
         raise UserError(f"{source} holds no image that can be read.")
 
@@ -146,14 +143,6 @@ def check_out(out: Path) -> None:
         for name in table.name, "certainty.png", "embeddings.npy":
             if (out / name).exists():
                 raise UserError(f"{out / name} would be replaced. Choose another --out.")
-
-
-def _warn_if_unchecked(path: Path) -> None:
-    content = read_model(path)
-    edited = Dependencies([content["encoder"]["name"]]).add(build_encoder, embed).edited
-    if edited and "check" not in content:
-        files = some(edited.values())
-        print(f"warning: {path} is too old to tell whether {files} is as it was in training.")
 
 
 def main(argv: Sequence[str]) -> int:

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..errors import UserError, raise_if_out_of_memory
+from ..errors import UserError
 from ..progress import progress
 from .images import Collection, Split, require_memory
 from .layouts import SPLIT_WORDS
@@ -35,36 +35,26 @@ class Archive:
 
     def __init__(self, path: Path) -> None:
         self.path, self.headers = path, {}
-        try:
-            with zipfile.ZipFile(path) as archive:
-                for name in (name for name in archive.namelist() if name.endswith(".npy")):
-                    with archive.open(name) as file:
-                        shape, _, dtype = read_header(file)
-                    self.headers[name.removesuffix(".npy")] = shape, dtype
-        except Exception as error:  # a broken archive raises errors of many kinds
-            raise_if_out_of_memory(error)
-            raise UserError(f"{path} is damaged, half downloaded or no .npz ({error}).") from None
+        message = "{name} is damaged, half downloaded or no .npz ({cause})."
+        with blamed_on(str(path), message), zipfile.ZipFile(path) as archive:
+            for name in (name for name in archive.namelist() if name.endswith(".npy")):
+                with archive.open(name) as file:
+                    shape, _, dtype = read_header(file)
+                self.headers[name.removesuffix(".npy")] = shape, dtype
 
     def __getitem__(self, key: str) -> np.ndarray:
         (shape, dtype), where = self.headers[key], f"{self.path}: '{key}'"
         if dtype.hasobject:
             raise UserError(f"{where} holds pickled objects, which are unsafe. Save plain arrays.")
         require_memory(math.prod(shape) * dtype.itemsize, where, "Save fewer or smaller images.")
-        try:
-            with np.load(self.path, allow_pickle=False) as archive:
-                return archive[key]
-        except Exception as error:
-            raise_if_out_of_memory(error)
-            raise UserError(f"{where} is damaged ({error}).") from None
+        message = "{name} is damaged ({cause})."
+        with blamed_on(where, message), np.load(self.path, allow_pickle=False) as archive:
+            return archive[key]
 
     def chunks(self, key: str, rows: int) -> Iterator[np.ndarray]:
         """An array, some rows at a time. Only one that is not stored by rows is read whole."""
         where = f"{self.path}: '{key}'"
-        with (
-            blamed_on(where),
-            zipfile.ZipFile(self.path) as archive,
-            archive.open(f"{key}.npy") as file,
-        ):
+        with blamed_on(where), zipfile.Path(self.path, f"{key}.npy").open("rb") as file:
             shape, is_fortran, dtype = read_header(file)
             whole = self[key] if is_fortran or dtype.hasobject else None
             for start in range(0, shape[0], rows):
@@ -83,12 +73,10 @@ def find_keys(archive: Archive) -> dict[tuple[str, str], str]:
         words = re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower())
         splits = [SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS]
         rest = {word for word in words if word not in SPLIT_WORDS}
-        role = "x" if rest <= IMAGE_WORDS else "y" if rest <= LABEL_WORDS else None
-        if len(archive.headers) == 1:
-            role = "x"
-        if role is None or len(splits) > 1:
+        is_images = rest <= IMAGE_WORDS or len(archive.headers) == 1
+        if not (is_images or rest <= LABEL_WORDS) or len(splits) > 1:
             continue
-        slot = (splits[0] if splits else "train"), role
+        slot = (splits[0] if splits else "train"), ("x" if is_images else "y")
         if slot in keys:
             raise UserError(f"{archive.path}: '{keys[slot]}' and '{key}' claim the same role.")
         keys[slot] = key
@@ -161,6 +149,10 @@ def plain_labels(y: np.ndarray, where: str) -> np.ndarray:
     return y.astype(np.int64)
 
 
+def _labels(archive: Archive, key: str) -> list:
+    return plain_labels(archive[key], f"{archive.path}: '{key}'").tolist()
+
+
 def class_names(archive: Archive, values: list) -> list[str]:
     """Names for the sorted label values: by position in the list, or else one for each value."""
     key = next((key for key in CLASS_KEYS if key in archive.headers), None)
@@ -185,17 +177,14 @@ def open_split(
     files, side = [f"{key}[{i}]" for i in range(len(x))], min(x.shape[1:3])
     if not (labelled and (split, "y") in keys and ("train", "y") in keys):
         return Split(files, side, read)
-    y, y_train = (
-        plain_labels(archive[keys[name, "y"]], f"{archive.path}: '{keys[name, 'y']}'")
-        for name in (split, "train")
-    )
+    y, y_train = _labels(archive, keys[split, "y"]), _labels(archive, keys["train", "y"])
     if len(y) != len(x):
         raise UserError(f"{where} has {len(x)} images, but '{keys[split, 'y']}' {len(y)} labels.")
-    values = np.unique(y_train).tolist()
+    values = sorted(set(y_train))
     index = {value: i for i, value in enumerate(values)}
-    if strangers := sorted(set(y.tolist()) - set(values)):
+    if strangers := sorted(set(y) - set(values)):
         raise UserError(f"{where} has the class {strangers[0]!r}, which the train split lacks.")
-    labels = torch.tensor([index[value] for value in y.tolist()])
+    labels = torch.tensor([index[value] for value in y])
     return Split(files, side, read, labels, class_names(archive, values))
 
 

@@ -73,24 +73,18 @@ def from_files(path: Path, size: int, classes: Sequence[str]) -> Iterator[Batch]
 def from_arrays(path: Path, size: int, classes: Sequence[str]) -> Iterator[Batch]:
     archive = arrays.Archive(path)
     keys = arrays.find_keys(archive)
-    ys = {
-        split: arrays.plain_labels(archive[key], f"{path}: '{key}'").tolist()
-        for (split, role), key in keys.items()
-        if role == "y"
-    }
+    ys = {split: arrays._labels(archive, keys[split, role]) for split, role in keys if role == "y"}
     values = sorted({value for y in ys.values() for value in y}, key=lambda v: (str(type(v)), v))
-    name_of = dict(zip(values, arrays.class_names(archive, values) if values else (), strict=True))
+    names = arrays.class_names(archive, values) if values else []
+    name_of = {value: name for value, name in zip(values, names, strict=True) if name in classes}
     splits = [split for split, role in keys if role == "x"]
     for split in splits:
         key = keys[split, "x"]
         where, n = f"{path}: '{key}'", (*archive.headers[key][0], 0)[0]
-        labels = [name_of[v] if name_of[v] in classes else "" for v in ys.get(split, ())] or [
-            ""
-        ] * n
-        if len(labels) != n:
-            raise UserError(
-                f"{where} has {n} images, but '{keys[split, 'y']}' {len(labels)} labels."
-            )
+        y = ys.get(split) or [None] * n
+        if len(y) != n:
+            raise UserError(f"{where} has {n} images, but '{keys[split, 'y']}' {len(y)} labels.")
+        labels = [name_of.get(value, "") for value in y]
         chunks = partial(archive.chunks, key, BATCH)
         ends = [(x.min(), x.max()) for x in (arrays.channels_last(x, where) for x in chunks())]
         white = arrays.white_level(np.array(ends or [(0, 0)]), where)

@@ -2,7 +2,7 @@
 
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -94,8 +94,8 @@ def unpack(archive: Path) -> None:
 
 
 def open_torchvision(name: str, folder: Path, split: str, labelled: bool) -> Split:
-    which: dict[str, Any] = {"split": "unlabeled" if split == "unlabelled" else split}
-    which = {"train": split == "train"} if name.startswith("cifar") else which
+    cifar, spelling = name.startswith("cifar"), "unlabeled" if split == "unlabelled" else split
+    which = {"train": split == "train"} if cifar else {"split": spelling}
 
     def attempt() -> Any:
         with suppress(RuntimeError):  # not there, or not unpacked
@@ -108,16 +108,13 @@ def open_torchvision(name: str, folder: Path, split: str, labelled: bool) -> Spl
             if (data := attempt()) is None:  # or another job has unpacked it meanwhile
                 unpack(archive)  # its checksum is right, so that is safe
                 data = TORCHVISION[name](folder, **which)
-    cifar = name.startswith("cifar")
     x = data.data if cifar else data.data.transpose(0, 2, 3, 1)
-    found = Split(
-        [f"{split}[{i}]" for i in range(len(x))], x.shape[1], partial(array_reader, x, 255)
-    )
+    files, read = [f"{split}[{i}]" for i in range(len(x))], partial(array_reader, x, 255)
     if split == "unlabelled":
-        return found
+        return Split(files, x.shape[1], read)
     labels = torch.as_tensor(data.targets if cifar else data.labels).long()
     classes = getattr(data, "classes", None) or [str(digit) for digit in range(10)]
-    return replace(found, labels=labels, classes=classes)
+    return Split(files, x.shape[1], read, labels, classes)
 
 
 def read_imagenet10(root: Path | None, labelled: bool) -> Collection:

@@ -151,11 +151,9 @@ class Transfer:
 def fetch(download: Download, folder: Path) -> Path:
     """The file's path, after downloading it if need be."""
     path = folder / download.filename
+    if path.exists() and not check_integrity(str(path), download.md5):
+        raise UserError(f"{path} is damaged, or only half downloaded. Delete it, and run again.")
     if path.exists():
-        if not check_integrity(str(path), download.md5):
-            raise UserError(
-                f"{path} is damaged, or only half downloaded. Delete it, and run again."
-            )
         return path
     by_hand = f"Fetch {download.url} by hand, and save it as {path}."
     partial, urls = path.with_name(path.name + ".part"), (download.url, *download.mirrors)

@@ -19,17 +19,7 @@ from ..errors import UserError, unknown
 from ..progress import progress
 from .images import Collection, Split
 from .layouts import Parts, Tree, doubtful_classes, find_classes, find_splits, too_deep
-from .pictures import (
-    SUFFIXES,
-    UNREADABLE,
-    Opener,
-    blamed_on,
-    is_picture,
-    opened,
-    read_picture,
-    refuse_unreadable,
-    suffix_of,
-)
+from .pictures import Opener, blamed_on, is_picture, opened, read_picture, refuse_unreadable
 
 Listing = dict[Parts, Opener]
 SHEETS = {"predictions.csv": "certainty.png", "comparison.csv": "comparison.png"}
@@ -107,8 +97,7 @@ def only_pictures(listing: Listing, skipped: list[str]) -> Listing:
     """All that are pictures, even those that we cannot read."""
     pictures = {}
     for parts in sorted(listing):
-        suffix = suffix_of(parts[-1])
-        if suffix in SUFFIXES or suffix in UNREADABLE or is_picture(listing[parts]):
+        if is_picture(listing[parts], parts[-1]):
             pictures[parts] = listing[parts]
         else:
             skipped.append("/".join(parts))
@@ -155,10 +144,9 @@ def open_split(
     labels = None
     if class_of:
         index = {name: i for i, name in enumerate(classes)}
-        for name in names:
-            if name not in index:
-                hint = unknown("class", name, classes[:1000])
-                raise UserError(f"{source} has a class that its train split lacks: {hint}")
+        if strangers := [name for name in names if name not in index]:
+            hint = unknown("class", strangers[0], classes[:1000])
+            raise UserError(f"{source} has a class that its train split lacks: {hint}")
         labels = torch.tensor([index[class_of[path]] for path in paths])
     files, sides = ["/".join(path) for path in paths], []
     for i in progress(range(len(paths)), "checking images", len(paths)) if measure else ():
@@ -192,9 +180,8 @@ def layout_notes(pictures: Listing, trees: dict[str, Tree], classes: list[str]) 
 
 
 def depth_warning(counts: Counter[str]) -> str:
-    listed = (
-        f"{n} in {name}/" if name else f"{n} outside them" for name, n in counts.most_common()
-    )
+    ranked = counts.most_common()
+    listed = (f"{n} in {name}/" if name else f"{n} outside them" for name, n in ranked)
     return (
         f"warning: some images lie in folders inside their class's folder ({some(listed, 6)}), "
         "and all are used. If some are masks, thumbnails or copies, move those away."

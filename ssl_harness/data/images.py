@@ -76,9 +76,8 @@ def memory_limit() -> int:
     import resource
 
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *cgroup_limits(Path("/"))]
-    for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):  # those of `ulimit`
-        if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            limits.append(cap)
+    caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    limits += [cap for cap in caps if cap != resource.RLIM_INFINITY]  # those of `ulimit`
     # What a Slurm job has asked for, in MB. A cluster may enforce it by watching, with no cgroup.
     per_node, per_cpu, cpus = (int(os.environ.get(f"SLURM_{name}") or 0) for name in SLURM)
     limits += [2**20 * megabytes for megabytes in (per_node, per_cpu * cpus) if megabytes]
@@ -90,10 +89,8 @@ def cgroup_limits(root: Path) -> list[int]:
     """Linux's limits on the group of processes that we are in, and on each group around it."""
     groups, limits = {"/"}, []
     with contextlib.suppress(OSError):
-        lines = [
-            line.split(":", 2)
-            for line in (root / "proc/self/cgroup").read_text("utf-8").splitlines()
-        ]
+        text = (root / "proc/self/cgroup").read_text("utf-8")
+        lines = [line.split(":", 2) for line in text.splitlines()]
         groups |= {group for _, kinds, group in lines if not kinds or "memory" in kinds}
     for group in {above for own in groups for above in (Path(own), *Path(own).parents)}:
         for limit in f"{group}/memory.max", f"memory/{group}/memory.limit_in_bytes":  # v2, v1

@@ -80,16 +80,14 @@ def find_splits(source: str, paths: Collection[Parts], labelled: bool) -> dict[s
             f"{source}: '{(nested or list(kinds))[0]}' looks like a split, but {stray} beside it "
             "belongs to no split. Move it into one, or away; or, if these are classes, rename them."
         )
-    splits: dict[str, Tree] = {}
     for name, kind in kinds.items():
-        if kind in splits:
-            twin = next(other for other in kinds if kinds[other] == kind)
+        twin = next(other for other in kinds if kinds[other] == kind)
+        if twin != name:
             raise UserError(
                 f"{source}: both '{twin}' and '{name}' look like the {kind} split. Call one of "
                 f"them '{kind}', and the other something else."
             )
-        splits[kind] = folders[name]
-    return splits
+    return {kind: folders[name] for name, kind in kinds.items()}
 
 
 def find_classes(source: str, tree: Tree, known: Collection[str] = ()) -> dict[Parts, str] | None:
@@ -103,8 +101,7 @@ def find_classes(source: str, tree: Tree, known: Collection[str] = ()) -> dict[P
             "Move it into one, or away."
         )
     for name, inner in folders.items():
-        inside = [folder for folder in branches(inner)[0] if folder.lower() in SPLIT_WORDS]
-        if inside:
+        if inside := [folder for folder in branches(inner)[0] if folder.lower() in SPLIT_WORDS]:
             raise UserError(
                 f"{source}: '{name}' would be a class, but holds the split '{inside[0]}'. "
                 "Put the splits outside the classes: train/CLASS/ and test/CLASS/."
@@ -121,7 +118,5 @@ def too_deep(tree: Tree, known: Collection[str] = ()) -> Counter[str]:
 def doubtful_classes(tree: Tree) -> list[str]:
     """Folders in the place of classes that are probably something else."""
     folders = branches(unwrap(tree))[0]
-    holds_classes = (
-        n for n, inner in folders.items() if len(folders.keys() & branches(inner)[0]) > 1
-    )
-    return sorted({*holds_classes, *(name for name in folders if name.lower() in RARELY_A_CLASS)})
+    parents = {n for n, inner in folders.items() if len(folders.keys() & branches(inner)[0]) > 1}
+    return sorted(parents | {name for name in folders if name.lower() in RARELY_A_CLASS})

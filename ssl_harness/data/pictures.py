@@ -24,6 +24,7 @@ UNREADABLE = {
     *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".arw", ".raf", ".orf", ".rw2", ".pef", ".raw"),
 }
 BITS_PER_SAMPLE, PHOTOMETRIC, MAX_SAMPLE_VALUE = 258, 262, 281  # TIFF tags
+_CANNOT_READ = "cannot read {name} ({cause}). Repair or remove it."
 Opener = Callable[[], IO[bytes]]
 
 
@@ -44,7 +45,7 @@ def formats() -> list[str]:
 
 
 @contextmanager
-def blamed_on(name: str) -> Iterator[None]:
+def blamed_on(name: str, message: str = _CANNOT_READ) -> Iterator[None]:
     """Any failure in the block is that file's fault."""
     try:
         yield
@@ -53,7 +54,7 @@ def blamed_on(name: str) -> Iterator[None]:
     except Exception as error:  # decoders and archives raise errors of many kinds
         raise_if_out_of_memory(error)
         cause = "empty, or no image" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise UserError(f"cannot read {name} ({cause}). Repair or remove it.") from None
+        raise UserError(message.format(name=name, cause=cause)) from None
 
 
 @contextmanager
@@ -74,19 +75,18 @@ def opened(name: str, opener: Opener) -> Iterator[Image.Image]:
         Image.MAX_IMAGE_PIXELS = pillows_limit
 
 
-def is_picture(opener: Opener) -> bool:
-    """Does a file whose name gives nothing away start as an image does?"""
+def is_picture(opener: Opener, name: str = "") -> bool:
+    """Is a file named like an image? If its name gives nothing away, does it start as one does?"""
+    if suffix_of(name) in SUFFIXES or suffix_of(name) in UNREADABLE:
+        return True
     marks = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
     try:
         with opener() as file:
             start = file.read(132)
     except Exception:  # it may be a damaged entry of an archive
         return False
-    return (
-        start.startswith(marks)
-        or start[8:12] in (b"WEBP", b"heic", b"avif")
-        or start[128:] == b"DICM"
-    )
+    is_container = start[8:12] in (b"WEBP", b"heic", b"avif")
+    return start.startswith(marks) or is_container or start[128:] == b"DICM"
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

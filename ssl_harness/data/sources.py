@@ -85,9 +85,7 @@ class Sources:
         """A source's name in tables: its last part, numbered if that is taken."""
         if source not in self.names:
             path = Path(source)
-            name = base = (
-                source if not is_local(source) else path.name if path.is_dir() else path.stem
-            )
+            name = base = path.stem if is_local(source) and not path.is_dir() else path.name
             count = 1
             while name in self.names.values():
                 name = f"{base} ({(count := count + 1)})"
@@ -121,17 +119,14 @@ class Sources:
 
     def read(self, source: str, split: Split, index: Tensor, size: int, limit: int = 0) -> Images:
         name, labels = self.name(source), split.labels
-        if 0 < limit < len(index):
-            self.note(
-                f"{name}: using about {limit} of {len(index)} images; --train-limit 0 uses all"
-            )
-            strata = torch.zeros(len(index)) if labels is None else labels[index]
-            index = index[split_by_class(strata, limit / len(index), generator_for("limit"))[0]]
+        if 0 < limit < (n := len(index)):
+            self.note(f"{name}: using about {limit} of {n} images; --train-limit 0 uses all")
+            strata = torch.zeros(n) if labels is None else labels[index]
+            index = index[split_by_class(strata, limit / n, generator_for("limit"))[0]]
         held = sum(images.pixels.nbytes for group in self.loaded.values() for images in group)
         what = f"with {len(index)} of {name} at {size} x {size}, the images"
-        require_memory(
-            held + len(index) * size * size * 3, what, "Lower --image-size or --train-limit."
-        )
+        needed = len(index) * size * size * 3
+        require_memory(held + needed, what, "Lower --image-size or --train-limit.")
         pixels, labels = split.read(index, size), None if labels is None else labels[index]
         files = [split.files[i] for i in index.tolist()]
         if (brightest := int(pixels.max())) < NEARLY_BLACK:
@@ -149,8 +144,7 @@ class Sources:
             if self.dry and pins[0] and pins[1]:
                 train, test = pins[0], pins[1]
             else:
-                train, test = self.read_labelled(source, size, limit)
-                train, test = (rekey(train, pins[0]), rekey(test, pins[1]))
+                train, test = map(rekey, self.read_labelled(source, size, limit), pins)
             side = train.pixels.shape[1]
             self.note(
                 f"{train.name}: {len(train)} train images, {len(test)} test images, "
@@ -200,23 +194,22 @@ class Sources:
             raise UserError(f"{source} has one class, '{only}'; --data needs two. {IN_A_TABLE}")
         size = size or max(8, min(train.side, LARGEST_OWN_SIZE))
         used, fit, test, held = "", torch.arange(len(train.files)), train, None
-        for kind in ("test", "val"):
-            if kind in splits and not used and (split := splits[kind](True)).labels is not None:
+        for kind in (kind for kind in ("test", "val") if kind in splits):
+            if used:
+                self.note(f"{name}: skipped the {kind} split: test is the test set")
+            elif (split := splits[kind](True)).labels is None:
+                self.note(f"{name}: skipped the {kind} split: {split.files[0]} has no label")
+                self.with_spare_split.add(source)
+            else:
                 used, test, held = kind, split, torch.arange(len(split.files))
-            elif kind in splits:
-                why = "test is the test set" if used else f"{split.files[0]} has no label"
-                self.note(f"{name}: skipped the {kind} split: {why}")
-                if not used:
-                    self.with_spare_split.add(source)
         if used == "val":
             self.note(f"{name}: the validation split is the test set")
         if held is None:
             self.note(f"{name}: no test split, so a seeded {TEST_SHARE:.0%} of each class is one")
             fit, held = split_by_class(train.labels, 1 - TEST_SHARE, generator_for("split"))
         if len(fit) < 4 or len(held) < 2:
-            raise UserError(
-                f"{source} gives {len(fit)} train and {len(held)} test images: too few."
-            )
+            counts = f"{len(fit)} train and {len(held)} test images"
+            raise UserError(f"{source} gives {counts}: too few.")
         return self.read(source, train, fit, size, limit), self.read(source, test, held, size)
 
     def unlabelled(self, source: str, purpose: str, size: int, limit: int = 0) -> Images:

@@ -28,9 +28,8 @@ State = dict[str, Tensor]
 FIRST_LAYERS = ("conv0.weight",), ("conv1.weight", "layer1.0.conv1.weight")  # small; a ResNet
 # A ResNet's layers, as they are numbered in nn.Sequential(*resnet.children()).
 NUMBERED = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
-A_TARGET = (
-    r"target|momentum|teacher|(^|[._])(ema|k|key)([._]|$)"  # in the prefix of a moving average
-)
+# What the prefix of a moving average has in it.
+A_TARGET = r"target|momentum|teacher|(^|[._])(ema|k|key)([._]|$)"
 
 
 def read_safetensors(content: bytes) -> State:
@@ -126,16 +125,11 @@ def check_weights(state: State, encoder: nn.Module, name: str) -> State:
     own = {key: value for key, value in state.items() if kind(key) in kinds}
     is_whole = wanted.keys() <= (counters | own).keys()  # if not, the others may be misspelt
     state = counters | (own if is_whole else state)
-    problems = {
-        "lacks": [key for key in wanted if key not in state],
-        "has the unknown": [key for key in state if key not in wanted],
-        "has another shape for": [
-            k for k in wanted if k in state and state[k].shape != wanted[k].shape
-        ],
-    }
-    found = [
-        f"{problem} {', '.join(map(repr, keys[:2]))}" for problem, keys in problems.items() if keys
-    ]
+    missing = [key for key in wanted if key not in state]
+    extra = [key for key in state if key not in wanted]
+    misshapen = [key for key in wanted if key in state and state[key].shape != wanted[key].shape]
+    problems = {"lacks": missing, "has the unknown": extra, "has another shape for": misshapen}
+    found = [f"{verb} {', '.join(map(repr, keys[:2]))}" for verb, keys in problems.items() if keys]
     if found:
         raise UserError(f"{name} does not fit the encoder: it {'; it '.join(found)}.")
     if broken := [key for key, value in state.items() if not value.isfinite().all()]:

@@ -49,6 +49,10 @@ class Request:
     def _record(self) -> Preset:
         return _preset(self.preset)
 
+    def _settings(self, experiment: str | None = None) -> tuple[Settings, dict[str, str]]:
+        row = EXPERIMENTS[experiment] if experiment else None
+        return resolve_settings(self.preset, row, self.overrides)
+
     def headline(self) -> str:
         named = self.data or ("the papers'" if self._record.papers_data else "cifar10")
         line = f"Bayesiam on {describe_device(self.device)}; preset {self.preset}; data {named}"
@@ -88,28 +92,19 @@ def build_parser() -> Parser:
     cache = DATA_DIR
     add("--data-dir", metavar="DIR", type=user_path, default=cache, help=f"downloads ({cache})")
     add("--imagenet", metavar="DIR", type=user_path, help="your ImageNet folder, for imagenet10")
-    add(
-        "--weights",
-        metavar="FILE",
-        type=user_path,
-        help="a state dict or a checkpoint for P1's encoder to start from",
-    )
+    start = "a state dict or a checkpoint for P1's encoder to start from"
+    add("--weights", metavar="FILE", type=user_path, help=start)
     group = parser.add_argument_group("settings, with [the value in the paper preset; its origin]")
     for entry in fields(Settings):
         many = isinstance(entry.default, tuple)
         values: Any = entry.default if many else [entry.default]
         about, origin, allowed = entry.metadata.values()
-        how: dict[str, Any] = {
-            "type": type(values[0]),
-            "nargs": "+" if many else None,
-            "metavar": "X",
-        }
+        how: Any = {"type": type(values[0]), "nargs": "+" if many else None, "metavar": "X"}
         if isinstance(entry.default, bool):
             how = {"action": argparse.BooleanOptionalAction}
         about += f": {', '.join(allowed)}" if not isinstance(allowed, str) else ""
-        group.add_argument(
-            flag(entry.name), help=f"{about} [{' '.join(map(str, values))}; {origin}]", **how
-        )
+        about += f" [{' '.join(map(str, values))}; {origin}]"
+        group.add_argument(flag(entry.name), help=about, **how)
     return parser
 
 
@@ -134,10 +129,8 @@ def refuse_stray_word(word: str, argv: list[str], parser: Parser) -> NoReturn:
     action = parser._option_string_actions.get(before[-1]) if before else None
     message = str(unknown("experiment", word, [*EXPERIMENTS, "predict", "compare"]))
     if action and action.nargs != 0:
-        message = (
-            f"{before[-1]} takes one value; for a sweep, run once for each and then use `compare`. "
-            f"What follows that value is an {message}"
-        )
+        advice = "takes one value; for a sweep, run once for each and then use `compare`"
+        message = f"{before[-1]} {advice}. What follows that value is an {message}"
     raise UserError(message)
 
 
@@ -157,9 +150,8 @@ def parse(argv: Sequence[str] | None = None) -> Request:
     device, device_note = choose_device(args.device)
     preset = args.preset or ("quick-cpu" if device.type == "cpu" else "quick-gpu")
 
-    overrides = {
-        f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None
-    }
+    settings = {f.name: getattr(args, f.name) for f in fields(Settings)}
+    overrides = {name: value for name, value in settings.items() if value is not None}
     for name, value in overrides.items():
         if isinstance(value, list):
             overrides[name] = tuple(value if name == "widths" else sorted(set(value)))

@@ -38,9 +38,8 @@ class Experiment:
         """All its methods, or those that are named, with any OBJECTIVE+RULE that suits it."""
         own = {method.name: method.check() for method in self.methods}
         added = [crossed(name) for name in dict.fromkeys(names) if "+" in name and name not in own]
-        return [method for name, method in own.items() if not names or name in names] + [
-            method for method in added if method.cross_validated == self.methods[0].cross_validated
-        ]
+        suited = [m for m in added if m.cross_validated == self.methods[0].cross_validated]
+        return [method for name, method in own.items() if not names or name in names] + suited
 
 
 # Each method: its name, its objective, its update rule, and the setting that holds its rate.

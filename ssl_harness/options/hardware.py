@@ -37,10 +37,8 @@ def choose_device(name: str | None) -> tuple[torch.device, str]:
     if not shutil.which("nvidia-smi"):
         return prepare("cpu"), ""
     cause = f"has no CUDA. {INSTALL}"
-    if torch.version.cuda:
-        cause = (
-            f"finds no GPU. It needs a visible card, and a driver for CUDA {torch.version.cuda}."
-        )
+    if version := torch.version.cuda:
+        cause = f"finds no GPU. It needs a visible card, and a driver for CUDA {version}."
     return prepare("cpu"), f"NVIDIA's driver is here, but torch {torch.__version__} {cause}"
 
 

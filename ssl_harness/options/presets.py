@@ -20,31 +20,14 @@ SHORT = (
 )
 SMALL = (
     SHORT
-    | ours(
-        "sized for two CPU cores",
-        encoder="small",
-        fold_encoder="small",
-        hidden=256,
-        output=64,
-        fold_width=128,
-        batch_size=128,
-        fold_batch_size=128,
-    )
+    | ours("sized for two CPU cores", encoder="small", fold_encoder="small", hidden=256, output=64)
+    | ours("sized for two CPU cores", fold_width=128, batch_size=128, fold_batch_size=128)
     | ours("best for the small encoder on held-out training images", finetune_lr=0.1)
 )
 LAST_EPOCH = ours("a short run holds out too few images to pick an epoch", holdout=0.0)
-FIRST_QUICK_GPU = (
-    SHORT
-    | ours("sized for ten minutes", epochs=4, cycle_epochs=1, fold_epochs=4)
-    | ours("sized for 4 GB", fold_encoder="resnet18", fold_batch_size=256)
-)
-FIRST_QUICK_CPU = (
+QUICK_CPU = (
     SMALL
     | ours("sized for five minutes", train_limit=10_000, epochs=8, cycle_epochs=2, fold_epochs=4)
-    | ours("best for the small encoder on held-out training images", finetune_epochs=8)
-)
-QUICK_CPU = (
-    FIRST_QUICK_CPU
     | ours(TUNED, encoder="pooled", fold_encoder="pooled", widths=(48, 64, 512), hidden=128)
     | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7)
     | ours(TUNED, finetune_epochs=6, finetune_batch_size=40)
@@ -87,12 +70,13 @@ _QUICK = partial(
 PRESETS: dict[str, Changes] = {
     "paper": Preset({}, from_imagenet={"epochs": (200, "P1 D.2")}, papers_data=True),
     "quick-gpu": _QUICK(
-        FIRST_QUICK_GPU
+        SHORT
         | LAST_EPOCH
+        | ours("sized for 4 GB", fold_batch_size=256)
         | ours(TUNED, encoder="resnet18-shallow", fold_encoder="resnet18-shallow", whiten=True)
         | ours(TUNED, view_scale=0.75, max_crop=0.8, hidden=256, output=64)
         | ours("sized for ten minutes", epochs=12, cycle_epochs=3, tau=0.95)
-        | ours("sized for ten minutes", fold_width=512, probe_batch_size=512)
+        | ours("sized for ten minutes", fold_epochs=4, fold_width=512, probe_batch_size=512)
     ),
     "speedrun": Preset(
         SHORT
@@ -114,17 +98,6 @@ PRESETS: dict[str, Changes] = {
         | ours("sized for three hours on one core", train_limit=20_000, finetune_epochs=3),
         experiments=(*STUDY, "scale-model", "leakage"),
         from_imagenet=NO_SHORTCUTS | ON_A_CPU,
-        ood=("cifar100",),
-    ),
-    # The presets of version 1.0, with which the work that it stored goes on.
-    "quick-gpu-1.0": Preset(FIRST_QUICK_GPU, from_imagenet={}, works_offline=True),
-    "quick-cpu-1.0": Preset(FIRST_QUICK_CPU, from_imagenet=ON_A_CPU, works_offline=True),
-    "study-1.0": Preset(
-        SMALL
-        | THREE_SEEDS
-        | ours("sized for two hours", epochs=8, cycle_epochs=1, fold_epochs=4, finetune_epochs=3),
-        experiments=STUDY,
-        from_imagenet=ON_A_CPU,
         ood=("cifar100",),
     ),
 }

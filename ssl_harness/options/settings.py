@@ -20,12 +20,8 @@ def setting(value: Any, origin: str, about: str, allowed: str | Collection[str] 
     return field(default=value, metadata={"origin": origin, "about": about, "allowed": allowed})
 
 
-POSITIVE, COUNT, NATURAL, SHARE = (
-    "(0, 1e30]",
-    "[1, 1e9]",
-    "[0, 1e30]",
-    "[0, 1]",
-)  # float32 holds these
+POSITIVE, NATURAL = "(0, 1e30]", "[0, 1e30]"  # float32 holds these
+COUNT, SHARE = "[1, 1e9]", "[0, 1]"
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..data.folders import some
+from ..data.model import read_model
+from ..networks import build_encoder
 from ..options.presets import PRESETS
-from ..work._dependencies import ROOT
+from ..prediction import embed
+from ..work._dependencies import ROOT, Dependencies
 from ..work._edits import STORED, Labels
 from ..work.jobs import Job
 from ..work.store import Payload, read_json
@@ -85,3 +89,12 @@ def _hash_today(name: str) -> Any:
     loaded = (vars(module).get("__file__") or "" for module in [*sys.modules.values()] if module)
     paths = [ROOT / name, *(Path(file) for file in loaded if Path(file).name == name)]
     return next((statements(path.read_bytes()) for path in paths if path.is_file()), None)
+
+
+def _warn_if_unchecked(path: Path) -> None:
+    """Earlier releases wrote a model.pt with no check of its own predictions."""
+    content = read_model(path)
+    edited = Dependencies([content["encoder"]["name"]]).add(build_encoder, embed).edited
+    if edited and "check" not in content:
+        files = some(edited.values())
+        print(f"warning: {path} is too old to tell whether {files} is as it was in training.")

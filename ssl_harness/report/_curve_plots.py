@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 
 from ..work._findings import INFORMATION_RANGE, Row
 from .figures import UNTRAINED, colour, family, legend, most_labels, panels
-from .tables import by_seed, distinct, one_line, select, show
+from .tables import _grouped, by_seed, distinct, one_line, select, show
+from .words import score
 
 SCORES = {  # a kind of curve -> the metric that ranks images by it, and what it is
     "entropy": ("auroc", "predictive entropy"),
@@ -18,10 +19,9 @@ SCORES = {  # a kind of curve -> the metric that ranks images by it, and what it
 
 def training(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     curves = [curve for curve in select(curves, kind="training") if curve["loss"]]
-    first = {curve["method"]: curve for curve in reversed(curves)}  # each method's first seed
     objectives = distinct(curves, "objective")
     *axes, rates = panels(figure, len(objectives) + 1)
-    for curve in (first[method] for method in distinct(curves, "method")):
+    for curve, *_ in _grouped(curves, "method").values():  # each method's first seed
         style: Any = {"color": colour(curve, rows), "linewidth": 1}
         lines = (axes[objectives.index(curve["objective"])], "loss"), (rates, "step_size")
         for ax, name in lines:
@@ -46,14 +46,11 @@ def shade_noise(ax: Axes, curves: list[Row]) -> None:
 def ensembles(curves: list[Row], kind: str) -> dict[str, list[Row]]:
     """The curves of each single model and each full ensemble, over all seeds and folds."""
     curves, groups = most_labels(select(curves, kind=kind)), {}
-    for method, folds in dict.fromkeys((c["method"], c.get("folds")) for c in curves):
-        mine = select(curves, method=method, folds=folds)
+    for (method, folds), mine in _grouped(curves, "method", "folds").items():
         sizes = distinct(mine, "members")
         for size in (size for size in sizes if size + 1 not in sizes):
-            title = (
-                method + (f" ({size})" if size > 1 else "") + (f", k = {folds}" if folds else "")
-            )
-            groups[title] = select(mine, members=size)
+            title = method + (f" ({size})" if size > 1 else "")
+            groups[title + (f", k = {folds}" if folds else "")] = select(mine, members=size)
     return groups
 
 
@@ -100,21 +97,18 @@ def reliability(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
 
 
 def leakage(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
-    curves = select(curves, kind="membership")
-    groups = list(dict.fromkeys((curve["method"], curve["folds"]) for curve in curves))
+    groups = _grouped(select(curves, kind="membership"), "method", "folds")
     axes = panels(figure, len(groups), across=2, sharey=True)
     sets = {"train": "training images", "val": "validation fold", "unseen": "unseen images"}
-    for ax, (method, folds) in zip(axes, groups, strict=True):
-        mine, scores = (select(x, method=method, folds=folds) for x in (curves, rows))
+    for ax, ((method, folds), mine) in zip(axes, groups.items(), strict=True):
         mine = select(mine, seed=mine[0]["seed"])
         for height, (name, paint) in enumerate(zip(sets, ("C3", "C1", "0.5"), strict=True)):
             values = np.concatenate([curve[name] for curve in mine])
             jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(values))
             ax.scatter(values, height + jitter, s=6, color=paint, alpha=0.5, linewidth=0)
             ax.vlines(np.median(values), height - 0.35, height + 0.35, color="black")
-            if found := by_seed(select(scores, metric=f"membership_{name}")):
-                text = f"AUROC {show('membership_val', found.values())}"
-                ax.text(0.01, height - 0.33, text, transform=ax.get_yaxis_transform())
+            if auroc := score(rows, f"membership_{name}", method, folds=folds):
+                ax.text(0.01, height - 0.33, f"AUROC {auroc}", transform=ax.get_yaxis_transform())
         ax.axvline(np.median(values), color="0.5", linewidth=0.8, linestyle="--")
         ax.set(title=f"{method}, k = {folds}", ylim=(2.5, -0.6))
         ax.set_yticks(range(3), sets.values())

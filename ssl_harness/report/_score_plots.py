@@ -1,5 +1,6 @@
 """The figures of a few scores for each method, with their errors over the seeds."""
 
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from matplotlib.figure import Figure
 
 from ..work._findings import Row
 from .figures import colour, family, legend, most_labels, panels
-from .tables import METRICS, by_seed, distinct, mean_and_error, select, share_of
+from .tables import METRICS, _grouped, by_seed, distinct, mean_and_error, select, share_of
 
 
 def plot_means(ax: Axes, rows: list[Row], across: str, **style: Any) -> None:
@@ -24,9 +25,8 @@ def ensemble_size(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
         for name in dict.fromkeys(map(family, shown)):
             line = [row for row in select(shown, metric=metric) if family(row) == name]
             plot_means(ax, line, "members", label=name, color=colour(line[0], rows))
-        ax.set(
-            xlabel="ensemble members", ylabel=METRICS[metric][0], xticks=distinct(shown, "members")
-        )
+        sizes = distinct(shown, "members")
+        ax.set(xlabel="ensemble members", ylabel=METRICS[metric][0], xticks=sizes)
     legend(figure, axes[0])
 
 
@@ -46,15 +46,12 @@ def labels(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
 
 def distances(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     pairs = ("train_test", "train_val", "val_test")
-    measured = select(rows, metric="fd_train_test")
-    groups = list(dict.fromkeys((row["method"], row["folds"]) for row in measured))
+    bars = (-0.2, "", "measured", "C0"), (0.2, "floor_", "noise floor", "0.7")
+    groups = _grouped(select(rows, metric="fd_train_test"), "method", "folds")
     axes = panels(figure, len(groups), sharey=True)
     for ax, (method, folds) in zip(axes, groups, strict=True):
         mine = select(rows, method=method, folds=folds)
-        for shift, prefix, name, paint in (
-            (-0.2, "", "measured", "C0"),
-            (0.2, "floor_", "noise floor", "0.7"),
-        ):
+        for shift, prefix, name, paint in bars:
             values = [by_seed(select(mine, metric=f"{prefix}fd_{pair}")).values() for pair in pairs]
             means, errors = np.array([(m, e or 0) for m, e in map(mean_and_error, values)]).T
             ax.bar(np.arange(3) + shift, means, 0.4, yerr=errors, label=name, color=paint)
@@ -68,19 +65,15 @@ def diversity(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     shown = most_labels(select(rows, metric="member_accuracy"))
     axes = panels(figure, 2, sharey=True)
     figure.set_size_inches(9, 3.8)
-    for method in distinct(shown, "method"):
-        row = select(shown, method=method)[0]
-        mine = select(rows, **{name: row[name] for name in ("method", "labels", "members")})
-
-        def mean(metric: str, mine: list[Row] = mine) -> float:
-            return mean_and_error(by_seed(select(mine, metric=metric)).values())[0]
-
+    for (method,), (row, *_) in _grouped(shown, "method").items():
+        mine = select(rows, method=method, labels=row["labels"], members=row["members"])
+        scores = _grouped(mine, "metric").items()
+        mean = {metric: fmean(by_seed(found).values()) for (metric,), found in scores}
         name = family(row) + (" (independent runs)" if method == family(row) else "")
-        heights, paint = [100 * mean("member_accuracy"), 100 * mean("accuracy")], colour(row, rows)
-        for ax, x in zip(axes, (1 - mean("cka"), 100 - 100 * mean("agreement")), strict=True):
+        heights, paint = [100 * mean["member_accuracy"], 100 * mean["accuracy"]], colour(row, rows)
+        for ax, x in zip(axes, (1 - mean["cka"], 100 - 100 * mean["agreement"]), strict=True):
             ax.plot([x, x], heights, "o-", color=paint, markerfacecolor="white")
             ax.plot(x, heights[1], "o", color=paint, label=name)
-    axes[0].set(xlabel="features differ: 1 − CKA")
-    axes[0].set(ylabel="accuracy %: ○ members, ● ensemble")
+    axes[0].set(xlabel="features differ: 1 − CKA", ylabel="accuracy %: ○ members, ● ensemble")
     axes[1].set(xlabel="predictions differ: % of images")
     legend(figure, axes[0])

@@ -75,9 +75,8 @@ def write_model(path: Path, lead: Findings, device: torch.device) -> bool:
         replace_copy(path, as_bytes(content))
     else:
         path.unlink(missing_ok=True)
-        print(
-            f"warning: there is no model.pt: '{run.encoder}' alone does not give its predictions."
-        )
+        cause = f"'{run.encoder}' alone does not give its predictions"
+        print(f"warning: there is no model.pt: {cause}.")
     return is_same
 
 

@@ -72,6 +72,5 @@ def join(blocks: Iterable[Block]) -> Block:
 def document(title: str, body: Block) -> str:
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     head += f"{tag('title', title)}<style>{STYLE}</style>"
-    return (
-        f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{body.html}\n</body></html>\n'
-    )
+    content = f"<head>{head}</head><body>\n{body.html}\n</body>"
+    return f'<!doctype html>\n<html lang="en">{content}</html>\n'

@@ -11,7 +11,6 @@ import torchvision
 from ..files import locked
 from ..options.experiments import EXPERIMENTS
 from ..options.hardware import describe_device
-from ..options.presets import resolve_settings
 from ..work._findings import Findings
 from ..work.jobs import Job
 from ..work.plan import Plan
@@ -58,9 +57,7 @@ def save_findings(store: Store, plan: Plan, found: Findings) -> None:
         **{"code": code, "attempt": job.attempt, "given": plan.given, "inputs": job.inputs.key},
         "pretrain_data": job.inputs.unlabelled.name,
         "encoder": store.encoder_path(last).relative_to(store.root).as_posix(),
-        "origins": resolve_settings(request.preset, EXPERIMENTS[job.experiment], request.overrides)[
-            1
-        ],
+        "origins": request._settings(job.experiment)[1],
         "environment": environment(request.device),
         **{"rows": found.rows, "curves": found.curves},
         **{"warnings": found.warnings, "notes": plan.sources.notes},
@@ -120,7 +117,7 @@ def same_images(pieces: list[Payload], plan: Plan) -> list[Payload]:
 def results_file(plan: Plan, pieces: list[Payload]) -> Payload:
     """results.json. `settings` are the preset's; `experiments` holds each one's departures."""
     request = plan.request
-    settings, origins = resolve_settings(request.preset, None, request.overrides)
+    settings, origins = request._settings()
     values = json.loads(json.dumps(asdict(settings)))
     values["seeds"] = sorted({piece["seed"] for piece in pieces})
     departures = {

@@ -45,10 +45,8 @@ def published(row: dict[str, Any]) -> float | None:
         accuracy, nll = (values[DATA.index(data)] for values in TABLES_3_AND_4[experiment, method])
         return {"accuracy": accuracy / 100, "nll": nll}.get(metric)
     if (experiment, data, metric) == ("ood", "cifar100", "auroc"):
-        percent = P1_TABLE_1.get((method, row["members"]), ())
-        return dict(zip(("svhn", "cifar10"), (p / 100 for p in percent), strict=False)).get(
-            row["ood"]
-        )
+        aurocs = [percent / 100 for percent in P1_TABLE_1.get((method, row["members"]), ())]
+        return dict(zip(("svhn", "cifar10"), aurocs, strict=False)).get(row["ood"])
     if experiment in ("crosssiam", "p2") and data == "cifar10":
         values = P2_TABLES_1_TO_3.get((method, row["folds"]), ())
         return dict(zip(P2_METRICS, values, strict=False)).get(metric)

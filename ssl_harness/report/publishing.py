@@ -42,9 +42,8 @@ def publish(store: Store, files: dict[str, bytes]) -> None:
 
     def is_ours(name: str) -> bool:
         content = (store.root / name).read_bytes()
-        return content == files.get(name) or any(
-            holds(old / name, content) for old in earlier[::-1]
-        )
+        is_current = content == files.get(name)
+        return is_current or any(holds(old / name, content) for old in earlier[::-1])
 
     for path in sorted(store.root.glob("figures/*.png")):
         if (name := f"figures/{path.name}") not in files and is_ours(name):

@@ -26,11 +26,10 @@ def diagram(*rows: Sequence[str], links: dict[int, str], colours: Sequence[str])
     _, ax = plt.subplots(figsize=(1.7 * len(rows[0]), 1.1 * len(rows)))
     for y, (row, colour) in enumerate(zip(rows, colours, strict=True)):
         places = [x for x, name in enumerate(row) if name]
+        box = {"boxstyle": "round,pad=0.5", "color": colour, "alpha": 0.3}
         for x in places:
-            box = {"boxstyle": "round,pad=0.5", "color": colour, "alpha": 0.3}
-            ax.text(
-                x, y, row[x], ha="center", va="center", bbox=box if 0 < x < places[-1] else None
-            )
+            frame = box if 0 < x < places[-1] else None
+            ax.text(x, y, row[x], ha="center", va="center", bbox=frame)
         for before, after in pairwise(places):
             ax.annotate("", (after - 0.33, y), (before + 0.33, y), arrowprops={"arrowstyle": "->"})
         for x, name in links.items() if y % 2 else ():

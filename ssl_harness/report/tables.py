@@ -3,7 +3,6 @@
 import re
 import statistics
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -133,12 +132,18 @@ def distinct(rows: Iterable[Row], name: str) -> list[Any]:
     return list(dict.fromkeys(row.get(name) for row in rows))
 
 
+def _grouped(rows: Iterable[Row], *names: str) -> dict[tuple, list[Row]]:
+    """The rows by their values of `names`, in the order in which those first appear."""
+    groups: dict[tuple, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row.get(name) for name in names), []).append(row)
+    return groups
+
+
 def by_seed(rows: Iterable[Row]) -> dict[int, float]:
     """The folds of one seed are no independent repeats, so they are averaged first."""
-    values = defaultdict(list)
-    for row in rows:
-        values[row["seed"]].append(row["value"])
-    return {seed: statistics.fmean(folds) for seed, folds in values.items()}
+    seeds = _grouped(rows, "seed").items()
+    return {seed: statistics.fmean(row["value"] for row in folds) for (seed,), folds in seeds}
 
 
 def mean_and_error(values: Iterable[float]) -> tuple[float, float | None]:
@@ -154,9 +159,7 @@ def show(metric: str, values: Iterable[float], sign: str = "") -> str:
 
 
 def columns_of(rows: list[Row], metrics: Iterable[str]) -> list[tuple[str, str | None]]:
-    return [
-        (metric, ood) for metric in metrics for ood in distinct(select(rows, metric=metric), "ood")
-    ]
+    return [(name, ood) for name in metrics for ood in distinct(select(rows, metric=name), "ood")]
 
 
 def heading(metric: str, ood: str | None, columns: list[tuple[str, str | None]]) -> str:
@@ -166,10 +169,8 @@ def heading(metric: str, ood: str | None, columns: list[tuple[str, str | None]])
 
 def lines_of(rows: list[Row], samples: int | None) -> dict[tuple, list[Row]]:
     """The rows of each line of a table, without the ensembles of fewer than `samples` members."""
-    lines = defaultdict(list)
-    for row in rows:
-        if "folds" in row or not 1 < row.get("members", 1) < (samples or 0):
-            lines[tuple(row.get(name) for name in INDEX)].append(row)
+    kept = [row for row in rows if "folds" in row or not 1 < row.get("members", 1) < (samples or 0)]
+    lines = _grouped(kept, *INDEX)
     for index in [index for index in lines if index[1:3] == (None, None)]:
         probe = lines.pop(index)  # it uses all the labels, and joins the line with the most
         lines[max(i for i in lines if (i[0], i[3]) == (index[0], index[3]))] += probe
@@ -228,14 +229,12 @@ def contrast_table(pairs: Iterable[tuple[str, str]], rows: list[Row], samples: i
             rivals = [other for other in lines if other[:3] == (second, *index[1:3])]
             shown = []
             for metric, ood in columns if rivals else []:
-                a, b = (
-                    by_seed(select(lines[i], metric=metric, ood=ood)) for i in (index, rivals[0])
-                )
+                a = by_seed(select(lines[index], metric=metric, ood=ood))
+                b = by_seed(select(lines[rivals[0]], metric=metric, ood=ood))
                 differences = [a[seed] - b[seed] for seed in a if seed in b]
                 shown.append(show(metric, differences, "+") if len(differences) > 1 else "")
             if any(shown):
                 cells.append([*label((f"{first} - {second}", *index[1:]), lines[index]), *shown])
-    note = (
-        "Differences within each seed. With three seeds, 95% confidence needs 4.3 standard errors."
-    )
+    note = "Differences within each seed. "
+    note += "With three seeds, 95% confidence needs 4.3 standard errors."
     return Table(without_empty_columns(cells), note) if len(cells) > 1 else None

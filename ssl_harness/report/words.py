@@ -6,7 +6,7 @@ from typing import Any
 
 from ..work._noise import in_words
 from .figures import most_labels
-from .tables import Row, by_seed, distinct, select, share_of, show
+from .tables import Row, _grouped, by_seed, distinct, select, share_of, show
 
 LOOK_FOR = {
     "neighbours": "Each row shows a test image, and the training images whose features lie "
@@ -62,11 +62,9 @@ def on_learning(rows: list[Row], curves: list[Row]) -> Iterator[str]:
 def on_averaging(rows: list[Row], curves: list[Row]) -> Iterator[str]:
     rows = most_labels(rows)
     size = max(distinct(select(rows, method="BBYOL ENS"), "members"), default=0)
-    one, many, sgd_one, sgd_many = (
-        score(rows, "accuracy", name + ending, members=members)
-        for name in ("BBYOL", "Step-matched SGD")
-        for ending, members in (("", 1), (" ENS", size))
-    )
+    names = "BBYOL", "Step-matched SGD"
+    one, sgd_one = (score(rows, "accuracy", name, members=1) for name in names)
+    many, sgd_many = (score(rows, "accuracy", f"{name} ENS", members=size) for name in names)
     if one and many:
         share = share_of(rows[0]["labels"], rows)
         text = f"Fine-tuned on {share} of the labels, BBYOL's last sample scores "
@@ -90,10 +88,10 @@ def on_noise(rows: list[Row], curves: list[Row]) -> Iterator[str]:
 
 def on_leakage(rows: list[Row], curves: list[Row]) -> Iterator[str]:
     tested = select(curves, kind="membership")
-    for method, folds in dict.fromkeys((curve["method"], curve["folds"]) for curve in tested):
-        mine, found = (select(part, method=method, folds=folds) for part in (tested, rows))
+    for (method, folds), (first, *_) in _grouped(tested, "method", "folds").items():
+        found = select(rows, method=method, folds=folds)
         aurocs = by_seed(select(found, metric="membership_val"))
-        margin = chance_margin(len(mine[0]["val"] + mine[0]["train"]), len(mine[0]["unseen"]))
+        margin = chance_margin(len(first["val"] + first["train"]), len(first["unseen"]))
         margin /= len(aurocs) ** 0.5
         verdict = "outside" if abs(fmean(aurocs.values()) - 0.5) > margin else "inside"
         yield (

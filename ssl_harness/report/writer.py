@@ -21,11 +21,12 @@ from .page import Block
 from .pieces import identity, precedence, results_file, sort_findings
 from .predictions import predictions_csv
 from .publishing import TITLE, publish
-from .tables import Table, build_table, contrast_table, distinct, one_line, select
+from .tables import Table, _grouped, build_table, contrast_table, distinct, one_line, select
 
 OPENING = ("posterior", "diversity", "leakage")  # the figures that follow the neighbours
 NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."
 CHANGED = "These are not the papers' own settings and data, so this is no reproduction."
+_Redo = Callable[[Payload], Findings | None]
 
 
 class Report:
@@ -37,10 +38,7 @@ class Report:
         self.at_paper_settings &= all(given["contents"] in NAMED for given in plan.given)
         self.files: dict[str, bytes] = {}
         self.console: list[str] = []
-        self.sections = {
-            (name, data): select(pieces, experiment=name, data=data)
-            for name, data in dict.fromkeys((p["experiment"], p["data"]) for p in pieces)
-        }
+        self.sections = _grouped(pieces, "experiment", "data")
 
     def figure(self, name: str, content: bytes, title: str) -> Block:
         self.files[f"figures/{name}.png"] = content
@@ -87,7 +85,7 @@ class Report:
         seeds, source = sorted(distinct(rows, "seed")), first["pretrain_data"]
         about = f"{experiment.about}. Seeds: {', '.join(map(str, seeds))}"
         about += "; mean ± standard error." if len(seeds) > 1 else "."
-        if len(pieces) < len(seeds) * len({(p["method"], p.get("folds")) for p in pieces}):
+        if len(pieces) < len(seeds) * len(_grouped(pieces, "method", "folds")):
             about += " Some methods have not yet run on every seed."
         about = " ".join([about, *words.on_noise(rows, curves), *words.on_leakage(rows, curves)])
         self.console += [f"== {one_line(title_of(pieces))} ==", textwrap.fill(about, 100), ""]
@@ -143,7 +141,7 @@ class Report:
         yield page.table(Table([["setting", "value", "origin"], *lines], ""))
 
     def build(self) -> dict[str, bytes]:
-        results = results_file(self.plan, self.pieces)
+        results = {"format": FORMAT} | results_file(self.plan, self.pieces)
         where, preset = results["environment"], self.plan.request.preset
         blocks = [*self.opening(), page.heading("The data")]
         notes = {text for piece in self.pieces for text in piece.get("notes", ())}
@@ -158,9 +156,7 @@ class Report:
             **self.files,
             "predictions.csv": predictions_csv(self.lead),
             "report.html": page.document(TITLE, whole).encode(),
-            "results.json": json.dumps(
-                {"format": FORMAT} | results, indent=1, allow_nan=False
-            ).encode(),
+            "results.json": json.dumps(results, indent=1, allow_nan=False).encode(),
         }
 
 
@@ -175,12 +171,7 @@ def title_of(pieces: list[Payload]) -> str:
     return f"{name} on {data}" + (f", pre-trained on {source}" if source != data else "")
 
 
-def write_report(
-    store: Store,
-    plan: Plan,
-    lead: Findings,
-    redo: Callable[[Payload], Findings | None] | None = None,
-) -> None:
+def write_report(store: Store, plan: Plan, lead: Findings, redo: _Redo | None = None) -> None:
     """Report on this command's jobs, and on all others that share its --out and its settings.
 
     `lead` is this command's. `redo` gives another command's findings, if that one comes first.

@@ -62,9 +62,8 @@ class Journal:
     def restore(self, saved: Payload) -> None:
         self.history, optimizer = saved["loss"], self.parts["optimizer"]
         self.random = saved.get("random", {})  # release 1.0 saved only at an epoch's end
-        for group, stored in zip(
-            optimizer.param_groups, saved["optimizer"]["param_groups"], strict=True
-        ):
+        stored_groups = saved["optimizer"]["param_groups"]
+        for group, stored in zip(optimizer.param_groups, stored_groups, strict=True):
             for name in group.keys() - stored.keys():  # release 1.0 kept SGD's schedule outside it
                 stored[name] = len(self.history) if name == "step" else group[name]
         for name, part in self.parts.items():
@@ -151,7 +150,7 @@ def sample_and_save(
     scaler = LossScaler(sampler, lab.device, autocast_dtype(lab.device, run.precision))
     parts = {"model": model, "optimizer": sampler, "scaler": scaler}
     journal = Journal(lab.store, run, job.name, parts, due)
-    onlooker = Watch(lab.store.root / WATCH_FILE, job, run, views, K) if lab.watched else None
+    monitor = Watch(lab.store.root / WATCH_FILE, job, run, views, K) if lab.watched else None
 
     def watch(loss: Tensor) -> None:
         journal.losses.append(loss.detach())
@@ -164,8 +163,8 @@ def sample_and_save(
         journal.keep(extras, model.encoder)
         if journal.steps_done % views.epoch_steps == 0 or journal.steps_done == steps:
             scaler.check(journal.name, finished=journal.steps_done == steps)
-        if onlooker and onlooker.is_due(journal.steps_done):
-            onlooker.look(model, journal.steps_done, journal.recent_loss())
+        if monitor and monitor.is_due(journal.steps_done):
+            monitor.look(model, journal.steps_done, journal.recent_loss())
 
     status = partial(journal.status, K)
     remaining = journal.steps(views.epoch, views.epoch_steps, steps, after_step, status)

@@ -26,6 +26,7 @@ from .jobs import SHAPES_LABELS, Inputs, Job, enough_labels, with_few_images
 from .specs import Code, key
 
 T = TypeVar("T")
+_DataSet = tuple[str, Images, Images]  # its source, its training images and its test images
 RESNET_URL = ResNet18_Weights.IMAGENET1K_V1.url
 RESNET = Download(RESNET_URL, RESNET_URL.rpartition("/")[2], None, 45)
 
@@ -72,10 +73,8 @@ class Planner:
                 self.unreachable.add(default)
         return load(instead)
 
-    def data_sets(
-        self, experiment: Experiment, s: Settings
-    ) -> Iterator[tuple[str, Images, Images]]:
-        def load(source: str) -> tuple[str, Images, Images]:
+    def data_sets(self, experiment: Experiment, s: Settings) -> Iterator[_DataSet]:
+        def load(source: str) -> _DataSet:
             train, test = self.sources.labelled(source, s.image_size, s.train_limit)
             return source, train, test
 
@@ -167,9 +166,8 @@ class Planner:
             if p2 and self.request.weights:
                 self.sources.note(f"{name}: --weights is for P1, so its networks start untrained")
             if p2 and self.pretrain_data:
-                self.sources.note(
-                    f"{name}: its folds need labels, so it pre-trains on {train.name}"
-                )
+                reason = f"its folds need labels, so it pre-trains on {train.name}"
+                self.sources.note(f"{name}: {reason}")
             unlabelled = train if p2 else self.unlabelled(experiment, s, source, train)
             if len(unlabelled) < 2:
                 raise UserError(f"{unlabelled.name} has one image, and pre-training needs more.")
@@ -190,9 +188,8 @@ class Planner:
 
     def job_of(self, piece: dict[str, Any]) -> Job | None:
         """The job whose findings these are, if another command's images can be had here too."""
-        name, request = piece["experiment"], self.request
-        s, _ = resolve_settings(request.preset, EXPERIMENTS[name], request.overrides)
-        wanted = piece["data"], piece.get("folds", 1)
+        name, wanted = piece["experiment"], (piece["data"], piece.get("folds", 1))
+        s, _ = self.request._settings(name)
         with suppress(UserError):
             for job in self.jobs(name, replace(s, seeds=(piece["seed"],)), [piece["method"]]):
                 if (job.inputs.train.name, job.folds) == wanted:
@@ -229,10 +226,7 @@ class Planner:
 
 
 def make_plan(request: Request) -> Plan:
-    settings = {
-        name: resolve_settings(request.preset, EXPERIMENTS[name], request.overrides)[0]
-        for name in request.experiments
-    }
+    settings = {name: request._settings(name)[0] for name in request.experiments}
     for name, s in settings.items():  # before any image is loaded
         if any(method.sampled for method in EXPERIMENTS[name].methods):
             s.cycles()
@@ -246,9 +240,8 @@ def make_plan(request: Request) -> Plan:
     print(*planner.sources.notes, sep="\n")
 
     def group(sources: list[str | None]) -> str:
-        return key(
-            [request.preset, key(base), overrides, sources, "cifar10" in planner.unreachable]
-        )
+        is_offline = "cifar10" in planner.unreachable
+        return key([request.preset, key(base), overrides, sources, is_offline])
 
     contents = iter(source["contents"] for source in given)
     name = group([*(source and next(contents) for source in named), *contents])
