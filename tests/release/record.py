@@ -63,7 +63,7 @@ def names():
             for part in name.split("."):
                 value = getattr(value, part)
             ours = inspect.isfunction(value) or inspect.isclass(value)
-            ours = ours and not (inspect.isclass(value) and issubclass(value, BaseException))
+            ours = ours and not (inspect.isclass(value) and issubclass(value, BaseException | str))
             yield " ".join([f"{module}:{name}", *(parameters(value) if ours else [])])
     parser = importlib.import_module("ssl_harness.cli").build_parser()
     yield " ".join(flag for action in parser._actions for flag in action.option_strings)
