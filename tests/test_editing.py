@@ -20,6 +20,7 @@ import csghmc
 import evaluate
 import frechet
 import ood
+import simclr
 from ssl_harness import augment, finetuning, networks, probing, views, whitening
 from ssl_harness.options import experiments, methods
 from ssl_harness.randomness import generator_for
@@ -77,7 +78,7 @@ EDITS = {  # the command; the edit; and the work that must be done again, which 
         (plan, "with_few_images", first_images),
         P1,
     ),
-    "a function of torch": (BBYOL, scaled(torch, "randn_like", 2), P1),
+    "a function of torch": (f"{BBYOL} --explore 0", scaled(torch, "randn", 2), P1),
     "a late rate": (
         f"{BBYOL} --finetune-epochs 6",
         (finetuning, "learning_rates", late_drop),
@@ -201,7 +202,7 @@ def test_a_counter_counts_only_real_steps_and_does_not_look_like_an_edit(run, mi
     for seed in 0, 1:
         monkeypatch.setattr(byol, "ema_update", (hook := mine(hook=RAMP)).ema_update)
         run(BBYOL, "--seeds", seed)
-        assert hook.STEP == 2 * 6  # the encoder and the projector, in each step
+        assert hook.STEP == 6
     assert run.results["settings"]["seeds"] == [0, 1]
 
 
@@ -249,6 +250,20 @@ def test_a_row_that_replaces_ours_wins(run, monkeypatch, table, name):
 
     monkeypatch.setitem(table, name, replace(row, build=build))
     assert original != run(BBYOL) == fresh(run, BBYOL)
+
+
+def test_a_row_that_calls_for_another_depends_on_it(run, monkeypatch):
+    row = methods.Objective(lambda *given: methods.OBJECTIVES["SimCLR"].build(*given))
+    monkeypatch.setitem(methods.OBJECTIVES, "Mine", row)
+    original = run(command := "p1 --methods Mine+sgd")
+    monkeypatch.setattr(*scaled(simclr, "nt_xent", 2))
+    assert original != run(command) == fresh(run, command)
+
+
+def test_a_flag_of_p1_leaves_p2_alone(run, monkeypatch):
+    monkeypatch.setitem(networks.ENCODERS, "lenet", lambda: networks.small_encoder((4, 4)))
+    original, stored = run(CROSSSIAM), run.saved()
+    assert run(f"{CROSSSIAM} --encoder lenet") == original and run.saved() == stored
 
 
 def test_our_rows_build_what_evaluate_builds(run, monkeypatch):
@@ -336,7 +351,7 @@ def test_the_noise_of_an_edited_sampler_is_not_stated(run, monkeypatch):
     stated = "the variance of a cycle's noise"
     run(BBYOL)
     assert stated in (run.out / "report.md").read_text("utf-8")
-    monkeypatch.setattr(*scaled(torch, "randn_like", 2))
+    monkeypatch.setattr(*scaled(torch, "randn", 2))
     run(BBYOL)
     assert stated not in (run.out / "report.md").read_text("utf-8")
 

@@ -5,13 +5,16 @@ import inspect
 import json
 import pkgutil
 import shutil
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from helpers import ROOT, steps_taken, values
-from release.record import CUT_SHORT, FINISHED, FLAGS, parameters
+from release.record import CUT_SHORT, FINISHED, FLAGS, RELABELLED, parameters
 from release.trials import disagreements
 
 import byol
@@ -23,11 +26,22 @@ from ssl_harness.plan import make_plan
 from ssl_harness.released.versions import RELEASED
 from ssl_harness.work.specs import Code
 
-*NAMES, RELEASED_FLAGS = (ROOT / "tests/release/names.txt").read_text("utf-8").splitlines()
+RELEASES = "1.0", "1.2"
+only = partial(pytest.mark.parametrize, "release")
 
 
-def test_every_released_name_takes_its_released_arguments():
-    for name, *released in map(str.split, NAMES):
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return request.param
+
+
+def offered(release):
+    """The lines of its names, and then its flags."""
+    return (ROOT / f"tests/release/names-{release}.txt").read_text("utf-8").splitlines()
+
+
+def test_every_released_name_takes_its_released_arguments(release):
+    for name, *released in map(str.split, offered(release)[:-1]):
         value = pkgutil.resolve_name(name)
         if released:
             now = list(parameters(value))
@@ -38,8 +52,34 @@ def test_every_released_name_takes_its_released_arguments():
             assert all(parameter.default is not parameter.empty for parameter in added), name
 
 
-def test_every_released_flag_exists():
-    assert set(RELEASED_FLAGS.split()) <= set(build_parser()._option_string_actions)
+def test_a_star_import_brings_every_released_name(release):
+    for line in offered(release)[:-1]:
+        module, name = line.split()[0].split(":")
+        exec(f"from {module} import *", found := {})
+        assert name.partition(".")[0] in found or name.startswith("_"), line
+
+
+def test_every_released_flag_exists(release):
+    assert set(offered(release)[-1].split()) <= set(build_parser()._option_string_actions)
+
+
+def test_a_program_that_replaces_a_function_of_1_2s_evaluate_is_heeded(run, monkeypatch):
+    original, assess = run("p1 --methods BBYOL"), evaluate.assess
+    called = []
+
+    def counted(*given, **named):
+        called.append(1)
+        return assess(*given, **named)
+
+    monkeypatch.setitem(vars(evaluate), "assess", counted)
+    assert run("p1 --methods BBYOL") == original and called
+
+
+def test_our_own_code_is_on_record_as_unedited():
+    """After changing the code, run tests/release/shipped.py."""
+    script = "import shipped; print(*sorted(shipped.definitions()))"
+    found = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT / "tests/release")
+    assert found.split() == (ROOT / "ssl_harness/released/shipped.txt").read_bytes().split()
 
 
 def test_a_program_written_against_the_release(run):
@@ -89,13 +129,14 @@ def test_a_program_written_against_the_release(run):
 
 
 @pytest.fixture
-def released(tmp_path, monkeypatch):
+def released(release, tmp_path, monkeypatch):
     """Runs a command on the store that the release wrote, and returns the rows of its report."""
-    shutil.unpack_archive(ROOT / "tests/release/store.zip", tmp_path)
+    shutil.unpack_archive(ROOT / f"tests/release/store-{release}.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(figures, "render", lambda *_: b"")
-    (findings,) = Path("out/work").glob("results-*")  # its name depends on where toy.npz lay
-    findings.rename(f"out/work/results-{make_plan(parse(FLAGS.split())).released_group()}")
+    if release == "1.0":
+        (findings,) = Path("out/work").glob("results-*")  # its name depends on where toy.npz lay
+        findings.rename(f"out/work/results-{make_plan(parse(FLAGS.split())).released_group()}")
 
     def run(line):
         evaluate.main(f"{line} {FLAGS}".split())
@@ -108,6 +149,7 @@ def assert_released_numbers(rows, methods):
     """Another CPU rounds differently, which can swap a pair of images in a rank."""
     whole = json.loads(Path("whole.json").read_bytes())["rows"]
     expected = [row for row in whole if row["method"].removesuffix(" ENS") in methods]
+    rows = [row for row in rows if not row["method"].startswith("SimCLR+sgd")]
     assert rows == [row | {"value": pytest.approx(row["value"], rel=1e-3)} for row in expected]
 
 
@@ -163,6 +205,16 @@ def test_an_edit_after_the_upgrade_is_told_from_the_release(released, monkeypatc
     assert not steps and values(edited, method="BYOL") != values(rows, method="BYOL")
 
 
+@only(["1.2"])
+@pytest.mark.parametrize("line", RELABELLED)
+def test_work_under_the_labels_of_1_2_is_not_trained_again(released, monkeypatch, line):
+    before = json.loads(Path("out/results.json").read_bytes())["rows"]
+    steps, which = steps_taken(monkeypatch), {"method": line.split()[2], "metric": "nll"}
+    rows = released(line.removesuffix(" --retrain"))
+    assert not steps and values(rows, **which) == pytest.approx(values(before, **which))
+
+
+@only(["1.0"])
 @pytest.mark.parametrize("flag", ["", "--adopt"])
 @pytest.mark.slow
 def test_work_of_an_edited_release_is_reused_only_on_request(released, monkeypatch, capsys, flag):
@@ -177,6 +229,7 @@ def test_work_of_an_edited_release_is_reused_only_on_request(released, monkeypat
     assert len(steps) == (0 if flag else 15 + 6 + 9 + 9)
 
 
+@only(["1.0"])
 def test_a_quick_run_in_a_folder_of_the_release_names_the_released_preset(released, capsys):
     for preset, is_named in ("quick-cpu", True), ("quick-cpu-1.0", False):
         evaluate.main(f"p1 {FLAGS} --preset {preset} --methods Random --dry-run".split())

@@ -73,11 +73,12 @@ class Dependencies:
         for value in values:
             if (text := self.describe(value)) != getattr(value, "__qualname__", None):
                 self.note(getattr(value, "__module__", ""), text)
+        before = {*self.names}
         for table in TABLES[:3]:
-            for name in sorted(self.names & table.keys()):
+            for name in sorted(before & table.keys()):
                 module = "networks" if table is ENCODERS else "options.methods"
                 self.note(f"ssl_harness.{module}", name, self.describe(table[name]))
-        return self
+        return self if self.names == before else self.add()
 
     def note(self, module: str, *content: Any) -> str:
         path = Path(getattr(sys.modules.get(module), "__file__", None) or module)
@@ -141,15 +142,13 @@ class Dependencies:
             if chosen_by and not chosen_by & self.names:
                 continue
             for node in nodes:
-                if isinstance(node, ast.Constant):
-                    self.names.add(node.value)  # one row of a table may call for another
-                elif isinstance(node, ast.Import | ast.ImportFrom):
+                if isinstance(node, ast.Import | ast.ImportFrom):
                     with suppress(ImportError):
-                        exec(
-                            compile(ast.Module([node], []), "", "exec"), function.__globals__, scope
-                        )
+                        exec(ast.unparse(node), function.__globals__, scope)
             values = [self.resolve(name, scope, code.co_qualname) for name in dotted_names(nodes)]
             found.append(self.note(home(function), text, values, defaults))
+            if found[-1] not in SHIPPED:  # a user's code may call for any row of a table by name
+                self.names |= {node.value for node in nodes if isinstance(node, ast.Constant)}
         return found[0]
 
     def resolve(self, name: str, scope: dict[str, Any], inside: str) -> Any:

@@ -4,7 +4,7 @@ A unit is trained from its spec and its images alone, never from the settings, s
 change a result without changing its key. Fields at their default stay out of the key: a field
 that is added with a default leaves the keys of stored work as they are.
 
-`code` tells apart the results of code that computes differently: see versions.py.
+`code` tells apart the results of edited code: see _edits.py.
 """
 
 import hashlib
@@ -129,7 +129,7 @@ class Distances:
 
 @dataclass(frozen=True)
 class Code:
-    """Which version of the code stands behind each stage of a job. "" is release 1.0's."""
+    """Which version of the code stands behind each stage of a job. "" is our own, unedited."""
 
     pretraining: str = ""
     finetuning: str = ""
