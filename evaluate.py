@@ -3,9 +3,10 @@
 `sample_and_average` is the method of P1 (Bayesian self-supervised learning), and `cross_validate`
 that of P2 (CrossSiam). Each is called once for every method and seed.
 
-`work` holds that job's images and settings. Its calls run the plain function that the comment
-beside them names, and save the result, so that a stopped run can go on. Edit freely: if you change
-a statement that a stage depends on, that stage is done again (docs/extending.md).
+`work` holds the images and settings for that method and seed. It trains and predicts through the
+plain functions in the files that the comments name, and saves each result, so that a stopped run
+can go on. Edit freely: if you change a statement that pre-training, fine-tuning or any other stage
+depends on, that stage is done again. Comments are free (docs/extending.md).
 """
 
 from collections.abc import Sequence
@@ -31,7 +32,7 @@ from ssl_harness.work.stored import Work
 
 def sample_and_average(work: Work) -> list[nn.Sequential]:
     """P1, section 4: sample encoders, fine-tune each one, and average their predictions."""
-    # Without labels, draw S encoders from the posterior. The latest comes first.
+    # Without labels, draw encoders from the posterior: the last few samples, the latest first.
     encoders = []
     for run in work.runs:  # one run, except for EnsembleBYOL, which takes an encoder from each
         encoders += sample_encoders(work, run, work.unlabelled.x)
@@ -42,8 +43,8 @@ def sample_and_average(work: Work) -> list[nn.Sequential]:
         members = [work.finetune(encoder, x, y, share) for encoder in encoders]
         score_ensembles(work, members, work.sizes, "accuracy", labels=share)
 
-    work.study(encoders)  # ours: a linear probe, and how far apart the samples lie
-    return members  # the ensemble that is saved as model.pt
+    work.study(encoders)  # our additions, in ssl_harness/work/_extras.py: probes and figures
+    return members  # those of the last share, which are saved as model.pt
 
 
 def cross_validate(work: Work) -> list[nn.Sequential]:
@@ -67,7 +68,7 @@ def cross_validate(work: Work) -> list[nn.Sequential]:
             work.report(distances, members=1, fold=i)
 
     score_ensembles(work, members, work.sizes, "linear_accuracy")  # section 6.2: all k together
-    work.study(encoders)  # ours: the membership test, which is a sharper test for a leak
+    work.study(encoders)  # our addition: the membership test, a sharper test for a leak
     return members
 
 
@@ -83,7 +84,7 @@ def sample_encoders(
     if run.objective == "Random":
         return work.untrained(run, networks[0].encoder)
 
-    # `your_...` is None, unless you have added or replaced a row in ssl_harness/options/methods.py.
+    # To add an objective or a rule, add it to ssl_harness/options/methods.py: `your_...` builds it.
     model = work.your_objective(run, networks) or objective(run, networks)
     theta = [weight for weight in model.parameters() if weight.requires_grad]  # not the target's
     views = work.two_views(run, x, folds)  # a pair for each step: see ssl_harness/views.py
@@ -110,7 +111,7 @@ def objective(run: Pretraining, networks: Any) -> nn.Module:
 
 def update_rule(run: Pretraining, theta: Any, n: int, K: int) -> torch.optim.Optimizer:
     """What moves the weights θ: the sampler, or SGD with or without its cycles."""
-    decay = 1 / n if run.prior else run.weight_decay  # for SGD, 1 / n is the prior of Eq. 7
+    decay = 1 / n if run.prior else run.weight_decay  # for SGD; CSGHMC adds the prior itself
     match run.rule:
         case "csghmc":
             return csghmc.CSGHMC(theta, run.lr, n, K, run.momentum, run.temperature, run.explore)
@@ -131,9 +132,10 @@ def score_ensembles(
         row = keys | {"members": S}  # what these scores are filed under in results.json
 
         # P1, section 4: the model average. For each set, logits [S, N, C] -> log p(y | x) [N, C]
-        inside, *outsides = averages = [ood.marginalize(each[:S]) for each in logits]
+        averages = [ood.marginalize(each[:S]) for each in logits]
+        inside, *outsides = averages
 
-        # Section 5.2: is it right on the test images, and does it know how often?
+        # Section 5.2: accuracy and negative log-likelihood on the test images
         work.report({accuracy: ood.accuracy(inside, y), "nll": ood.nll(inside, y)}, **row)
 
         # Section 5.3: is it less sure of foreign images than of the test images?
@@ -141,7 +143,7 @@ def score_ensembles(
             auroc = ood.auroc(ood.entropy(inside), ood.entropy(outside))
             work.report({"auroc": auroc}, ood=images.name, **row)
 
-        work.add_scores(members[:S], logits, averages, **row)  # ours: ssl_harness/work/_extras.py
+        work.add_scores(members[:S], logits, averages, **row)  # our additions, such as ECE
 
 
 def fold_distances(
@@ -172,7 +174,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return run_command(argv, p1=sample_and_average, p2=cross_validate)
 
 
-released.serve(globals())  # scripts can still use the names that this file once had
+released.serve(globals())  # only for older scripts, which use names that this file once had
 
 if __name__ == "__main__":
     raise SystemExit(main())

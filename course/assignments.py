@@ -76,13 +76,9 @@ def build(out: Path, assignments: list[str]) -> None:
     """Only what is listed here is copied. Of the other idea files, earlier weeks' are complete."""
     weeks = [*TASKS]
     blanked = {*assignments, *weeks[max(map(weeks.index, assignments)) :]}
-    patterns = ["ssl_harness/**/*.py", "ssl_harness/released/*.json", "course/grader/*.py"]
-    patterns += [
-        "evaluate.py",
-        "requirements.txt",
-        "course/assignments.py",
-        "course/experiments.py",
-    ]
+    patterns = [f"ssl_harness/**/*.{kind}" for kind in ("py", "json", "txt")]
+    patterns += ["evaluate.py", "requirements.txt"]
+    patterns += ["course/assignments.py", "course/experiments.py", "course/grader/*.py"]
     patterns += [*(f"{name}.py" for name in TASKS), *(f"course/{name}.md" for name in assignments)]
     files = {
         path.relative_to(ROOT).as_posix(): path.read_text("utf-8")

@@ -189,3 +189,10 @@ def test_a_weeks_experiment_needs_no_later_weeks_function(run, monkeypatch, week
             [*line.split(), "--data", str(run.data), "--epochs", "1", "--seeds", "0", "1"]
         )
         assert "+-" in run.capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_command_runs_in_a_students_copy(run, tmp_path):
+    build(tmp_path / "copy", ["frechet"])
+    words = [sys.executable, "evaluate.py", *run.arguments("p1 --methods Random --dry-run")]
+    assert subprocess.run(words, cwd=tmp_path / "copy").returncode == 0

@@ -141,7 +141,7 @@ class Report:
         yield page.table(Table([["setting", "value", "origin"], *lines], ""))
 
     def build(self) -> dict[str, bytes]:
-        results = {"format": FORMAT} | results_file(self.plan, self.pieces)
+        results: Payload = {"format": FORMAT} | results_file(self.plan, self.pieces)
         where, preset = results["environment"], self.plan.request.preset
         blocks = [*self.opening(), page.heading("The data")]
         notes = {text for piece in self.pieces for text in piece.get("notes", ())}

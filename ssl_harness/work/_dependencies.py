@@ -92,7 +92,7 @@ class Dependencies:
             return repr(value)
         if id(value) not in self.seen:
             self.seen[id(value)] = value, getattr(value, "__qualname__", "itself")
-            is_code = isinstance(value, FunctionType | type | ModuleType)
+            is_code = isinstance(value, (FunctionType, type, ModuleType))
             self.seen[id(value)] = value, self.of_code(value) if is_code else self.of_data(value)
         return self.seen[id(value)][1]
 
@@ -141,11 +141,10 @@ class Dependencies:
         for chosen_by, nodes, text in parts(definition(code), self.leading(function)):
             if chosen_by and not chosen_by & self.names:
                 continue
-            for node in nodes:
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    with suppress(ImportError):
-                        exec(ast.unparse(node), function.__globals__, scope)
-            values = [self.resolve(name, scope, code.co_qualname) for name in dotted_names(nodes)]
+            for node in (node for node in nodes if type(node) in (ast.Import, ast.ImportFrom)):
+                with suppress(ImportError):
+                    exec(ast.unparse(node), function.__globals__, scope)
+            values = [self.resolve(name, scope, code.co_qualname) for name in dotted_names(*nodes)]
             found.append(self.note(home(function), text, values, defaults))
             if found[-1] not in SHIPPED:  # a user's code may call for any row of a table by name
                 self.names |= {node.value for node in nodes if isinstance(node, ast.Constant)}
@@ -170,7 +169,7 @@ class Dependencies:
         is_wiring = isinstance(function, FunctionType) and "work" in function.__code__.co_varnames
         body = definition(function.__code__).body if is_wiring and self.until and depth else []
         for count in range(len(body) if isinstance(body, list) else 0, 0, -1):
-            for name in dotted_names([*ast.walk(body[count - 1])]):
+            for name in dotted_names(*ast.walk(body[count - 1])):
                 called = function.__globals__.get(name)
                 if name == f"work.{self.until}" or self.leading(called, depth - 1):
                     return count

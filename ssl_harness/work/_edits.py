@@ -61,7 +61,8 @@ class Labels:
         return f"{stage}-{key(run)}"
 
     def own(self, stage: str, job: Job) -> str:
-        if (slot := (stage, job.experiment, job.method)) not in self.found:
+        slot = stage if stage in CALLS else (stage, job.experiment, job.method)
+        if slot not in self.found:
             self.found[slot] = dependencies(stage, job, self.wiring(job), self.is_named)
         self.record["edits"][self.found[slot].label] = self.found[slot].edited
         return self.found[slot].label

@@ -5,13 +5,14 @@ They are read from the syntax tree, so that every version of Python gives the sa
 
 import ast
 import dis
+import hashlib
 import linecache
 from functools import cache
 from types import CodeType
 from typing import Any
 
 CHOICES = "run.objective", "run.rule"  # of a `match` on these, a job depends on its own case alone
-Part = tuple[set[Any], list[Any], str]  # the names that choose it, if any; its nodes; its text
+Part = tuple[set[Any], list[Any], str]  # the names that choose it, if any; its nodes; its hash
 
 
 def nested(code: CodeType) -> list[CodeType]:
@@ -59,7 +60,7 @@ def parts(function: Any, count: int | None) -> list[Part]:
 
     def part(node: Any, names: set[Any]) -> Part:
         nodes: list[Any] = []
-        return names, nodes, repr(text(node, nodes))
+        return names, nodes, hashlib.sha256(repr(text(node, nodes)).encode()).hexdigest()
 
     def text(item: Any, nodes: list[Any]) -> Any:
         if isinstance(item, list):  # a string by itself is a docstring
@@ -83,7 +84,8 @@ def is_prose(node: Any) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
-def dotted_names(nodes: list[Any]) -> list[str]:
+@cache
+def dotted_names(*nodes: Any) -> list[str]:
     """Each name with the attributes that follow it, such as `byol.BYOL`."""
 
     def spell(node: Any) -> str:
@@ -91,4 +93,4 @@ def dotted_names(nodes: list[Any]) -> list[str]:
         return f"{spell(node.value)}.{node.attr}" if is_part else getattr(node, "id", "")
 
     owners = {node.value for node in nodes if isinstance(node, ast.Attribute)}
-    return [name for node in nodes if node not in owners and (name := spell(node))]
+    return sorted({spell(node) for node in nodes if node not in owners} - {""})
