@@ -39,7 +39,7 @@ EDITS = {  # name -> the file, what it says, and what it says instead
     "n is the batch": (MAIN, "update_rule(run, theta, n", "update_rule(run, theta, run.batch_size"),
     "n counts the validation fold": (MAIN, "len(x) * (run.folds - 1) // run.folds", "len(x)"),
     "no prior for EnsembleBYOL": (MAIN, "1 / n if run.prior", "0 if run.prior"),
-    "the default tau": (MAIN, "predictor, run.tau)", "predictor)"),
+    "the default tau": (MAIN, ", run.tau)", ")"),
     "the first sample probed": (
         "ssl_harness/work/_extras.py",
         "probe(encoders[0]",
