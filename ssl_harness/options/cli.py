@@ -15,7 +15,7 @@ from ..errors import UserError, unknown
 from .experiments import EXPERIMENTS
 from .hardware import choose_device, describe_device
 from .presets import PRESETS, Preset, _preset, resolve_settings
-from .settings import Settings, flag
+from .settings import Settings, check, flag
 
 ABOUT = """Bayesian self-supervised learning (P1) and CrossSiam (P2). Start with --quick.
 
@@ -44,6 +44,7 @@ class Request:
     retrain: bool = False
     adopt: bool = False
     device_note: str = ""
+    jobs: int = 0  # how many run at once; with 0, the command chooses
 
     @property
     def _record(self) -> Preset:
@@ -89,6 +90,8 @@ def build_parser() -> Parser:
     add("--methods", metavar="NAME", nargs="+", default=[], help="only these, or OBJECTIVE+RULE")
     add("--retrain", action="store_true", help="do the work again, even if it is stored")
     add("--adopt", action="store_true", help="reuse the stored work after a harmless edit")
+    at_once = "run N jobs at once, with a thread each (default: 1, or all cores in a quick CPU run)"
+    add("--jobs", metavar="N", type=int, default=0, help=at_once)
     cache = DATA_DIR
     add("--data-dir", metavar="DIR", type=user_path, default=cache, help=f"downloads ({cache})")
     add("--imagenet", metavar="DIR", type=user_path, help="your ImageNet folder, for imagenet10")
@@ -147,6 +150,7 @@ def parse(argv: Sequence[str] | None = None) -> Request:
         raise UserError("pass either --quick or --preset NAME.")
     if not args.quick and args.preset not in PRESETS:
         raise unknown("preset", args.preset, PRESETS)
+    check("--jobs", args.jobs, "[0, 1000]")
     device, device_note = choose_device(args.device)
     preset = args.preset or ("quick-cpu" if device.type == "cpu" else "quick-gpu")
 

@@ -59,6 +59,7 @@ class Preset(Changes):
     works_offline: bool = False  # the built-in shapes replace a download that fails ...
     few_shapes_labels: bool = False  # ... and get fewer labels, since they are easy
     on_a_cpu: bool = False  # each experiment's `on_a_cpu` applies
+    in_parallel: bool = False  # on a CPU, the command chooses --jobs by itself
 
     def __post_init__(self, changes: Changes) -> None:
         self.update(changes)
@@ -91,6 +92,7 @@ PRESETS: dict[str, Changes] = {
         QUICK_CPU | ours("sized for five minutes", fold_epochs=2),
         from_imagenet=NO_SHORTCUTS | ON_A_CPU,
         on_a_cpu=True,
+        in_parallel=True,
     ),
     "study": Preset(
         QUICK_CPU

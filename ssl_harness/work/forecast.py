@@ -32,8 +32,8 @@ def costs(job: Job) -> Iterable[tuple[object, float]]:
 class Forecast:
     """Hears of each finished epoch, and says once how long the whole will take."""
 
-    def __init__(self, store: Store, jobs: list[Job]) -> None:
-        self.store, self.start = store, time.monotonic()
+    def __init__(self, store: Store, jobs: list[Job], workers: int = 1) -> None:
+        self.store, self.start, self.workers = store, time.monotonic(), workers
         self.costs = {spec: cost for job in jobs for spec, cost in costs(job)}
         self.latest: dict[object, tuple[float, float]] = {}  # when, and the share done by then
         self.seconds = self.work = 0.0
@@ -53,7 +53,7 @@ class Forecast:
         if self.seconds >= SAMPLE_SECONDS and self.work:
             left = sum(cost for other, cost in self.costs.items() if not self.store.done(other))
             left -= share * self.costs[spec]
-            whole = now - self.start + left * self.seconds / self.work
+            whole = now - self.start + left * self.seconds / self.work / self.workers
             print(f"  At this speed, the whole command takes about {in_words(whole)}.")
             self.said = True
 
