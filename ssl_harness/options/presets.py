@@ -10,6 +10,7 @@ from .settings import Settings
 TUNED = "chosen on held-out training images"
 
 # Pre-training rates stay at the papers' values for every method: tuning one would favour it.
+# Every preset has at least eight cycles, so that the first half of a chain is discarded.
 SHORT = (
     ours("one quick repeat", seeds=(0,), image_size=32, labels=(0.1,), min_steps=10)
     | ours("a short run needs a fast target", tau=0.9, fold_tau=0.9)
@@ -27,7 +28,7 @@ SMALL = (
 LAST_EPOCH = ours("a short run holds out too few images to pick an epoch", holdout=0.0)
 QUICK_CPU = (
     SMALL
-    | ours("sized for five minutes", train_limit=10_000, epochs=8, cycle_epochs=2, fold_epochs=4)
+    | ours("sized for five minutes", train_limit=10_000, epochs=16, cycle_epochs=2, fold_epochs=4)
     | ours(TUNED, encoder="pooled", fold_encoder="pooled", widths=(48, 64, 512), hidden=128)
     | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7)
     | ours(TUNED, finetune_epochs=6, finetune_batch_size=40)
@@ -76,14 +77,14 @@ PRESETS: dict[str, Changes] = {
         | ours("sized for 4 GB", fold_batch_size=256)
         | ours(TUNED, encoder="resnet18-shallow", fold_encoder="resnet18-shallow", whiten=True)
         | ours(TUNED, view_scale=0.75, max_crop=0.8, hidden=256, output=64)
-        | ours("sized for ten minutes", epochs=12, cycle_epochs=3, tau=0.95)
+        | ours("sized for ten minutes", epochs=12, cycle_epochs=1, tau=0.95)
         | ours("sized for ten minutes", fold_epochs=4, fold_width=512, probe_batch_size=512)
     ),
     "speedrun": Preset(
         SHORT
         | LAST_EPOCH
         | ours("sized for ten minutes on an H100", encoder="resnet18-cifar", batch_size=1024)
-        | ours("sized for ten minutes on an H100", epochs=320, cycle_epochs=80)
+        | ours("sized for ten minutes on an H100", epochs=320, cycle_epochs=40)
         | ours("sized for ten minutes on an H100", whiten=True, view_scale=0.75, max_crop=0.9)
         | ours("for a long run; not tuned", lr=0.07, tau=0.99, min_crop=0.2, hidden=1024),
         methods=("BBYOL",),
@@ -97,7 +98,7 @@ PRESETS: dict[str, Changes] = {
     "study": Preset(
         QUICK_CPU
         | THREE_SEEDS
-        | ours("sized for three hours on one core", train_limit=20_000, finetune_epochs=3),
+        | ours("sized for a few hours", train_limit=20_000, finetune_epochs=3),
         experiments=(*STUDY, "scale-model", "leakage"),
         from_imagenet=NO_SHORTCUTS | ON_A_CPU,
         ood=("cifar100",),

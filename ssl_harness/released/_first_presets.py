@@ -1,7 +1,18 @@
-"""The presets of version 1.0, with which the work that it stored goes on."""
+"""The presets of versions 1.0 and 1.2, with which the work that they stored goes on."""
+
+from dataclasses import replace
 
 from ..options.experiments import STUDY, ours
-from ..options.presets import _RECORDS, ON_A_CPU, PRESETS, SHORT, SMALL, THREE_SEEDS, Preset
+from ..options.presets import (
+    _RECORDS,
+    ON_A_CPU,
+    PRESETS,
+    SHORT,
+    SMALL,
+    THREE_SEEDS,
+    Preset,
+    _preset,
+)
 
 FIRST_QUICK_GPU = (
     SHORT
@@ -25,5 +36,15 @@ _ROWS = {
         ood=("cifar100",),
     ),
 }
+_IN_1_2 = {
+    "quick-gpu": {"cycle_epochs": 3},
+    "quick-cpu": {"epochs": 8},
+    "speedrun": {"cycle_epochs": 80},
+    "study": {"epochs": 8},
+}
+for _name, _values in _IN_1_2.items():
+    _ROWS[f"{_name}-1.2"] = replace(
+        _preset(_name), changes=PRESETS[_name] | ours("as in version 1.2", **_values)
+    )
 PRESETS.update(_ROWS)
 _RECORDS.update(_ROWS)

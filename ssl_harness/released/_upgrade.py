@@ -31,10 +31,11 @@ def upgrade(labels: Labels) -> None:
     trials, request = json.loads((HERE / "trials.json").read_bytes()), labels.plan.request
     files = {} if begun.get("versioned") else begun["code"]  # as they were when 1.0 began it
     edited = [name for name in files if files[name] not in trials["idea files"].get(name, ())]
-    if files and (preset := f"{request.preset}-1.0") in PRESETS:
+    version = "1.0" if files else "1.2"
+    if (preset := f"{request.preset}-{version}") in PRESETS:
         print(
-            "note: version 1.0 began this --out, and the preset has improved since. To go on with "
-            f"the work of that version, pass --preset {preset} and this --out."
+            f"note: version {version} began this --out, and the preset has improved since. To go "
+            f"on with the work of that version, pass --preset {preset} and this --out."
         )
     if edited:
         record["edits"][NOT_THE_EDITED] = {}

@@ -120,9 +120,10 @@ class Job:
         shared["keeps_projectors"] = self._measures("membership")
         if not (self.method.sampled or self.method.keeps_cycles):  # a cosine decay is one cycle
             return shared | {"cycles": 1, "weight_decay": s.fold_weight_decay}
-        if epochs * s.min_steps < s.cycles():
-            raise UserError(f"--fold-epochs {s.fold_epochs} is too few for {s.cycles()} cycles.")
-        return shared | {"cycles": s.cycles(), "samples": s.samples}
+        cycles = min(s.cycles(), epochs * s.min_steps)
+        if cycles < s.samples:
+            raise UserError(f"--fold-epochs {s.fold_epochs} is too few for {s.samples} cycles.")
+        return shared | {"cycles": cycles, "samples": s.samples}
 
     @property
     def members(self) -> list[Member]:
