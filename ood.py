@@ -3,11 +3,12 @@
 Each of S sampled networks gives a distribution over C classes. Their average is the
 prediction, and its entropy the uncertainty. Part of that entropy every member shares: the
 image is ambiguous. The rest, the mutual information, is their disagreement, which should be
-high for images out of distribution (OOD).
+high for images out of distribution (OOD). But all members can be sure of an image, and wrong.
+Its distance from the training images, in the network's features, is a second kind of evidence.
 
 P1 (Bayesian self-supervised learning), "Marginalizing over Representations" in section 4,
-and the metrics of sections 5.1 and 5.3. ECE and mutual information are our additions.
-Logarithms are natural.
+and the metrics of sections 5.1 and 5.3. ECE, mutual information and the distance are our
+additions. Logarithms are natural.
 
     p(y | x) = (1 / S) Σₛ p(y | x, θₛ)          H = −Σ_c p(c | x) log p(c | x)
     I = H(p) − (1 / S) Σₛ H(pₛ)
@@ -82,6 +83,21 @@ def mutual_information(logits: Tensor) -> Tensor:
     logits = as_logits(logits)
     shared = entropy(logits.log_softmax(dim=-1)).mean(dim=0)
     return (entropy(marginalize(logits)) - shared).clamp(min=0)
+
+
+def knn_distance(features: Tensor, known: Tensor, k: int = 5, power: float = 0.5) -> Tensor:
+    """How far is each image from its k-th nearest training image? [N, D], [M, D] -> [N]
+
+        d(z) = the k-th smallest of ‖u(z) − u(zₘ)‖,   where u(z) = z / ‖z‖^power
+
+    From Sun, Ming, Zhu and Li, "Out-of-Distribution Detection with Deep Nearest Neighbors"
+    (ICML 2022). Their power is 1, which compares directions alone. Ours keeps some of the
+    features' length, since that gives drawings away. It needs no labels.
+    """
+    z, known = as_floats(features), as_floats(known)
+    u, u_known = (v / v.norm(dim=1, keepdim=True).clamp(min=1e-12) ** power for v in (z, known))
+    distances = torch.cdist(u, u_known.to(u))  # [N, M]
+    return distances.kthvalue(min(k, len(known)), dim=1).values
 
 
 def kl_from_uniform(log_probs: Tensor) -> float:
@@ -180,9 +196,7 @@ def toy_ensemble(x: Tensor, y: Tensor, points: Tensor) -> Tensor:
 
 
 def demo() -> None:
-    """Two overlapping classes in a plane: where is an ensemble unsure, and where does it argue?"""
-    import matplotlib.pyplot as plt
-
+    """Two overlapping classes in a plane: which score tells 'unfamiliar' from 'ambiguous'?"""
     torch.manual_seed(0)
     y = torch.arange(400) % 2
     centres = torch.tensor([[-1.0, 0], [1, 0]])
@@ -190,20 +204,28 @@ def demo() -> None:
     line = torch.linspace(-6, 6, 61)
     grid = torch.cartesian_prod(line, line)  # [61², 2]
     logits = toy_ensemble(x, y, grid)
-    H, MI = entropy(marginalize(logits)), mutual_information(logits)
-
+    scores = {
+        "entropy": entropy(marginalize(logits)),
+        "mutual information": mutual_information(logits),
+        "distance": knn_distance(grid, x, power=0),  # the points are their own features
+    }
     for name, at in ("in a class", (1.4, 0)), ("between classes", (0, 0)), ("far away", (0, 5)):
         nearest = (grid - torch.tensor(at)).norm(dim=1).argmin()
-        print(f"{name:>15}: entropy {H[nearest]:.2f}, mutual information {MI[nearest]:.2f}")
-    _, axes = plt.subplots(1, 2, figsize=(9, 4))
-    for ax, name, score in zip(axes, ("entropy", "mutual information"), (H, MI), strict=True):
-        shown = score.view(61, 61).T.numpy()
-        image = ax.imshow(shown, extent=(-6, 6, -6, 6), origin="lower", vmax=0.7)
+        print(f"{name:>15}:", ", ".join(f"{kind} {scores[kind][nearest]:.2f}" for kind in scores))
+    _plot(scores, x, y)
+    print("Entropy alone cannot tell 'unfamiliar' from 'ambiguous'. See ood_demo.png.")
+
+
+def _plot(scores: dict[str, Tensor], x: Tensor, y: Tensor) -> None:
+    import matplotlib.pyplot as plt
+
+    _, axes = plt.subplots(1, 3, figsize=(13, 3.6), layout="constrained")
+    for ax, (name, score) in zip(axes, scores.items(), strict=True):
+        image = ax.imshow(score.view(61, 61).T.numpy(), extent=(-6, 6, -6, 6), origin="lower")
         ax.scatter(*x.T, c=y, s=2, cmap="coolwarm")
         ax.set_title(name)
-    plt.colorbar(image, ax=axes, label="nats")
+        plt.colorbar(image)
     plt.savefig("ood_demo.png")
-    print("Only mutual information tells 'unfamiliar' from 'ambiguous'. See ood_demo.png.")
 
 
 if __name__ == "__main__":

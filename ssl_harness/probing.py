@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .device import device_of
 from .errors import UserError
-from .finetuning import State, cosine
+from .finetuning import State, cosine, labelled_subset
 from .health import spread
 from .inputs import as_labels, as_pixels, count_classes, require
 from .networks import new_classifier
@@ -33,16 +33,22 @@ def probe(
     device: torch.device | str | None = None,
     state: State | None = None,
     save: Callable[[State], None] | None = None,
+    labels: float = 1.0,
 ) -> nn.Sequential:
     """A copy of the encoder, untouched, with a linear head that is fitted to its features.
 
+    `labels` is the share of each class's images to use: those that `finetune` takes at this seed.
     `save` is given the fitted head and the features' spread. Pass that back as `state` to get
     the same classifier without fitting it again.
     """
     pixels = as_pixels(x)
     y = as_labels(y, len(pixels))
     require(epochs >= 1 and lr > 0 and batch_size >= 1, "epochs, lr and batch_size above 0")
+    require(0 < labels <= 1, "0 < labels <= 1")
     classes = count_classes(y, classes)
+    if labels < 1:
+        chosen, _ = labelled_subset(y, labels, 0, seed)
+        pixels, y = pixels[chosen], y[chosen]
     device = torch.device(device or device_of(encoder))
     model = new_classifier(encoder, pixels.shape[1], classes, device)
     if state is None:

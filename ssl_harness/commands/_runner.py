@@ -17,7 +17,7 @@ from ..work.forecast import Forecast, costs
 from ..work.jobs import Job
 from ..work.lab import Lab
 from ..work.plan import Plan
-from ..work.specs import Distances, Logits
+from ..work.specs import Distances, Logits, Neighbours
 from ..work.store import Payload, Store
 from ._workers import Experiment, count_for, in_workers
 
@@ -30,7 +30,7 @@ class Finished(Store):
     """A store in which nothing is trained."""
 
     def once(self, spec: object, compute: Callable[[], Payload]) -> Payload:
-        if not isinstance(spec, Logits | Distances) and not self.done(spec):
+        if not isinstance(spec, Logits | Neighbours | Distances) and not self.done(spec):
             raise NotStored
         return super().once(spec, compute)
 

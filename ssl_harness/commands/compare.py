@@ -45,7 +45,7 @@ def build_parser() -> Parser:
 def is_used(setting: str, has_folds: bool) -> bool:
     """Seeds, labels and k have columns of their own, and each paper reads only its own settings."""
     others = ("encoder", "finetune_", "holdout") if has_folds else ("fold_", "same_start")
-    return not setting.startswith(("seeds", "labels", "folds", *others))
+    return not setting.startswith(("seeds", "labels", "probe_labels", "folds", *others))
 
 
 def _read_by(piece: Payload, values: Payload) -> set[str]:

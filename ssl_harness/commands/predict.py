@@ -92,14 +92,16 @@ class Tally:
             classes = some(self.model.classes, 10)
             yield f"Without a label: {listed}. The model's classes are {classes}."
         rule = self.model.unfamiliar
+        score = "a distance from the training images" if self.model.known else "an entropy"
         yield (
             f"Marked as unfamiliar: {self.unfamiliar} ({self.unfamiliar / self.count:.1%}), "
-            f"for an entropy above {rule['threshold']:.3f}. That was fixed on {rule['fixed_on']}."
+            f"for {score} above {rule['threshold']:.3f}. That was fixed on {rule['fixed_on']}."
         )
         run = {"test": "test images", "ood": "OOD images"}
         seen = " and ".join(f"{rule[k]:.1%} of the {run[k]}" for k in run if k in rule)
         text = f"It also marks about {rule['ordinary']:.0%} of ordinary images."
         yield text + (f" In the run, it marked {seen}." if seen else "")
+        yield "After a short run, most real photos of other things go unmarked."
 
 
 def ends(ordered: list) -> list:

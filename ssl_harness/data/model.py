@@ -1,7 +1,7 @@
 """model.pt: a run's ensemble, with all that it needs to classify new images."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,11 @@ from ..inputs import as_pixels
 from ..networks import build_encoder, copy_to, new_classifier
 from ..prediction import embed
 from ..randomness import generator_for
+from ._familiar import distance
 from .arrays import array_reader
 from .batches import BATCH, Batch, batches_of
 
-KIND, FORMAT = "bayesiam model", 1
+KIND, FORMAT = "bayesiam model", 2
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Predictions:
     log_probs: Tensor  # [N, C], in the order of the model's `classes`
     entropy: Tensor  # [N]
     information: Tensor  # [N], the mutual information
-    unfamiliar: Tensor  # [N]: is the entropy above the model's threshold?
+    unfamiliar: Tensor  # [N]: is the score that the model's `unfamiliar` names above its threshold?
+    distance: Tensor | None = None  # [N], from the training images; NaN with a file of format 1
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Model:
     image_size: int
     unfamiliar: dict[str, Any]  # the threshold, and what it marks: see report/export.py
     method: str
+    known: Sequence[Tensor] = ()  # each member's features of some training images; not in format 1
 
     def predict(self, images: Any) -> Predictions:
         """`images` is a tensor or an array, or the path of an image, folder, .zip or .npz."""
@@ -76,9 +79,13 @@ class Model:
         log_probs = ood.marginalize(logits)
         entropy, information = ood.entropy(log_probs), ood.mutual_information(logits)
         names = [self.classes[i] for i in log_probs.argmax(dim=1).tolist()]
-        marked = entropy > self.unfamiliar["threshold"]
-        found = Predictions(batch.files, names, log_probs, entropy, information, marked)
+        far = self._distance(features) if self.known else entropy * torch.nan
+        marked = (far if self.known else entropy) > self.unfamiliar["threshold"]
+        found = Predictions(batch.files, names, log_probs, entropy, information, marked, far)
         return found, torch.stack(features, dim=1)
+
+    def _distance(self, features: list[Tensor]) -> Tensor:
+        return torch.stack([*map(distance, features, self.known)]).mean(dim=0)
 
 
 def as_content(model: Model, encoder: str, widths: tuple[int, ...]) -> dict[str, Any]:
@@ -95,7 +102,7 @@ def as_content(model: Model, encoder: str, widths: tuple[int, ...]) -> dict[str,
         "encoder": {"name": encoder, "widths": [*widths]},
         "preprocessing": {"size": model.image_size, "mean": [*MEAN], "std": [*STD], "steps": steps},
         "members": [{"encoder": plain(m[0]), "head": plain(m[1])} for m in model.members],
-        "unfamiliar": model.unfamiliar,
+        **{"unfamiliar": model.unfamiliar, "known": [*model.known]},
         "check": {"pixels": noise, "logits": embed(model.members[0], noise, "cpu")},
     }
 
@@ -125,7 +132,8 @@ def from_content(content: dict[str, Any], device: torch.device) -> Model:
                 "trained, and would give other answers. Undo the edit, or train again."
             )
     members = [copy_to(member, device) for member in members]
-    return Model(members, classes, size, content["unfamiliar"], content["method"])
+    known = content.get("known", ())
+    return Model(members, classes, size, content["unfamiliar"], content["method"], known)
 
 
 def read_model(path: Path) -> dict[str, Any]:

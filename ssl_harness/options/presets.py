@@ -26,8 +26,10 @@ SMALL = (
     | ours("best for the small encoder on held-out training images", finetune_lr=0.1)
 )
 LAST_EPOCH = ours("a short run holds out too few images to pick an epoch", holdout=0.0)
+FEW_LABELS = ours("pre-training matters most with few labels", probe_labels=(0.01, 0.1))
 QUICK_CPU = (
     SMALL
+    | FEW_LABELS
     | ours("sized for five minutes", train_limit=10_000, epochs=16, cycle_epochs=2, fold_epochs=4)
     | ours(TUNED, encoder="pooled", fold_encoder="pooled", widths=(48, 64, 512), hidden=128)
     | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7)
@@ -74,6 +76,7 @@ PRESETS: dict[str, Changes] = {
     "quick-gpu": _QUICK(
         SHORT
         | LAST_EPOCH
+        | FEW_LABELS
         | ours("sized for 4 GB", fold_batch_size=256)
         | ours(TUNED, encoder="resnet18-shallow", fold_encoder="resnet18-shallow", whiten=True)
         | ours(TUNED, view_scale=0.75, max_crop=0.8, hidden=256, output=64)
@@ -83,6 +86,7 @@ PRESETS: dict[str, Changes] = {
     "speedrun": Preset(
         SHORT
         | LAST_EPOCH
+        | FEW_LABELS
         | ours("sized for ten minutes on an H100", encoder="resnet18-cifar", batch_size=1024)
         | ours("sized for ten minutes on an H100", epochs=320, cycle_epochs=40)
         | ours("sized for ten minutes on an H100", whiten=True, view_scale=0.75, max_crop=0.9)

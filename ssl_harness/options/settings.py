@@ -92,6 +92,9 @@ class Settings:
     max_crop: float = setting(1.0, CODE, "a crop's largest share of the area", "(0, 1]")
     pretrain_limit: int = setting(0, US, "pre-train on this many of the images; 0: all", NATURAL)
 
+    # More linear probes, beside the one that has all the labels
+    probe_labels: tuple[float, ...] = setting((1.0,), US, "their shares of the labels", "(0, 1]")
+
     def __post_init__(self) -> None:
         for entry in fields(self):
             value = getattr(self, entry.name)

@@ -44,7 +44,7 @@ _IN_1_2 = {
 }
 for _name, _values in _IN_1_2.items():
     _ROWS[f"{_name}-1.2"] = replace(
-        _preset(_name), changes=PRESETS[_name] | ours("as in version 1.2", **_values)
+        _preset(_name), changes=PRESETS[_name] | ours("as in 1.2", probe_labels=(1.0,), **_values)
     )
 PRESETS.update(_ROWS)
 _RECORDS.update(_ROWS)

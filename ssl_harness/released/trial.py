@@ -35,7 +35,7 @@ from ..randomness import generator_for, seeded
 from ..work._findings import Findings
 from ..work.jobs import Inputs, Job
 from ..work.lab import Lab
-from ..work.specs import Finetuning, Logits, Member, Pretraining, Probe, key
+from ..work.specs import Finetuning, Logits, Member, Neighbours, Pretraining, Probe, key
 from ..work.store import Payload, Store
 from ..work.stored import views_for
 
@@ -142,6 +142,8 @@ class Recorder(Store):
             return "probe", {"head": result["head"].values()}
         if isinstance(spec, Logits):
             return "logits", {type(spec.classifier).__name__: [result["logits"]]}
+        if isinstance(spec, Neighbours):
+            return "neighbours", result
         return "distances", {key(sorted(result)): [result[name] for name in sorted(result)]}
 
     def end_epoch(self, spec: object, content: Payload, epochs_done: float) -> None:

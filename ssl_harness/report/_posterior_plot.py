@@ -24,11 +24,11 @@ def posterior(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     first = {family(c): c for c in reversed(most_labels(select(curves, kind="posterior")))}
     names = [name for name in MAPPED_METHODS if name in first][-3:] or [*first][-3:]
     axes = panels(figure, len(names))
-    figure.set_size_inches(max(3.5 * len(names), 9), 4.4)
+    figure.set_size_inches(max(4 * len(names), 9), 4.9)
     maps = [torch.tensor(first[name]["points"]) for name in names]  # [samples, images, 2]
     frame = maps[-1].mean(dim=0)
     widest = max(points.var(dim=0).sum().item() for points in maps) + 1e-12
-    zoom = min(max(round(0.2 * (frame.square().sum().item() / widest) ** 0.5), 1), 10)
+    zoom = min(max(round(0.25 * (frame.square().sum().item() / widest) ** 0.5), 1), 10)
     maps = [points.mean(dim=0).lerp(points, zoom) for points in maps]
     reach = max(points.norm(dim=2).max().item() for points in maps)
     spots = around(frame) * 1.2 * reach
@@ -44,7 +44,8 @@ def posterior(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
         limits = -1.42 * reach - 1e-6, 1.42 * reach + 1e-6
         ax.set(xticks=[], yticks=[], aspect="equal", xlim=limits, ylim=limits)
         ax.spines[:].set(visible=True, color="0.8")
-        ax.set_title(f"{name}: {len(points)} samples\ncloud radius {curve['radius']:.2f}")
+        measured = (f"{part} {curve[part]:.2f}" for part in ("radius", "drift") if part in curve)
+        ax.set_title(f"{name}: {len(points)} samples\n{', '.join(measured)}")
 
 
 def around(points: Tensor) -> Tensor:
@@ -56,11 +57,11 @@ def around(points: Tensor) -> Tensor:
 
 
 def draw_cloud(ax: Axes, cloud: Tensor, picture: Any, spot: Tensor, paint: str) -> None:
-    """An image's points, the area between them, and the image itself at `spot`."""
+    """An image's points, the latest first, as a numbered path; and the image at `spot`."""
     centre = cloud.mean(dim=0)
-    outline = cloud[torch.atan2(*(cloud - centre).T).argsort()]
-    ax.fill(*outline.T.tolist(), color=paint, alpha=0.3, linewidth=0)
-    ax.plot(*cloud.T.tolist(), "o", markersize=4, color=paint, mec="white", mew=0.4)
+    ax.plot(*cloud.T.tolist(), "o-", markersize=9, color=paint, mec="white", mew=0.4)
+    for number, (x, y) in enumerate(cloud.flip(0).tolist(), 1):
+        ax.text(x, y, str(number), color="white", size=6.5, ha="center", va="center_baseline")
     ax.plot(*torch.stack([centre, spot]).T.tolist(), color=paint, linewidth=0.5, alpha=0.5)
     image, frame = OffsetImage(picture, zoom=28 / len(picture)), {"ec": paint, "lw": 2}
     ax.add_artist(AnnotationBbox(image, (*spot.tolist(),), pad=0.05, bboxprops=frame))

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..work._findings import Row
-from .figures import colour, family, legend, most_labels, panels
+from .figures import UNTRAINED, colour, family, legend, most_labels, panels
 from .tables import METRICS, _grouped, by_seed, distinct, mean_and_error, select, share_of
 
 
@@ -38,9 +38,39 @@ def labels(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
             line = select(line, members=max(distinct(line, "members")))
             dashed = "-" if line[0]["members"] > 1 else "--"
             plot_means(ax, line, "labels", label=method, color=colour(line[0], rows), ls=dashed)
-        shares = sorted(filter(None, distinct(rows, "labels")))
+        shares = sorted(filter(None, distinct(select(rows, metric=metric), "labels")))
         ax.set_xticks(shares, [share_of(x, select(rows, labels=x)).split()[0] for x in shares])
         ax.set(xlabel="share of the labels", ylabel=METRICS[metric][0])
+    legend(figure, axes[0])
+
+
+def probes(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    """Each method's last encoder, frozen and fine-tuned."""
+    counts = dict(select(curves, kind="labels")[0]["numbers"])
+    axes = panels(figure, 2, sharey=True, width_ratios=[3, 2])
+    figure.set_size_inches(9, 4)
+    rows = select(rows, members=1)
+    methods = distinct(rows, "method")
+    for ax, title, metrics in (
+        (axes[0], "frozen, with a linear probe", ("probe_accuracy", "linear_accuracy")),
+        (axes[1], "fine-tuned", ("accuracy",)),
+    ):
+        shown = [r | {"n": counts[r.get("labels", 1)]} for r in rows if r["metric"] in metrics]
+        for i, method in enumerate(methods):
+            shift = 1.04 ** (i - (len(methods) - 1) / 2)  # side by side, so that none is hidden
+            line = [row | {"n": row["n"] * shift} for row in select(shown, method=method)]
+            name, style = (f"{method} (untrained)", "--") if method == "Random" else (method, "-")
+            paint, above = colour(line[0], rows), 2 + (method in UNTRAINED)
+            plot_means(ax, line, "n", label=name, color=paint, ls=style, zorder=above)
+        ticks = sorted(distinct(shown, "n"))
+        ax.set(xscale="log", xlim=(ticks[0] / 1.5, ticks[-1] * 1.5), title=title)
+        ax.set_xticks(ticks, [f"{n:,}" for n in ticks])
+        ax.minorticks_off()
+        ax.grid(axis="y", color="0.9")
+        ax.set_xlabel("labelled images")
+    seeds = len(distinct(rows, "seed"))
+    spread = f"mean ± standard error of {seeds} seeds" if seeds > 1 else "one seed"
+    axes[0].set_ylabel(f"test accuracy %, {spread}")
     legend(figure, axes[0])
 
 

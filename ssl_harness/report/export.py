@@ -1,6 +1,7 @@
 """What outlives a run: the lead job's encoder.pt, and its ensemble as model.pt."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,12 @@ from torch import Tensor
 
 import ood
 
+from ..data._familiar import known_features, shuffled
 from ..data.model import Model, as_content, from_content, read_model
 from ..errors import UserError
 from ..files import as_bytes
 from ..finetuning import labelled_subset
-from ..prediction import predict
-from ..randomness import generator_for
+from ..prediction import embed, predict
 from ..work._findings import Findings
 from ..work.store import Store
 from .publishing import replace_copy, set_aside
@@ -28,25 +29,39 @@ def entropy_of(members: Any, x: Tensor, device: torch.device) -> Tensor:
     return ood.entropy(ood.marginalize(logits.double()))
 
 
-def threshold(lead: Findings, device: torch.device) -> dict[str, Any]:
-    """The entropy above which an image is called unfamiliar, and how many images that marks.
+def _unmarked(lead: Findings, device: torch.device) -> Model:
+    """The model, still without its threshold."""
+    train = lead.job.inputs.train
+    known = [known_features(member[0], train.x, device) for member in lead.members]
+    classes = [*map(str, train.classes)]
+    return Model(lead.members, classes, train.x.shape[1], {}, lead.verdicts_of, known)
 
-    It is fixed on training images whose labels no member has seen. If those are too few, the test
-    images serve: the threshold has no part in any score.
+
+def _threshold(model: Model, lead: Findings, device: torch.device) -> dict[str, Any]:
+    """The distance above which an image is called unfamiliar, and how many images that marks.
+
+    It is fixed on training images that are not among the known ones, and that no member was
+    fine-tuned on. If those are too few, the test images serve: it has no part in any score.
     """
-    job, train = lead.job, lead.job.inputs.train
+
+    def distance(x: Tensor) -> Tensor:
+        return model._distance([embed(member[0], x, device) for member in model.members])
+
+    job, inputs, train = lead.job, lead.job.inputs, lead.job.inputs.train
     spare = torch.full((len(train),), not job.method.cross_validated)
     spare[labelled_subset(train.y, job.settings.labels[-1], 0, job.seed)[0]] = False
-    order = torch.randperm(len(train), generator=generator_for("threshold"))
+    _, order = shuffled(len(train))
     held = order[spare[order]][:MOST_HELD]
-    test, *foreign = (verdict.entropy for verdict in lead.verdicts)
+    test, *foreign = (distance(images.x) for images in (inputs.test, *inputs.ood))
     is_enough = len(held) >= FEWEST_HELD
-    ordinary = entropy_of(lead.members, train.x[held], device) if is_enough else test
+    ordinary = distance(train.x[held]) if is_enough else test
 
     n = len(ordinary)
     rank = min(math.ceil((1 - MARKED) * (n + 1)), n)  # a new image is as likely to take any rank
-    value = ordinary.kthvalue(rank).values.item() + 1e-6  # beyond another device's rounding
-    found = {"score": "entropy", "threshold": value, "ordinary": 1 - rank / (n + 1)}
+    value = (
+        ordinary.kthvalue(rank).values.item() * 1.0001 + 1e-6
+    )  # beyond another device's rounding
+    found = {"score": "distance", "threshold": value, "ordinary": 1 - rank / (n + 1)}
     found |= {"fixed_on": f"{n} held-out {'training' if is_enough else 'test'} images"}
     if is_enough:
         found["test"] = (test > value).double().mean().item()
@@ -62,9 +77,8 @@ def write_model(path: Path, lead: Findings, device: torch.device) -> bool:
             read_model(path)
         except UserError:
             set_aside(path)
-    inputs, run = lead.job.inputs, lead.job.runs[0]
-    x, classes = inputs.test.x[:16], [*map(str, inputs.train.classes)]
-    model = Model(lead.members, classes, x.shape[1], threshold(lead, device), lead.verdicts_of)
+    x, run, model = lead.job.inputs.test.x[:16], lead.job.runs[0], _unmarked(lead, device)
+    model = replace(model, unfamiliar=_threshold(model, lead, device))
     content = as_content(model, run.encoder, run.widths)
     try:
         again = entropy_of(from_content(content, device).members, x, device)

@@ -66,4 +66,6 @@ def colour(row: Row, rows: list[Row]) -> str:
 
 
 def most_labels(rows: list[Row]) -> list[Row]:
+    """The rows of the largest share that was fine-tuned on."""
+    rows = [row for row in rows if row.get("metric") != "probe_accuracy"]
     return select(rows, labels=max(distinct(rows, "labels"), key=lambda share: share or 0))

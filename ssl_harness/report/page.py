@@ -9,7 +9,7 @@ from .tables import Table, escape, one_line
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em;
        color: #222; background: white }
-h2, img { margin-top: 2em }
+h2, img, details { margin-top: 2em }
 img { max-width: 100% }
 table { display: block; overflow-x: auto; border-collapse: collapse; font-size: 14px }
 th, td { padding: 0.2em 0.7em; border-bottom: 1px solid #ddd; text-align: right; white-space: pre }
@@ -62,6 +62,11 @@ def picture(path: str, png: bytes, title: str) -> Block:
     source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
     as_html = f'<img alt="{html.escape(one_line(title))}" src="{source}">'
     return block(f"![{escape(title)}]({path})", as_html)
+
+
+def _folded(title: str, blocks: Iterable[Block]) -> Block:
+    body, start = join(blocks), f"<details>{tag('summary', title)}"
+    return block(f"{start}\n\n{body}\n\n</details>", f"{start}\n{body.html}\n</details>")
 
 
 def join(blocks: Iterable[Block]) -> Block:

@@ -14,11 +14,13 @@ PERCENT, PLAIN, SMALL = (100, ".1f"), (1, ".3f"), (1, ".2e")
 METRICS = {  # heading, (factor, format)
     "accuracy": ("accuracy %", PERCENT),
     "linear_accuracy": ("linear %", PERCENT),
+    "probe_accuracy": ("probe %", PERCENT),
     "nll": ("NLL", PLAIN),
     "ece": ("ECE", PLAIN),
     "agreement": ("agreement %", PERCENT),
     "entropy": ("test entropy", PLAIN),
     "auroc": ("AUROC %", PERCENT),
+    "auroc_distance": ("by distance", PERCENT),
     "auroc_max_prob": ("by max prob.", PERCENT),
     "auroc_mutual_information": ("by MI", PERCENT),
     "ood_entropy": ("OOD entropy", PLAIN),
@@ -38,19 +40,27 @@ OOD = ("auroc", "auroc_max_prob", "auroc_mutual_information", "ood_entropy", "kl
 SCORES = "Scores are of the fine-tuned network; lower NLL and ECE are better."
 LINEAR = "'linear' probes the frozen encoder with all the labels."
 AGREEMENT = "Agreement is how often two members predict the same class."
+_AUROCS = "auroc", "auroc_distance"
+_FOOTNOTES = {  # each for the tables that have this column, or this row
+    "agreement": AGREEMENT,
+    "auroc": "AUROC is how well entropy finds OOD images; 50 is guessing.",
+    "auroc_distance": "'by distance' uses their distance from the training images instead.",
+    "auroc_mutual_information": "MI is mutual information.",
+    "linear_accuracy": LINEAR,
+    "EnsembleBYOL": "EnsembleBYOL's members are independent runs.",
+    "Step-matched SGD": "Step-matched SGD has BBYOL's step, but no noise and no prior.",
+    "Step-matched CrossSiam": "Step-matched CrossSiam is BCrossSiam with no noise and no prior.",
+}
 TABLES = {  # the metrics, and how to read them
     "overview": (
-        ("accuracy", "nll", "ece", "agreement", "auroc", OOD[2], "linear_accuracy"),
-        f"{SCORES} {AGREEMENT} AUROC finds OOD images by entropy, or by mutual information (MI); "
-        f"50 is guessing. {LINEAR} Step-matched SGD has BBYOL's step but no noise and no prior: "
-        "only a gain over that row is the sampler's.",
+        ("accuracy", "nll", "ece", "agreement", *_AUROCS, OOD[2], "linear_accuracy"),
+        SCORES,
     ),
-    "accuracy": (("accuracy", "nll", "ece", "linear_accuracy"), f"{SCORES} {LINEAR}"),
+    "accuracy": (("accuracy", "nll", "ece", "linear_accuracy"), SCORES),
     "members": (("accuracy", "nll", "ece"), f"{SCORES} Members are added from the last backwards."),
     "ood": (
-        (*OOD, "entropy"),
-        "AUROC ranks images by entropy, by the largest probability, or by mutual information "
-        "(MI); 50 is guessing. KL is from the uniform prediction on OOD images; lower is humbler.",
+        (*_AUROCS, *OOD[1:], "entropy"),
+        "KL is from the uniform prediction on OOD images; lower is humbler.",
     ),
     "linear": (
         ("linear_accuracy",),
@@ -63,23 +73,22 @@ TABLES = {  # the metrics, and how to read them
     ),
     "fold-ensembles": (
         ("linear_accuracy", "nll", "ece", "agreement"),
-        "Linear probes. ENS averages the k folds' networks, and any samples of them too. "
-        f"{AGREEMENT} Step-matched CrossSiam is BCrossSiam with no noise and no prior.",
+        "Linear probes. ENS averages the k folds' networks, and any samples of them too.",
     ),
     "diversity": (
         ("weight_cosine", "cka", "agreement", "member_accuracy", "accuracy", "nll", "auroc"),
         "The first three compare pairs of samples by their weights, their features and their "
         "predictions after fine-tuning: lower means further apart. Then come a member's mean "
-        "accuracy, and the ensemble's scores. EnsembleBYOL's members are independent runs.",
+        "accuracy, and the ensemble's scores.",
     ),
     "membership": (
         ("membership_train", "membership_val", "fd_train_val", "fd_val_test", "linear_accuracy"),
         "An AUROC is how well the agreement of an image's views tells a network's training images, "
-        "or its validation fold, from unseen images; 50 is guessing. ParaSiam's validation fold is "
-        "the control. The noise floor is the FD that chance gives sets of those sizes.",
+        "or its validation fold, from unseen images; 50 is guessing. The noise floor is the FD "
+        "that chance gives sets of those sizes.",
     ),
 }
-CONTRASTED = ("accuracy", "nll", "auroc", "membership_train", "membership_val", "linear_accuracy")
+CONTRASTED = ("accuracy", "nll", *_AUROCS, "membership_train", "membership_val", "linear_accuracy")
 INDEX = ("method", "folds", "labels", "members")
 
 
@@ -152,6 +161,13 @@ def mean_and_error(values: Iterable[float]) -> tuple[float, float | None]:
     return statistics.fmean(values), error
 
 
+def _t_95(freedom: int) -> float:
+    """Half of a 95% interval, in standard errors."""
+    from scipy.special import stdtrit  # here, so that a command starts sooner
+
+    return float(stdtrit(freedom, 0.975))
+
+
 def show(metric: str, values: Iterable[float], sign: str = "") -> str:
     (mean, error), (factor, form) = mean_and_error(values), METRICS[metric][1]
     spread = "" if error is None else f" ± {factor * error:{form.replace('2e', '0e')}}"
@@ -173,7 +189,8 @@ def lines_of(rows: list[Row], samples: int | None) -> dict[tuple, list[Row]]:
     lines = _grouped(kept, *INDEX)
     for index in [index for index in lines if index[1:3] == (None, None)]:
         probe = lines.pop(index)  # it uses all the labels, and joins the line with the most
-        lines[max(i for i in lines if (i[0], i[3]) == (index[0], index[3]))] += probe
+        same = [i for i in lines if (i[0], i[3]) == (index[0], index[3])]
+        lines[max(same, key=lambda i: (bool(select(lines[i], metric="accuracy")), i))] += probe
     return dict(sorted(lines.items(), key=lambda line: line[0][2] or 0))
 
 
@@ -216,7 +233,19 @@ def build_table(kind: str, rows: list[Row], samples: int, beside_published: bool
             cells.append(["  published", "", "", "", *shown])
     if kind == "ood" and any(line[0] == "  published" for line in cells):
         note += " The published AUROC is no target: see docs/departures.md."
-    return Table(without_empty_columns(cells), note)
+    present = {metric for metric, _ in columns} | {line[0] for line in cells}
+    notes = [text for name, text in _FOOTNOTES.items() if name in present]
+    return Table(without_empty_columns(cells), " ".join([note, *notes]))
+
+
+def _probe_table(rows: list[Row]) -> Table:
+    few = select(rows, metric="probe_accuracy")
+    shares = sorted(distinct(few, "labels"))
+    cells = [["method", "k", *(f"probe %, {share_of(s, select(few, labels=s))}" for s in shares)]]
+    for (method, folds), line in _grouped(few, "method", "folds").items():
+        found = (cell(select(line, labels=share), ("probe_accuracy", None)) for share in shares)
+        cells.append([method, str(folds or ""), *found])
+    return Table(without_empty_columns(cells), "Each probe has that share of the labels.")
 
 
 def contrast_table(pairs: Iterable[tuple[str, str]], rows: list[Row], samples: int) -> Table | None:
@@ -235,6 +264,7 @@ def contrast_table(pairs: Iterable[tuple[str, str]], rows: list[Row], samples: i
                 shown.append(show(metric, differences, "+") if len(differences) > 1 else "")
             if any(shown):
                 cells.append([*label((f"{first} - {second}", *index[1:]), lines[index]), *shown])
-    note = "Differences within each seed. "
-    note += "With three seeds, 95% confidence needs 4.3 standard errors."
+    seeds = max(len(distinct(rows, "seed")), 2)
+    note = f"Differences within each seed. With {seeds} seeds, 95% confidence needs "
+    note += f"{_t_95(seeds - 1):.1f} standard errors."
     return Table(without_empty_columns(cells), note) if len(cells) > 1 else None

@@ -5,18 +5,22 @@ from statistics import fmean
 from typing import Any
 
 from ..work._noise import in_words
-from .figures import most_labels
-from .tables import Row, _grouped, by_seed, distinct, select, share_of, show
+from .tables import Row, _grouped, by_seed, select, show
 
 LOOK_FOR = {
     "neighbours": "Each row shows a test image, and the training images whose features lie "
     "nearest to it. A green frame marks its own class, which pre-training was never told. Look at "
     "whether the neighbours share only its colours, or also what it shows.",
+    "probes": "On the left the encoder is frozen, and only a linear head learns from the labels. "
+    "On the right the whole network does. Random is the same encoder with no pre-training, so "
+    "only a gap above the gray marks is due to pre-training.",
     "posterior": "Each colour is one image, and each dot is where one sampled encoder puts it, "
-    "after the encoders have been turned to match. A wider cloud means more doubt about that "
-    "image's representation. Look at whether BBYOL's clouds are wider than those of SGD, whose "
-    "snapshots differ too. The radius is a cloud's size over the spread of all the images, in all "
-    "dimensions, of which the map shows two.",
+    "after the encoders have been turned to match. The dots are numbered in the order of training. "
+    "If they run along a line, the encoder is still drifting, and the cloud is no posterior. The "
+    "drift is the distance from the first sample to the last, in steps between neighbours: 1 for "
+    "a settled chain, and 3 for four samples on a line. The radius is a cloud's size over the "
+    "spread of all the images. Both are measured in all dimensions, of which the map shows two. "
+    "SGD's snapshots differ too, and nothing here shows that a wide cloud means an error.",
     "diversity": "Members that differ usefully lie far to the right and still high up. Each line "
     "runs from the members' mean accuracy to that of their ensemble, so its length is what "
     "averaging gains. Independent runs show how far apart encoders can lie.",
@@ -50,29 +54,6 @@ def score(rows: list[Row], metric: str, method: str, **keys: Any) -> str:
     return show(metric, found.values()) if found else ""
 
 
-def on_learning(rows: list[Row], curves: list[Row]) -> Iterator[str]:
-    trained, untrained = (score(rows, "linear_accuracy", name) for name in ("BBYOL", "Random"))
-    if trained and untrained:
-        yield (
-            f"A linear classifier is right on {trained}% of the test images with the features "
-            f"that BBYOL learned without labels, and on {untrained}% with untrained ones."
-        )
-
-
-def on_averaging(rows: list[Row], curves: list[Row]) -> Iterator[str]:
-    rows = most_labels(rows)
-    size = max(distinct(select(rows, method="BBYOL ENS"), "members"), default=0)
-    names = "BBYOL", "Step-matched SGD"
-    one, sgd_one = (score(rows, "accuracy", name, members=1) for name in names)
-    many, sgd_many = (score(rows, "accuracy", f"{name} ENS", members=size) for name in names)
-    if one and many:
-        share = share_of(rows[0]["labels"], rows)
-        text = f"Fine-tuned on {share} of the labels, BBYOL's last sample scores "
-        text += f"{one}%, and the average of {size} scores {many}%."
-        rival = f" SGD with the same steps and no noise scores {sgd_one}% and {sgd_many}%."
-        yield text + (rival if sgd_one and sgd_many else "")
-
-
 def on_noise(rows: list[Row], curves: list[Row]) -> Iterator[str]:
     traces = select(curves, kind="training")
     shares = {curve["method"]: curve["noise"] for curve in traces if "noise" in curve}
@@ -96,7 +77,7 @@ def on_leakage(rows: list[Row], curves: list[Row]) -> Iterator[str]:
         verdict = "outside" if abs(fmean(aurocs.values()) - 0.5) > margin else "inside"
         yield (
             f"{method} (k = {folds}) tells its validation fold from unseen images with an AUROC "
-            f"of {score(found, 'membership_val', method)}, which is {verdict} the "
+            f"of {show('membership_val', aurocs.values())}, which is {verdict} the "
             f"{50 - 100 * margin:.1f} to {50 + 100 * margin:.1f} that chance allows."
         )
 
@@ -104,17 +85,3 @@ def on_leakage(rows: list[Row], curves: list[Row]) -> Iterator[str]:
 def chance_margin(n_val: int, n_unseen: int) -> float:
     """How far from ½ chance takes an AUROC in 19 runs of 20. `n_val` counts all k folds."""
     return 1.96 * ((n_val + n_unseen + 1) / (12 * n_val * n_unseen)) ** 0.5
-
-
-def findings(sections: list[tuple[list[Row], list[Row]]]) -> list[str]:
-    """On each topic, what the last section that speaks of it says. The tours come first."""
-    said = []
-    for topics in (on_learning,), (on_averaging, on_noise), (on_leakage,):
-        for rows, curves in reversed(sections):
-            if any(topics[0](rows, curves)):
-                text = " ".join(line for topic in topics for line in topic(rows, curves))
-                said.append(f"{text} ({rows[0]['experiment']} on {rows[0]['data']})")
-                break
-    if said and len({row["seed"] for rows, _ in sections for row in rows}) == 1:
-        said.append("This is one seed, so take differences of a point or two for chance.")
-    return said

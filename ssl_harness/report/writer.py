@@ -15,13 +15,24 @@ from ..work.plan import Plan
 from ..work.specs import key
 from ..work.store import FORMAT, Payload, Store
 from . import figures, galleries, page, words
+from ._answers import HOW, ONE_SEED, answers
 from ._charts import FIGURES, has_data
 from .export import export
 from .page import Block
 from .pieces import identity, precedence, results_file, sort_findings
 from .predictions import predictions_csv
 from .publishing import TITLE, publish
-from .tables import Table, _grouped, build_table, contrast_table, distinct, one_line, select
+from .tables import (
+    Table,
+    _grouped,
+    _probe_table,
+    align,
+    build_table,
+    contrast_table,
+    distinct,
+    one_line,
+    select,
+)
 
 OPENING = ("posterior", "diversity", "leakage")  # the figures that follow the neighbours
 NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."
@@ -38,6 +49,7 @@ class Report:
         self.at_paper_settings &= all(given["contents"] in NAMED for given in plan.given)
         self.files: dict[str, bytes] = {}
         self.console: list[str] = []
+        self._said: set[str] = set()
         self.sections = _grouped(pieces, "experiment", "data")
 
     def figure(self, name: str, content: bytes, title: str) -> Block:
@@ -61,14 +73,38 @@ class Report:
         return self.draw(f"{name}-{kind}-{suffix}", kind, plot, title)
 
     def table(self, table: Table, caveat: str = "") -> Block:
-        self.console += [table.text(), textwrap.fill(table.note, 100), caveat and f"{caveat}\n"]
-        return page.join([page.table(table), page.paragraph(f"{table.note} {caveat}".strip())])
+        """The console has each sentence of the notes once."""
+        sentences = re.split(r"(?<=\.) ", f"{table.note} {caveat}".strip())
+        new = " ".join(text for text in sentences if text not in self._said)
+        self._said.update(sentences)
+        self.console += [table.text(), f"{textwrap.fill(new, 100)}\n".lstrip()]
+        return page.join([page.table(table), page.paragraph(" ".join(sentences))])
+
+    def _answers(self) -> tuple[list[Block], list[str]]:
+        """For the top of the report, and for the end of the console."""
+        found = [*answers([gathered(pieces) for pieces in self.sections.values()])]
+        lines = [line for answer in found for line in answer.table.cells[1:]]
+        about = [HOW] * bool(found) + [ONE_SEED] * any("images" in line[-2] for line in lines)
+        if not self.at_paper_settings:
+            about += [CHANGED if self.plan.request._record.papers_data else NO_REPRODUCTION]
+        blocks = [page.heading("Answers")] * bool(found) + [page.paragraph(" ".join(about))]
+        console = ["== Answers =="] * bool(found) + [textwrap.fill(" ".join(about), 100), ""]
+        aligned = iter(align([*(answer.table.cells[0] for answer in found[:1]), *lines]))
+        console += [f"  {next(aligned)}"] if found else []
+        for question, verdict, table in found:
+            blocks += [page.paragraph(verdict, question), page.table(table)]
+            blocks += [page.paragraph(table.note)]
+            console += [textwrap.fill(one_line(f"{question} {verdict}"), 100)]
+            console += [f"  {next(aligned)}" for _ in table.cells[1:]]
+            console += [textwrap.indent(textwrap.fill(one_line(table.note), 98), "  "), ""]
+        return blocks, console
 
     def opening(self) -> Iterator[Block]:
-        """A few sentences, and the pictures that say most."""
-        if sentences := words.findings([gathered(pieces) for pieces in self.sections.values()]):
-            yield page.heading("In short")
-            yield page.bullets(sentences)
+        """The pictures that say most."""
+        for (name, data), pieces in self.sections.items():
+            if chart := self.chart("probes", name, data, pieces):
+                yield from chart
+                break
         if self.lead.before_and_after:
             plot = partial(galleries.neighbours, lead=self.lead, device=self.plan.request.device)
             title = f"What was learned: nearest neighbours on {self.lead.job.inputs.train.name}"
@@ -94,14 +130,15 @@ class Report:
 
         theirs = self.at_paper_settings and (source == experiment.pretrain_data or "folds" in first)
         theirs = theirs and data in experiment.data and not first["settings"].get("pretrain_limit")
-        is_large = self.plan.request._record.papers_data
-        caveat = "" if theirs else CHANGED if is_large else NO_REPRODUCTION
+        caveat = CHANGED if self.at_paper_settings and not theirs else ""  # or the answers say it
         samples, kinds = first["settings"]["samples"], list(experiment.tables)
         if not {"overview", "ood"} & set(kinds) and select(rows, metric="auroc"):
             kinds += ["ood"]
         for kind in kinds:
             if len((table := build_table(kind, rows, samples, theirs)).cells) > 1:
                 yield self.table(table, caveat)
+        if select(rows, metric="probe_accuracy") and "membership" not in kinds:
+            yield self.table(_probe_table(rows))
         if contrasts := contrast_table(experiment.contrasts, rows, samples):
             yield self.table(contrasts)
         for kind in experiment.figures:
@@ -143,14 +180,16 @@ class Report:
     def build(self) -> dict[str, bytes]:
         results: Payload = {"format": FORMAT} | results_file(self.plan, self.pieces)
         where, preset = results["environment"], self.plan.request.preset
-        blocks = [*self.opening(), page.heading("The data")]
+        blocks, last_screen = self._answers()
+        blocks += [*self.opening(), page.heading("The data")]
         notes = {text for piece in self.pieces for text in piece.get("notes", ())}
         blocks.append(page.bullets(sorted(notes.union(self.plan.sources.notes))))
         for (name, data), pieces in self.sections.items():
             blocks += self.section(name, data, pieces)
-        blocks += [*self.images(), *self.appendix(results)]
+        blocks += [*self.images(), page._folded("Encoders and settings", self.appendix(results))]
         top = page.paragraph(f"Preset {preset} on {where['device']}, torch {where['torch']}.")
         whole = page.join([page.heading(TITLE, 1), top, *self.warnings(), *blocks])
+        self.console += last_screen
         return {
             "report.md": f"{whole}\n".encode(),  # first, since it marks the figures as ours
             **self.files,

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 import crosssiam
 import ood
 
+from ..finetuning import labelled_subset
 from ..networks import copy_to
+from ._evidence import of_accuracy, of_auroc
 from ._findings import Verdict
 from ._samples import compare_samples
 
@@ -30,16 +32,25 @@ def add_scores(
     ]
     scores = {"ece": ood.ece(inside.log_probs, y), "entropy": inside.entropy.mean().item()}
     work.report(scores | ({"agreement": ood.agreement(logits[0][:S])} if S > 1 else {}), **row)
-    for images, outside in zip(work.ood, outsides, strict=True):
+    name = "linear_accuracy" if work.job.method.cross_validated else "accuracy"
+    work.found.curve("images", of_accuracy(name, inside.log_probs, y), **row)
+
+    each = zip(*map(work._neighbours, members if work.ood else ()), strict=True)
+    distances = [torch.stack(of_a_set).mean(dim=0) for of_a_set in each]  # over the members
+    for images, outside, far in zip(work.ood, outsides, distances[1:], strict=True):
         doubts = (-verdict.log_probs.amax(dim=1) for verdict in (inside, outside))
         scores = {
             "auroc_max_prob": ood.auroc(*doubts),
+            "auroc_distance": ood.auroc(distances[0], far),
             "ood_entropy": outside.entropy.mean().item(),
             "kl_from_uniform": ood.kl_from_uniform(outside.log_probs),
         }
         if S > 1:  # one member cannot disagree with itself
             scores["auroc_mutual_information"] = ood.auroc(inside.information, outside.information)
         work.report(scores, ood=images.name, **row)
+        pairs = {"auroc": (inside.entropy, outside.entropy), "auroc_distance": (distances[0], far)}
+        for name, pair in pairs.items():
+            work.found.curve("images", of_auroc(name, *pair), ood=images.name, **row)
     work.found.keep(verdicts, ood.reliability(inside.log_probs, y), **row)
     work._scored[*map(id, members)] = verdicts, work.found.verdicts_of
     work._test_logits[row.get("labels")] = logits[0]
@@ -47,17 +58,31 @@ def add_scores(
 
 def study(work: Any, encoders: list[nn.Module]) -> None:
     """What the encoders have learned by themselves."""
-    job, found = work.job, work.found
+    job, found, x, y = work.job, work.found, work.train.x, work.train.y
     if job.method.cross_validated:
-        for i in range(job.folds) if job._measures("membership") else ():
-            assess_membership(work, encoders[i], i)
+        for i, encoder in enumerate(encoders[: job.folds]):
+            seen = work.folds != i
+            _probe(work, encoder, x[seen], y[seen], job._probe_shares, fold=i)
+            if job._measures("membership"):
+                assess_membership(work, encoder, i)
         return
     if 1 in work.sizes:
-        logits = work.predict(work.probe(encoders[0], work.train.x, work.train.y), work.test.x)
-        work.report({"linear_accuracy": ood.accuracy(logits, work.test.y)}, members=1)
+        _probe(work, encoders[0], x, y, [1.0, *job._probe_shares])
+    counts = [[s, len(labelled_subset(y, s, 0, 0)[0])] for s in (*job._probe_shares, *work.labels)]
+    found.curve("labels", {"numbers": [*counts, [1.0, len(y)]]})  # for the first figure
     if job._measures("posterior", "diversity"):
         for share, logits in work._test_logits.items():
             compare_samples(found, encoders, logits, work.lab.device, labels=share)
+
+
+def _probe(work: Any, encoder: nn.Module, x: Tensor, y: Tensor, shares: list, **keys: Any) -> None:
+    for share in shares:
+        work.found._count_labels(y, share)
+        logits = work.predict(work.probe(encoder, x, y, labels=share), work.test.x)
+        name = "probe_accuracy" if share < 1 else "linear_accuracy"
+        row = keys | {"members": 1} | ({"labels": share} if share < 1 else {})
+        work.report({name: ood.accuracy(logits, work.test.y)}, **row)
+        work.found.curve("images", of_accuracy(name, logits, work.test.y), **row)
 
 
 def assess_membership(work: Any, encoder: nn.Module, i: int) -> None:
@@ -74,5 +99,7 @@ def assess_membership(work: Any, encoder: nn.Module, i: int) -> None:
     # How often does an image of the set outscore an unseen one? 0.5 is chance.
     found = {"membership_train": ood.auroc(unseen, train), "membership_val": ood.auroc(unseen, val)}
     work.report(found, members=1, fold=i)
+    evidence = of_auroc("membership_val", unseen, val, f"validation fold {i}")
+    work.found.curve("images", evidence, members=1, fold=i)
     scores = {"train": train.tolist(), "val": val.tolist(), "unseen": unseen.tolist()}
     work.found.curve("membership", scores, fold=i)  # for the figure

@@ -120,12 +120,17 @@ class Findings:
         if spread < COLLAPSED:
             self.warn(f"{self.job.name} has collapsed: all images get nearly the same embedding.")
 
-    def check_labels(self, y: Tensor, share: float, holdout: float) -> None:
+    def _count_labels(self, y: Tensor, share: float) -> int:
         """Each class keeps at least one label, so small classes can give more than was asked."""
-        fit, held = labelled_subset(y, share, holdout, self.job.seed)
-        count, name = len(fit) + len(held), self.job.inputs.train.name
+        count = len(labelled_subset(y, share, 0, self.job.seed)[0])
         if abs(count - share * len(y)) > 0.1 * share * len(y):
             self.labels_used[share] = count / len(y)
+        return count
+
+    def check_labels(self, y: Tensor, share: float, holdout: float) -> None:
+        _, held = labelled_subset(y, share, holdout, self.job.seed)
+        count, name = self._count_labels(y, share), self.job.inputs.train.name
+        if share in self.labels_used:
             self.warn(
                 f"{name}: --labels {share:g} gives {count} of the {len(y)} labels, which is "
                 f"{count / len(y):.0%}, since each class gives whole images, and at least one."

@@ -53,14 +53,18 @@ def posterior_map(aligned: Tensor) -> dict[str, Any]:
 
     A plane hides most of a cloud, so `radius` is measured in all d dimensions: how far a sample's
     point lies from its cloud's centre, over how far a centre lies from the mean of all images.
+    So is `drift`: how far the first sample lies from the last, in steps between neighbours.
     """
     centres = aligned.mean(dim=0)
     radius = (aligned.var(dim=0).sum() / centres.square().sum().clamp(min=1e-30)).sqrt()
+    step = aligned.diff(dim=0).square().sum() / (len(aligned) - 1)
+    drift = ((aligned[0] - aligned[-1]).square().sum() / step.clamp(min=1e-30)).sqrt()
     middle = centres[:MAPPED].mean(dim=0)
     plane = torch.linalg.svd(centres[:MAPPED] - middle, full_matrices=False).Vh[:2]
     points = (aligned[:, :MAPPED] - middle) @ plane.T
     points = F.pad(points, (0, 2 - len(plane)))  # an encoder may have only one feature
-    return {"points": points.round(decimals=5).tolist(), "radius": radius.item()}
+    points = points.round(decimals=5)
+    return {"points": points.tolist(), "radius": radius.item(), "drift": drift.item()}
 
 
 def thumbnails(pixels: Tensor) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from ..options.methods import OBJECTIVES, Method
 from ..options.presets import table_2_lr
 from ..options.settings import Settings
 from ..randomness import generator_for
-from .specs import Code, Distances, Finetuning, Logits, Member, Pretraining, Probe
+from .specs import Code, Distances, Finetuning, Logits, Member, Neighbours, Pretraining, Probe
 
 FEWEST_LABELS, UNSEEN = 200, 500
 GIVEN_WEIGHTS = "Given weights"  # what Random is, with --weights
@@ -188,27 +188,41 @@ class Job:
         return Logits(classifier, images, self.code.logits)
 
     def scored_on(self, classifier: Finetuning | Probe) -> list[Images]:
-        """P1's probe gives only an accuracy, so it meets no OOD images."""
-        is_asked = self.method.cross_validated or isinstance(classifier, Finetuning)
+        """P1's probe and those with few labels give only an accuracy, and meet no OOD images."""
+        is_asked = isinstance(classifier, Finetuning) or (
+            self.method.cross_validated and classifier.labels == 1
+        )
         return [self.inputs.test, *(self.inputs.ood if is_asked else ())]
 
     def distances(self, member: Member) -> Distances:
         return Distances(member, self.inputs.test.key, self.code.distances)
 
+    def _neighbours(self, classifier: Finetuning | Probe, code: str = "") -> Neighbours:
+        sets = self.inputs.train, self.inputs.test, *self.inputs.ood
+        return Neighbours(classifier, tuple(images.key for images in sets), code)
+
+    @property
+    def _probe_shares(self) -> list[float]:
+        """Those below 1. EnsembleBYOL has no single encoder to probe."""
+        return [s for s in self.settings.probe_labels if s < 1 and not self.method.restarts]
+
     def classifiers(self) -> list[Finetuning | Probe]:
         """All that it trains after pre-training."""
+        last = [self.probe(member) for member in self.members[: self.folds]]
+        few = [replace(probe, labels=share) for share in self._probe_shares for probe in last]
         if self.method.cross_validated:
-            return [self.probe(member) for member in self.members]
+            return [*map(self.probe, self.members), *few]
         tuned = [self.finetuning(m, share) for share in self.settings.labels for m in self.members]
-        return [self.probe(self.members[0]), *tuned] if 1 in self.sizes else [*tuned]
+        return [*last, *tuned, *few] if 1 in self.sizes else [*tuned]
 
     def _units(self) -> dict[object, int]:
         """Every unit of its work, with the number of images that it goes through."""
         inputs = self.inputs
         units: dict[object, int] = dict.fromkeys(self.runs, len(inputs.unlabelled))
         for spec in self.classifiers():
-            units[spec] = len(inputs.train)
-            units |= {self.logits(spec, images.key): len(images) for images in self.scored_on(spec)}
+            units[spec], sets = len(inputs.train), self.scored_on(spec)
+            units |= {self.logits(spec, images.key): len(images) for images in sets}
+            units |= {self._neighbours(spec): sum(map(len, sets))} if sets[1:] else {}
         for member in self.members[: self.folds] if self.wants_distances else ():
             units[self.distances(member)] = len(inputs.train) + len(inputs.test)
         return units

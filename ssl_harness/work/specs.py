@@ -96,7 +96,7 @@ class Finetuning:
 
 @dataclass(frozen=True, kw_only=True)
 class Probe:
-    """A linear head on a frozen member, trained on all the labels that its network may see."""
+    """A linear head on a frozen member, trained on a share of the labels that it may see."""
 
     member: Member
     images: str
@@ -107,6 +107,7 @@ class Probe:
     min_steps: int
     standardise: bool
     code: str = ""
+    labels: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,15 @@ class Logits:
 
     classifier: Finetuning | Probe
     images: str
+    code: str = ""
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """How far each image of some sets lies from the training images, in a classifier's features."""
+
+    classifier: Finetuning | Probe
+    sets: tuple[str, ...]
     code: str = ""
 
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import finetuning, prediction, probing
+from ..data._familiar import _distances
 from ..data.sources import fingerprint
 from ..device import memory_format
 from ..errors import UserError
@@ -203,7 +204,8 @@ class Work:
             return state
 
         state = self.lab.store.once(spec, compute)
-        self.found.check_spread(state["spread"])
+        if spec.labels == 1:  # a few images say little about a collapse
+            self.found.check_spread(state["spread"])
         classifier[-1].load_state_dict(state["head"])
         return self.label(classifier.eval(), spec)
 
@@ -217,6 +219,18 @@ class Work:
             stored = self.lab.store.once(self.job.logits(spec, self.key_of(x)), compute)
             return stored["logits"].double()
         return compute()["logits"].double()
+
+    def _neighbours(self, classifier: nn.Sequential) -> list[Tensor]:
+        """`ood.knn_distance` for the test images, and for each set of foreign ones."""
+
+        def compute() -> Payload:
+            sets = [images.x for images in (self.test, *self.ood)]
+            return {"distances": _distances(classifier[0], self.train.x, sets, self.lab.device)}
+
+        if spec := self.origin(classifier, Finetuning | Probe):
+            spec = self.job._neighbours(spec, Dependencies().add(_distances).label)
+            return self.lab.store.once(spec, compute)["distances"]
+        return compute()["distances"]
 
     def distances(
         self, measure: Callable[..., Payload], encoder: nn.Module, *sets: Tensor

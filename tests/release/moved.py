@@ -22,6 +22,7 @@ from ssl_harness.released import MODULES, PACKAGE  # noqa: E402
 RELEASES = "eff8f8a", "94e946b"
 RENAMED = {  # a released definition -> its place today, where the name alone does not tell
     "evaluate:assess_membership": "released._evaluate:assess_membership",
+    "report.export:threshold": "released._report:threshold",
     "networks:Parts": "work.lab:Parts",
     "settings:ENCODERS": "released.leftovers:ENCODERS",
     "sources:signature": "released.findings:signature",

@@ -1,0 +1,79 @@
+"""Release 1.2's summary of a run, and its threshold on the entropy."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..finetuning import labelled_subset
+from ..randomness import generator_for
+from ..report.export import FEWEST_HELD, MARKED, MOST_HELD, entropy_of
+from ..report.figures import most_labels
+from ..report.tables import Row, distinct, select, share_of
+from ..report.words import on_leakage, on_noise, score
+from ..work._findings import Findings
+
+
+def threshold(lead: Findings, device: torch.device) -> dict[str, Any]:
+    """The entropy above which an image is called unfamiliar, and how many images that marks.
+
+    It is fixed on training images whose labels no member has seen. If those are too few, the test
+    images serve: the threshold has no part in any score.
+    """
+    job, train = lead.job, lead.job.inputs.train
+    spare = torch.full((len(train),), not job.method.cross_validated)
+    spare[labelled_subset(train.y, job.settings.labels[-1], 0, job.seed)[0]] = False
+    order = torch.randperm(len(train), generator=generator_for("threshold"))
+    held = order[spare[order]][:MOST_HELD]
+    test, *foreign = (verdict.entropy for verdict in lead.verdicts)
+    is_enough = len(held) >= FEWEST_HELD
+    ordinary = entropy_of(lead.members, train.x[held], device) if is_enough else test
+
+    n = len(ordinary)
+    rank = min(math.ceil((1 - MARKED) * (n + 1)), n)  # a new image is as likely to take any rank
+    value = ordinary.kthvalue(rank).values.item() + 1e-6  # beyond another device's rounding
+    found = {"score": "entropy", "threshold": value, "ordinary": 1 - rank / (n + 1)}
+    found |= {"fixed_on": f"{n} held-out {'training' if is_enough else 'test'} images"}
+    if is_enough:
+        found["test"] = (test > value).double().mean().item()
+    if foreign:
+        found["ood"] = (torch.cat(foreign) > value).double().mean().item()
+    return found
+
+
+def on_learning(rows: list[Row], curves: list[Row]) -> Iterator[str]:
+    trained, untrained = (score(rows, "linear_accuracy", name) for name in ("BBYOL", "Random"))
+    if trained and untrained:
+        yield (
+            f"A linear classifier is right on {trained}% of the test images with the features "
+            f"that BBYOL learned without labels, and on {untrained}% with untrained ones."
+        )
+
+
+def on_averaging(rows: list[Row], curves: list[Row]) -> Iterator[str]:
+    rows = most_labels(rows)
+    size = max(distinct(select(rows, method="BBYOL ENS"), "members"), default=0)
+    names = "BBYOL", "Step-matched SGD"
+    one, sgd_one = (score(rows, "accuracy", name, members=1) for name in names)
+    many, sgd_many = (score(rows, "accuracy", f"{name} ENS", members=size) for name in names)
+    if one and many:
+        share = share_of(rows[0]["labels"], rows)
+        text = f"Fine-tuned on {share} of the labels, BBYOL's last sample scores "
+        text += f"{one}%, and the average of {size} scores {many}%."
+        rival = f" SGD with the same steps and no noise scores {sgd_one}% and {sgd_many}%."
+        yield text + (rival if sgd_one and sgd_many else "")
+
+
+def findings(sections: list[tuple[list[Row], list[Row]]]) -> list[str]:
+    """On each topic, what the last section that speaks of it says. The tours come first."""
+    said = []
+    for topics in (on_learning,), (on_averaging, on_noise), (on_leakage,):
+        for rows, curves in reversed(sections):
+            if any(topics[0](rows, curves)):
+                text = " ".join(line for topic in topics for line in topic(rows, curves))
+                said.append(f"{text} ({rows[0]['experiment']} on {rows[0]['data']})")
+                break
+    if said and len({row["seed"] for rows, _ in sections for row in rows}) == 1:
+        said.append("This is one seed, so take differences of a point or two for chance.")
+    return said

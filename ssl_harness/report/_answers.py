@@ -1,0 +1,190 @@
+"""The questions that a run answers. Each verdict follows from what the run has measured."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..work._noise import in_words
+from ._intervals import Difference, Score, caught, difference
+from .export import MARKED
+from .figures import UNTRAINED, family, most_labels
+from .tables import Row, Table, _grouped, distinct, select, share_of
+
+WORDS = {1: "better", 0: "no clear difference", -1: "worse"}
+VERDICTS = {1: "yes", 0: "no clear difference", -1: "no, it does worse"}
+LEAKS = {1: "leaks", 0: "no clear difference", -1: "below the control"}
+SAME_STEPS = {"BBYOL": "Step-matched SGD", "BCrossSiam": "Step-matched CrossSiam"}
+HOW = "Scores are percentages. A difference is clear if its paired 95% interval leaves out 0."
+ONE_SEED = (
+    "With one seed, the intervals are over the images, and leave out the luck of training. For "
+    "intervals over seeds, pass --seeds 0 1 2."
+)
+
+
+class Line(NamedTuple):
+    topic: str  # the lines of a topic get one verdict; those with none are only listed
+    name: str
+    score: Score
+    baseline: Score | None  # None is guessing
+
+
+class Verdict(str):
+    """One that a question words itself. Any other text that it yields is a note."""
+
+
+@dataclass
+class Section:
+    """The findings of one experiment on one data set."""
+
+    rows: list[Row]
+    curves: list[Row]
+
+    def __post_init__(self) -> None:
+        names = dict.fromkeys(map(family, self.rows))
+        self.untrained = next((name for name in names if name in UNTRAINED), None)
+        self.methods = sorted((m for m in names if m not in UNTRAINED), key=lambda m: m != "BBYOL")
+        self.has_folds = "folds" in self.rows[0]
+
+    def scores(self, method: str, *metrics: str) -> Iterator[tuple[str, Score]]:
+        """The names and keys of a method's scores, for each share of the labels."""
+        for metric in metrics:
+            rows = select(self.rows, method=method, metric=metric)
+            rows = select(rows, members=max(distinct(rows, "members"), default=0))
+            for (labels,), found in _grouped(rows, "labels").items():
+                how = "fine-tuned" if labels and metric != "probe_accuracy" else "probed"
+                name = f"{method}, {how} on {share_of(labels, found) if labels else 'all'} labels"
+                keys = "method", "metric", "labels", "members"
+                yield name.replace("% labels", "% of labels"), {k: found[0].get(k) for k in keys}
+
+
+def pretraining(s: Section) -> Iterator[Line | str]:
+    for method in s.methods if s.untrained else ():
+        is_first = method == s.methods[0]
+        metrics = ("probe_accuracy", "linear_accuracy", "accuracy")
+        for name, score in s.scores(method, *(metrics if is_first else metrics[1:2])):
+            how = "fine-tuned" if score["metric"] == "accuracy" else "frozen"
+            topic = f"{method}, {how}" if is_first else ""
+            yield Line(topic, name, score, score | {"method": s.untrained})
+    start = "the untrained encoder" if s.untrained == "Random" else "the start"
+    yield f"The baseline is {s.untrained}, {start}, with the same labels."
+
+
+def sampling(s: Section) -> Iterator[Line | str]:
+    for method in (method for method in SAME_STEPS if method in s.methods):
+        for end in "", " ENS":
+            for name, score in s.scores(method + end, "linear_accuracy", "accuracy"):
+                yield Line(method, name, score, score | {"method": SAME_STEPS[method] + end})
+        yield f"The baseline is {SAME_STEPS[method]}, which has no noise and no prior."
+        noise = select(s.curves, kind="training", method=method)[0].get("noise", 1)
+        if noise < 0.5:
+            yield f"The noise here is {in_words(noise)} of the paper's, too little to judge it by."
+
+
+def averaging(s: Section) -> Iterator[Line | str]:
+    for method in s.methods:
+        for name, score in s.scores(f"{method} ENS", "accuracy"):
+            topic = method if method == s.methods[0] else ""
+            yield Line(topic, name, score, score | {"method": method, "members": 1})
+    yield "ENS averages a method's last samples. The baseline is the last one alone."
+
+
+def foreign(s: Section) -> Iterator[Line | str]:
+    rows = [row for row in select(s.rows, metric="auroc") if family(row) == s.methods[0]]
+    rows = rows and most_labels(rows)
+    size = max(distinct(rows, "members"), default=0)
+    for method, labels, ood in _grouped(select(rows, members=size), "method", "labels", "ood"):
+        entropy = {"metric": "auroc", "method": method, "labels": labels, "ood": ood}
+        entropy |= {"members": size}
+        far, name = entropy | {"metric": "auroc_distance"}, f"{method} on {ood}"
+        yield Line("", f"{name}, distance", far, None)
+        if s.untrained:
+            untrained = far | {"method": s.untrained, "members": 1}
+            yield Line("", f"  the same, against {s.untrained}'s distance", far, untrained)
+        yield Line("", f"{name}, entropy", entropy, None)
+        if shares := [*caught(s.curves, far, MARKED), *caught(s.curves, entropy, MARKED)]:
+            yield Verdict(
+                f"{'Mostly' if max(shares) > 0.5 else 'Mostly not'} for {ood}: at {MARKED:.0%} "
+                f"false alarms, distance catches {shares[0]:.0%} and entropy {shares[-1]:.0%}."
+            )
+    yield "Scores are AUROCs; 50 is guessing. A short run misses most real photos of other things."
+
+
+def crossing(s: Section) -> Iterator[Line | str]:
+    for method in (method for method in s.methods if method != "ParaSiam"):
+        for name, score in s.scores(method, "linear_accuracy") if s.has_folds else ():
+            yield Line(method, name, score, score | {"method": "ParaSiam"})
+    yield "The baseline is ParaSiam, whose networks never see their validation folds."
+
+
+def leaking(s: Section) -> Iterator[Line | str]:
+    for method in (method for method in s.methods if method != "ParaSiam"):
+        for _, score in s.scores(method, "membership_val"):
+            name = f"{method}, validation fold against unseen"
+            yield Line(method, name, score, score | {"method": "ParaSiam"})
+    for curve in select(s.curves, kind="membership")[:1]:
+        n = len(curve["train"] + curve["val"])
+        yield f"Scores are AUROCs of the membership test, after training on {n:,} images."
+    yield "The baseline is ParaSiam, which cannot leak."
+
+
+QUESTIONS: dict[str, Callable[[Section], Iterator[Line | str]]] = {
+    "Does pre-training help?": pretraining,
+    "Does sampling beat SGD with the same steps?": sampling,
+    "Does averaging help?": averaging,
+    "Are foreign images noticed?": foreign,
+    "Does CrossSiam help?": crossing,
+    "Does CrossSiam leak?": leaking,
+}
+
+
+class Answer(NamedTuple):
+    question: str
+    verdict: str
+    table: Table
+
+
+def verdict(signs: list[int]) -> str:
+    if len({*signs}) == 1:
+        return VERDICTS[signs[0]]
+    counts = (f"{WORDS[sign]} in {signs.count(sign)}" for sign in WORDS if sign in signs)
+    return f"{', '.join(counts)} of {len(signs)} comparisons"
+
+
+def answer(question: str, s: Section) -> Answer | None:
+    said = [*QUESTIONS[question](s)]
+    lines = [line for line in said if isinstance(line, Line)]
+    pairs = ((x, difference(s.rows, s.curves, x.score, x.baseline)) for x in lines)
+    found: list[tuple[Line, Difference]] = [(line, gap) for line, gap in pairs if gap]
+    topics: dict[str, list[int]] = {}
+    cells = [["", "score", "baseline", "difference", "over", "verdict"]]
+    for line, d in found:
+        topics.setdefault(line.topic, []).append(d.sign)
+        score, baseline, margin = 100 * d.score, 100 * d.baseline, 100 * d.margin
+        gap, word = score - baseline, (LEAKS if "leak" in question else WORDS)[d.sign]
+        numbers = f"{score:.1f}", f"{baseline:.1f}", f"{gap:+.1f} ± {margin:.1f}"
+        cells.append([line.name, *numbers, d.over, word])
+    verdicts = [f"{topic}: {verdict(topics[topic])}." for topic in topics if topic]
+    if not found or not (verdicts := verdicts + [x for x in said if isinstance(x, Verdict)]):
+        return None
+    first = s.rows[0]
+    where = f"{first['experiment']} on {first['data']}"
+    where += f", k = {first['folds']}" if s.has_folds else ""
+    note = " ".join(text for text in said if type(text) is str)
+    return Answer(question, " ".join(verdicts), Table(cells, f"{note} ({where})"))
+
+
+def answers(sections: list[tuple[list[Row], list[Row]]]) -> Iterator[Answer]:
+    """For each question, from every section that adds a line to the earlier ones."""
+    parts = [
+        Section(select(rows, folds=k), select(curves, folds=k))
+        for rows, curves in sections
+        for k in distinct(rows, "folds")
+    ]
+    for question in QUESTIONS:
+        told: set[tuple] = set()
+        for s in (s for s in parts if s.methods):
+            if found := answer(question, s):
+                where = s.rows[0]["data"], s.rows[0].get("folds")
+                lines = {(*where, line[0]) for line in found.table.cells}
+                yield from [found] if lines - told else []
+                told |= lines
