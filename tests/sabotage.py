@@ -42,8 +42,8 @@ EDITS = {  # name -> the file, what it says, and what it says instead
     "the default tau": (MAIN, ", run.tau)", ")"),
     "the first sample probed": (
         "ssl_harness/work/_extras.py",
-        "probe(encoders[0]",
-        "probe(encoders[-1]",
+        "probe(work, encoders[0]",
+        "probe(work, encoders[-1]",
     ),
     "the earliest members": (MAIN, "each[:S]", "each[-S:]"),
     "all the labels": (MAIN, "x, y, share)", "x, y, 1.0)"),

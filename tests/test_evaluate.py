@@ -71,7 +71,7 @@ def test_each_experiment(run, tmp_path, name):
         share = re.search("accuracy|auroc|ece|agreement|membership|cka", row["metric"])
         low = -1 if row["metric"] == "weight_cosine" else -1e-9
         assert low <= row["value"] <= (1 if share else math.inf) and math.isfinite(row["value"])
-    lines_with_numbers = re.findall(r"^(\S.*?)  .*\d\.\d", run.printed, re.MULTILINE)
+    lines_with_numbers = re.findall(r"^(?!method)(\S.*?)  .*\d\.\d", run.printed, re.MULTILINE)
     assert set(lines_with_numbers) == ({"ParaSiam", "CrossSiam"} if "leakage" in name else methods)
     assert "no reproduction" in run.printed
 
@@ -114,7 +114,8 @@ def test_a_folds_probe_sees_only_its_training_folds(run, monkeypatch):
     run("p2 --methods CrossSiam --folds 4")
     y = torch.arange(48) % 3
     folds = stratified_folds(y, 4, generator_for("folds", 0))
-    assert [labels.tolist() for labels in seen] == [y[folds != i].tolist() for i in range(4)]
+    assert [labels.tolist() for labels in seen[:4]] == [y[folds != i].tolist() for i in range(4)]
+    assert [len(labels) for labels in seen[4:]] == [3] * 8  # 1% and 10%: a label for each class
 
 
 def test_a_seed_fixes_the_numbers_and_another_changes_them(run):
@@ -143,5 +144,5 @@ def test_collapse_gets_a_warning(run, monkeypatch):
 def test_the_test_images_given_as_ood_score_one_half(run, tmp_path):
     copy = write_npz(tmp_path / "copy.npz")
     rows = run("p1 --methods BBYOL --image-size 12", "--ood", copy)
-    assert [row["value"] for row in rows if row["metric"].startswith("auroc")] == [0.5] * 5
+    assert [row["value"] for row in rows if row["metric"].startswith("auroc")] == [0.5] * 7
     assert values(rows, metric="entropy") == values(rows, metric="ood_entropy")

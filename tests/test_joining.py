@@ -110,7 +110,8 @@ def test_published_numbers_stand_only_beside_the_papers_own_data(
     who = {"experiment": "p2", "method": "CrossSiam", "data": name, "seed": 0, "folds": 2}
     row = who | {"members": 1, "fold": 0, "metric": "linear_accuracy", "value": 0.5}
     piece = who | {"rows": [row], "curves": [], "pretrain_data": name, "settings": {"samples": 4}}
-    text = "".join(writer.Report(plan, [piece], None).section("p2", name, [piece]))
+    report = writer.Report(plan, [piece], None)
+    text = "".join([*report._answers()[0], *report.section("p2", name, [piece])])
     assert ("published" in text, "no reproduction" in text) == (is_theirs, not is_theirs)
 
 
@@ -118,7 +119,7 @@ def test_the_real_share_of_the_labels_is_shown(run):
     write_npz(run.data, y_train=np.arange(48) // 4, y_test=np.arange(12))
     rows = run("p1 --methods Random --labels 0.1 0.5")
     used = {row["labels"]: row.get("labels_used") for row in rows if "labels" in row}
-    assert used == {0.1: 0.25, 0.5: None}
+    assert used == {0.01: 0.25, 0.1: 0.25, 0.5: None}
     assert "25% (asked: 10%)" in run.printed and "gives 12 of the 48 labels" in run.printed
 
 

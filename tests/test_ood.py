@@ -88,3 +88,20 @@ def test_accuracy_agreement_and_distance_from_uniform():
     assert ood.accuracy(votes[1], torch.tensor([0, 0])) == 0.5
     assert ood.kl_from_uniform(TWO_MEMBERS[1]) == pytest.approx(0, abs=1e-6)
     assert ood.kl_from_uniform(TWO_MEMBERS[0]) == pytest.approx(0.510826, abs=1e-5)
+
+
+@pytest.mark.parametrize("power", [0, 0.5, 1])
+def test_the_distance_is_that_of_a_literal_search(power):
+    features, known = torch.randn(7, 4), torch.randn(30, 4)
+
+    def u(z):
+        return z / z.norm() ** power
+
+    expected = [sorted((u(z) - u(other)).norm().item() for other in known)[2] for z in features]
+    found = ood.knn_distance(features, known, k=3, power=power)
+    assert found.tolist() == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_distance_takes_few_known_images_and_features_that_are_all_zero():
+    known = torch.tensor([[1.0, 0], [0, 4]])
+    assert ood.knn_distance(torch.zeros(1, 2), known).tolist() == [2]

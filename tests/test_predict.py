@@ -13,10 +13,12 @@ from helpers import pictures, values, write_folder, write_npz
 from PIL import Image
 
 import evaluate
+import ood
 from ssl_harness import build_encoder, embed, load_model, networks
 from ssl_harness.commands import predict as command
-from ssl_harness.data import batches
+from ssl_harness.data import _familiar, batches
 from ssl_harness.errors import UserError
+from ssl_harness.finetuning import labelled_subset
 from ssl_harness.work.stored import Work
 
 CLASSES = ["=1+1", "train", "猫"]
@@ -172,11 +174,11 @@ def test_a_large_array_is_never_held_whole(predict, tmp_path):
 
 def test_mistakes_are_named_and_replace_nothing(predict, tmp_path):
     new, content = tmp_path / "new", torch.load(tmp_path / "model.pt", weights_only=True)
-    assert (content["format"], content["classes"], len(content["members"])) == (1, CLASSES, 2)
+    assert (content["format"], content["classes"], len(content["members"])) == (2, CLASSES, 2)
     other = tmp_path / "other.pt"
     for saved, cause in (
         (build_encoder("small").state_dict(), "An encoder.pt has no classes"),
-        (content | {"format": 2}, "has format 2"),
+        (content | {"format": 3}, "has format 3"),
         (
             content | {"encoder": {"name": "pooled", "widths": [4, 6]}},
             "not the one that was trained",
@@ -193,17 +195,24 @@ def test_mistakes_are_named_and_replace_nothing(predict, tmp_path):
     assert len(predict(new, out=new / "answers")) == len(predict(new, out=new / "answers")) == 24
 
 
-@pytest.mark.parametrize("labels, kind, n", [(0.2, "training", 240), (1, "test", 12)])
-def test_the_threshold_is_fixed_on_images_that_no_member_was_fitted_to(run, labels, kind, n):
+@pytest.mark.parametrize("labels, kind", [(0.2, "training"), (1, "test")])
+def test_the_threshold_is_fixed_on_images_that_no_member_was_fitted_to(
+    run, monkeypatch, labels, kind
+):
+    monkeypatch.setattr(_familiar, "KNOWN", 50)
     write_npz(run.data, n=300)
     run(f"p1 --methods BBYOL --labels {labels}")
     model, arrays = load_model(run.out), np.load(run.data)
+    used = {*_familiar.shuffled(300)[0].tolist()}
+    used |= {*labelled_subset(torch.tensor(arrays["y_train"]), labels, 0, 0)[0].tolist()}
+    n = 300 - len(used) or 12
     assert model.unfamiliar["fixed_on"] == f"{n} held-out {kind} images"
     marked = {name: model.predict(arrays[f"x_{name}"]).unfamiliar for name in ("train", "test")}
     if kind == "test":
         assert not marked["test"].any() and model.unfamiliar["ordinary"] == pytest.approx(1 / 13)
         return
-    assert marked["train"].float().mean() == pytest.approx(0.05, abs=0.02)
+    held = [i for i in range(300) if i not in used]
+    assert marked["train"][held].float().mean() == pytest.approx(0.05, abs=0.01)
     assert model.unfamiliar["test"] == pytest.approx(marked["test"].float().mean().item())
     write_npz(run.data, n=300, x_test=pictures(12, seed=5)[0])
     run(f"p1 --methods BBYOL --labels {labels}")
@@ -233,3 +242,17 @@ def test_a_model_that_would_predict_otherwise_is_not_left_behind(run, monkeypatc
     assert "there is no model.pt" in run.printed
     with pytest.raises(UserError, match="does not exist"):
         load_model(Path(run.out))
+
+
+def test_the_model_marks_by_the_distance_that_the_run_scored(run):
+    noise = np.random.default_rng(0).integers(0, 2, (12, 8, 8, 3), np.uint8) * 255
+    write_npz(run.ood, x_test=noise)
+    rows, model = run("p1 --methods BBYOL"), load_model(run.out)
+    x_train, x_test = (np.load(run.data)[name] for name in ("x_train", "x_test"))
+    inside, outside = model.predict(x_test), model.predict(noise)
+    each = [ood.knn_distance(embed(m[0], noise), embed(m[0], x_train)) for m in model.members]
+    assert outside.distance.allclose(torch.stack(each).mean(dim=0), rtol=0.02)
+    assert outside.unfamiliar.equal(outside.distance > model.unfamiliar["threshold"])
+    assert outside.unfamiliar.any() and not inside.unfamiliar.any()
+    scored = values(rows, method="BBYOL ENS", metric="auroc_distance")
+    assert scored == [pytest.approx(ood.auroc(inside.distance, outside.distance))]

@@ -39,11 +39,21 @@ def test_every_preset_suits_every_experiment(preset):
     [
         ("quick-cpu-1.0", "5c49c531421fb8bc"),
         ("quick-gpu-1.0", "82e2a29a95d3ce00"),
+        ("quick-cpu-1.2", "aab6e87467b8c0a6"),
+        ("quick-gpu-1.2", "18bb4ffbae6d2ab4"),
+        ("speedrun-1.2", "06190361838ee614"),
+        ("study-1.2", "f11a5cf4d9e8fa2d"),
     ],
 )
 def test_the_quick_presets_of_the_release_keep_its_keys(preset, keys):
     jobs = [make_job(method, preset=preset) for method in (BBYOL, CROSSSIAM)]
     assert key([key(spec) for job in jobs for spec in job.classifiers()]) == keys
+
+
+@pytest.mark.parametrize("preset", ["quick-cpu", "quick-gpu", "speedrun", "study"])
+def test_the_first_half_of_a_chain_is_discarded(preset):
+    members = make_job(BBYOL, preset=preset).members
+    assert min(member.cycle for member in members) > members[0].run.cycles / 2
 
 
 def test_a_new_row_of_presets_runs_every_experiment(monkeypatch):

@@ -35,6 +35,10 @@ def release(request):
     return request.param
 
 
+def of_1_2(rows):
+    return [row for row in rows if row["metric"] not in ("auroc_distance", "probe_accuracy")]
+
+
 def offered(release):
     """The lines of its names, and then its flags."""
     return (ROOT / f"tests/release/names-{release}.txt").read_text("utf-8").splitlines()
@@ -72,7 +76,7 @@ def test_a_program_that_replaces_a_function_of_1_2s_evaluate_is_heeded(run, monk
         return assess(*given, **named)
 
     monkeypatch.setitem(vars(evaluate), "assess", counted)
-    assert run("p1 --methods BBYOL") == original and called
+    assert run("p1 --methods BBYOL") == of_1_2(original) and called
 
 
 def test_our_own_code_is_on_record_as_unedited():
@@ -95,7 +99,7 @@ def test_a_program_written_against_the_release(run):
     from ssl_harness.training import Lab, generator_for
 
     line = "p1 p2 --methods BBYOL CrossSiam --batch-size 8"
-    rows, plan = run(line), make_plan(parse(run.arguments(line)))
+    rows, plan = of_1_2(run(line)), make_plan(parse(run.arguments(line)))
     p1, p2 = plan.jobs
     images, test = p1.inputs.train, p1.inputs.test
     lab = Lab(ssl_harness.store.Store(run.out.with_name("by-hand")), torch.device("cpu"))
@@ -149,7 +153,7 @@ def assert_released_numbers(rows, methods):
     """Another CPU rounds differently, which can swap a pair of images in a rank."""
     whole = json.loads(Path("whole.json").read_bytes())["rows"]
     expected = [row for row in whole if row["method"].removesuffix(" ENS") in methods]
-    rows = [row for row in rows if not row["method"].startswith("SimCLR+sgd")]
+    rows = [row for row in of_1_2(rows) if not row["method"].startswith("SimCLR+sgd")]
     assert rows == [row | {"value": pytest.approx(row["value"], rel=1e-3)} for row in expected]
 
 
@@ -158,7 +162,8 @@ def test_a_finished_run_of_the_release_is_not_trained_again(released, monkeypatc
     steps = steps_taken(monkeypatch)
     assert_released_numbers(released(FINISHED), FINISHED.split())
     assert not steps
-    assert {path: path.read_bytes() for path in Path("out").glob("*/**/*.pt")} == before
+    after = (path for path in Path("out").glob("*/**/*.pt") if "neighbours" not in path.name)
+    assert {path: path.read_bytes() for path in after} == before
     with open("out/predictions.csv", encoding="utf-8", newline="") as file:
         expected = [float(x["entropy"]) for x in csv.DictReader(file) if x["set"] == "test"]
     found = load_model("out/model.pt").predict(np.load("toy.npz")["x_test"])
@@ -229,11 +234,20 @@ def test_work_of_an_edited_release_is_reused_only_on_request(released, monkeypat
     assert len(steps) == (0 if flag else 15 + 6 + 9 + 9)
 
 
-@only(["1.0"])
-def test_a_quick_run_in_a_folder_of_the_release_names_the_released_preset(released, capsys):
-    for preset, is_named in ("quick-cpu", True), ("quick-cpu-1.0", False):
+@only(["1.2"])
+def test_a_model_of_format_1_still_marks_by_entropy(released):
+    model, x = load_model("out/model.pt"), np.load("toy.npz")["x_train"]
+    model.unfamiliar["threshold"] = model.predict(x).entropy.median().item()
+    found = model.predict(x)
+    assert model.unfamiliar["score"] == "entropy" and found.distance.isnan().all()
+    assert found.unfamiliar.equal(found.entropy > model.unfamiliar["threshold"])
+    assert 0 < found.unfamiliar.sum() < len(found.files)
+
+
+def test_a_quick_run_in_a_folder_of_the_release_names_its_preset(release, released, capsys):
+    for preset, is_named in ("quick-cpu", True), (f"quick-cpu-{release}", False):
         evaluate.main(f"p1 {FLAGS} --preset {preset} --methods Random --dry-run".split())
-        assert ("pass --preset quick-cpu-1.0" in capsys.readouterr().out) == is_named
+        assert (f"pass --preset quick-cpu-{release}" in capsys.readouterr().out) == is_named
 
 
 @pytest.mark.slow

@@ -6,12 +6,15 @@ import re
 from html.parser import HTMLParser
 
 import pytest
+import torch
 from helpers import write_npz
+from matplotlib.figure import Figure
 from PIL import Image
 
 from ssl_harness import progress
-from ssl_harness.report import figures, galleries, words
+from ssl_harness.report import _posterior_plot, figures, galleries, words
 from ssl_harness.report.tables import align, build_table, contrast_table
+from ssl_harness.work._samples import posterior_map
 
 
 def rows_of(method, by_seed, metric="linear_accuracy", **keys):
@@ -91,9 +94,9 @@ def test_every_figure_is_drawn_once_with_its_sentence_and_the_html_stands_alone(
     report, page = (run.out / "report.md").read_text("utf-8"), Page(run.out / "report.html")
     links = re.findall(r"\]\((figures/.*?)\)", report)
     assert len({*links}) == len(links) == len(words.LOOK_FOR) == len(figures.FIGURES) + 3
-    opening = ["neighbours", "posterior", "diversity", "leakage"]
+    opening = ["probes", "neighbours", "posterior", "diversity", "leakage"]
     assert all(kind in link for kind, link in zip(opening, links, strict=False))
-    assert report.index(links[3]) < report.index("| method")
+    assert report.index(links[4]) < report.index("| method")
     for link in links:
         with Image.open(run.out / link) as image:
             assert image.convert("L").entropy() > 0.2
@@ -126,17 +129,28 @@ def test_a_part_of_an_experiment_draws_what_it_can(run, monkeypatch, line):
     assert "entropy" in drawn
 
 
-def test_the_opening_sentences_quote_the_rows(run):
-    rows = run("p1")
-    found = {
-        (row["method"], row["metric"]): f"{100 * row['value']:.1f}%"
-        for row in rows
-        if "accuracy" in row["metric"]
+def test_the_settings_are_folded_away_and_no_note_is_repeated_or_about_absent_rows(run):
+    run("p1 p2 --methods BBYOL CrossSiam")
+    for name in "report.md", "report.html":
+        shown, folded = (run.out / name).read_text("utf-8").split("<details>")
+        assert "--cycle-epochs" in folded.split("</details>")[0] and "--cycle-epochs" not in shown
+        assert "Step-matched" not in shown
+    printed = " ".join(run.printed.split())
+    assert printed.count("no reproduction") == printed.count("Each probe has") == 1
+
+
+def test_the_map_numbers_its_samples_from_the_earliest():
+    ax, cloud = Figure().subplots(), torch.tensor([[3.0, 0], [2, 0], [1, 0]])  # the latest first
+    _posterior_plot.draw_cloud(ax, cloud, torch.zeros(2, 2, 3).numpy(), torch.ones(2), "C0")
+    assert {text.get_text(): text.get_position()[0] for text in ax.texts} == {
+        "1": 1,
+        "2": 2,
+        "3": 3,
     }
-    learned, averaged = re.findall(r"^- (.*)", (run.out / "report.md").read_text("utf-8"), re.M)[:2]
-    percents = r"\d+\.\d%"
-    assert re.findall(percents, learned) == [
-        found[m, "linear_accuracy"] for m in ("BBYOL", "Random")
-    ]
-    names = "BBYOL", "BBYOL ENS", "Step-matched SGD", "Step-matched SGD ENS"
-    assert re.findall(percents, averaged) == [found[name, "accuracy"] for name in names]
+
+
+def test_drift_is_1_for_a_settled_chain_and_3_on_a_line():
+    centres, noise = torch.randn(200, 50), torch.randn(4, 200, 50)
+    line = torch.arange(4.0)[:, None, None] * noise[0]
+    assert posterior_map(centres + noise)["drift"] == pytest.approx(1, abs=0.03)
+    assert posterior_map(centres + line)["drift"] == pytest.approx(3)

@@ -48,7 +48,7 @@ def test_each_presets_share_of_the_papers_noise(preset, share):
 def test_the_scale_model_has_the_papers_noise_and_prior_in_every_preset(preset):
     s, _ = resolve_settings(preset, EXPERIMENTS["scale-model"], {})
     pull = s.lr * s.cycle_epochs / s.batch_size / (0.2 * 50 / 256)
-    assert pull == pytest.approx(0.35 if preset == "speedrun" else 1, rel=0.03)
+    assert pull == pytest.approx(0.35 if "speedrun" in preset else 1, rel=0.03)
     assert s.temperature == 0.1 and s.pretrain_limit // s.batch_size >= s.min_steps
 
 
@@ -100,7 +100,7 @@ def test_a_members_accuracy_is_the_mean_over_the_members(run):
     stored = [torch.load(path) for path in run.out.glob("work/logits-*.pt")]
     tested = load_images(str(run.data))[1].key
     members = [
-        s for s in stored if s["spec"]["images"] == tested and "labels" in s["spec"]["classifier"]
+        s for s in stored if s["spec"]["images"] == tested and "holdout" in s["spec"]["classifier"]
     ]
     right = torch.stack([s["content"]["logits"].argmax(dim=1) == y for s in members])
     assert len(right) == 2

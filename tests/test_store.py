@@ -179,7 +179,8 @@ def test_new_ood_images_are_scored_without_training(run, tmp_path):
     before = run.saved()
     rows = run("p1 --methods BBYOL", "--ood", write_npz(tmp_path / "new.npz", seed=2))
     assert {file.name.split("-")[0] for file, _ in run.saved().items() - before.items()} == {
-        "logits"
+        "logits",
+        "neighbours",
     }
     assert {row["ood"] for row in rows if "ood" in row} == {"new"}
 
@@ -202,7 +203,7 @@ def test_every_setting_changes_the_key_of_some_work():
 
     def keys(settings):
         changed = [replace(job, settings=settings) for job in jobs]
-        return {key(job.classifiers()[end]) for job in changed for end in (0, -1)}
+        return {key(spec) for job in changed for spec in job.classifiers()}
 
     before = keys(base)
     others = {"seeds", "folds", "image_size", "train_limit", "pretrain_limit"}  # jobs and images
@@ -213,7 +214,7 @@ def test_every_setting_changes_the_key_of_some_work():
         else:
             other = {bool: not value, tuple: value * 2, int: value * 2}.get(type(value))
             other = (
-                (0.5,) if entry.name == "labels" else (value / 2 or 0.1) if other is None else other
+                (0.5,) if "labels" in entry.name else (value / 2 or 0.1) if other is None else other
             )
         assert keys(replace(base, **{entry.name: other})) != before, entry.name
 

@@ -14,7 +14,7 @@ WORDS = {1: "better", 0: "no clear difference", -1: "worse"}
 VERDICTS = {1: "yes", 0: "no clear difference", -1: "no, it does worse"}
 LEAKS = {1: "leaks", 0: "no clear difference", -1: "below the control"}
 SAME_STEPS = {"BBYOL": "Step-matched SGD", "BCrossSiam": "Step-matched CrossSiam"}
-HOW = "Scores are percentages. A difference is clear if its paired 95% interval leaves out 0."
+HOW = "Scores are in percent. ± is a paired 95% interval, and a clear difference lies beyond it."
 ONE_SEED = (
     "With one seed, the intervals are over the images, and leave out the luck of training. For "
     "intervals over seeds, pass --seeds 0 1 2."
@@ -75,8 +75,8 @@ def sampling(s: Section) -> Iterator[Line | str]:
             for name, score in s.scores(method + end, "linear_accuracy", "accuracy"):
                 yield Line(method, name, score, score | {"method": SAME_STEPS[method] + end})
         yield f"The baseline is {SAME_STEPS[method]}, which has no noise and no prior."
-        noise = select(s.curves, kind="training", method=method)[0].get("noise", 1)
-        if noise < 0.5:
+        traces = select(s.curves, kind="training", method=method)
+        if (noise := max((trace.get("noise", 1) for trace in traces), default=1)) < 0.5:
             yield f"The noise here is {in_words(noise)} of the paper's, too little to judge it by."
 
 
@@ -141,6 +141,7 @@ class Answer(NamedTuple):
     question: str
     verdict: str
     table: Table
+    overs: list[str]  # what its intervals are over
 
 
 def verdict(signs: list[int]) -> str:
@@ -156,13 +157,16 @@ def answer(question: str, s: Section) -> Answer | None:
     pairs = ((x, difference(s.rows, s.curves, x.score, x.baseline)) for x in lines)
     found: list[tuple[Line, Difference]] = [(line, gap) for line, gap in pairs if gap]
     topics: dict[str, list[int]] = {}
-    cells = [["", "score", "baseline", "difference", "over", "verdict"]]
+    cells = [["", "score", "baseline", "difference", "verdict"]]
+    overs = [*dict.fromkeys(d.over for _, d in found)]
     for line, d in found:
         topics.setdefault(line.topic, []).append(d.sign)
         score, baseline, margin = 100 * d.score, 100 * d.baseline, 100 * d.margin
         gap, word = score - baseline, (LEAKS if "leak" in question else WORDS)[d.sign]
         numbers = f"{score:.1f}", f"{baseline:.1f}", f"{gap:+.1f} ± {margin:.1f}"
-        cells.append([line.name, *numbers, d.over, word])
+        cells.append(
+            [line.name + (f" (over {d.over})" if d.over != overs[0] else ""), *numbers, word]
+        )
     verdicts = [f"{topic}: {verdict(topics[topic])}." for topic in topics if topic]
     if not found or not (verdicts := verdicts + [x for x in said if isinstance(x, Verdict)]):
         return None
@@ -170,7 +174,8 @@ def answer(question: str, s: Section) -> Answer | None:
     where = f"{first['experiment']} on {first['data']}"
     where += f", k = {first['folds']}" if s.has_folds else ""
     note = " ".join(text for text in said if type(text) is str)
-    return Answer(question, " ".join(verdicts), Table(cells, f"{note} ({where})"))
+    note += f" From {where}, with intervals over {overs[0]}."
+    return Answer(question, " ".join(verdicts), Table(cells, note), overs)
 
 
 def answers(sections: list[tuple[list[Row], list[Row]]]) -> Iterator[Answer]:
@@ -183,7 +188,8 @@ def answers(sections: list[tuple[list[Row], list[Row]]]) -> Iterator[Answer]:
     for question in QUESTIONS:
         told: set[tuple] = set()
         for s in (s for s in parts if s.methods):
-            if found := answer(question, s):
+            is_extra = QUESTIONS[question] is foreign and s.has_folds and told  # P1's question
+            if not is_extra and (found := answer(question, s)):
                 where = s.rows[0]["data"], s.rows[0].get("folds")
                 lines = {(*where, line[0]) for line in found.table.cells}
                 yield from [found] if lines - told else []

@@ -12,8 +12,8 @@ LOOK_FOR = {
     "nearest to it. A green frame marks its own class, which pre-training was never told. Look at "
     "whether the neighbours share only its colours, or also what it shows.",
     "probes": "On the left the encoder is frozen, and only a linear head learns from the labels. "
-    "On the right the whole network does. Random is the same encoder with no pre-training, so "
-    "only a gap above the gray marks is due to pre-training.",
+    "On the right the whole network does. Gray is the same encoder without this run's "
+    "pre-training, so only a gap above gray is due to that.",
     "posterior": "Each colour is one image, and each dot is where one sampled encoder puts it, "
     "after the encoders have been turned to match. The dots are numbered in the order of training. "
     "If they run along a line, the encoder is still drifting, and the cloud is no posterior. The "

@@ -84,14 +84,14 @@ class Report:
         """For the top of the report, and for the end of the console."""
         found = [*answers([gathered(pieces) for pieces in self.sections.values()])]
         lines = [line for answer in found for line in answer.table.cells[1:]]
-        about = [HOW] * bool(found) + [ONE_SEED] * any("images" in line[-2] for line in lines)
+        about = [HOW] * bool(found) + [ONE_SEED] * any("images" in f"{a.overs}" for a in found)
         if not self.at_paper_settings:
-            about += [CHANGED if self.plan.request._record.papers_data else NO_REPRODUCTION]
+            about.insert(0, CHANGED if self.plan.request._record.papers_data else NO_REPRODUCTION)
         blocks = [page.heading("Answers")] * bool(found) + [page.paragraph(" ".join(about))]
         console = ["== Answers =="] * bool(found) + [textwrap.fill(" ".join(about), 100), ""]
         aligned = iter(align([*(answer.table.cells[0] for answer in found[:1]), *lines]))
         console += [f"  {next(aligned)}"] if found else []
-        for question, verdict, table in found:
+        for question, verdict, table, _ in found:
             blocks += [page.paragraph(verdict, question), page.table(table)]
             blocks += [page.paragraph(table.note)]
             console += [textwrap.fill(one_line(f"{question} {verdict}"), 100)]

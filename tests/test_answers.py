@@ -1,0 +1,126 @@
+"""The answers at the end of a run: their numbers, their intervals and their words."""
+
+import re
+
+import pytest
+import torch
+from helpers import values
+from scipy import stats
+
+import ood
+from ssl_harness import load_encoder, load_images, predict, probe
+from ssl_harness.report._answers import answers
+from ssl_harness.report._intervals import caught, difference
+from ssl_harness.work._evidence import of_accuracy, of_auroc
+
+A, B = ({"method": name, "metric": "linear_accuracy"} for name in ("BBYOL", "Random"))
+
+
+def rows_of(score, by_seed):
+    where = {"experiment": "p1", "data": "toy", "members": 1} | score
+    return [where | {"seed": seed, "value": value} for seed, value in enumerate(by_seed)]
+
+
+def one_seed(score, value, evidence, **keys):
+    (row,) = rows_of(score | keys, [value])
+    return [row], [row | {"kind": "images", "sets": evidence["sets"]}]
+
+
+def joined(*found):
+    return [[item for pair in found for item in pair[part]] for part in (0, 1)]
+
+
+def right(score, correct, **keys):
+    evidence = of_accuracy("", torch.eye(2)[correct.long()], torch.ones(len(correct)))
+    return one_seed(score, correct.double().mean().item(), evidence, **keys)
+
+
+def test_several_seeds_give_students_paired_interval_over_those_that_both_have():
+    a, b = [0.41, 0.62, 0.86], [0.4, 0.6, 0.8]
+    found = difference(rows_of(A, [*a, 0.1]) + rows_of(B, b), [], A, B)
+    low, high = stats.ttest_rel(a, b).confidence_interval()
+    gap = found.score - found.baseline
+    assert (gap - found.margin, gap + found.margin) == pytest.approx((low, high))
+    assert (found.over, found.sign) == ("3 seeds", 0)
+
+
+def test_one_seed_gives_the_paired_interval_over_the_images_with_the_folds_averaged():
+    a0, a1, b = torch.rand(3, 300) < torch.tensor([[0.7], [0.6], [0.5]])
+    found = difference(*joined(right(A, a0, fold=0), right(A, a1, fold=1), right(B, b)), A, B)
+    low, high = stats.ttest_rel((a0.double() + a1) / 2, b.double()).confidence_interval()
+    assert found.margin == pytest.approx((high - low) / 2)
+    assert (found.over, found.sign) == ("300 images", 1)
+
+
+def test_the_interval_of_an_auroc_is_as_wide_as_its_spread_over_new_images():
+    gaps, margins = [], []
+    for _ in range(400):
+        inside, outside = torch.randn(60), torch.randn(120) + 1
+        pairs = (inside, outside), (inside + torch.randn(60), outside + torch.randn(120))
+        both = (
+            one_seed(score, ood.auroc(*pair), of_auroc("", *pair))
+            for score, pair in zip((A, B), pairs, strict=True)
+        )
+        found = difference(*joined(*both), A, B)
+        gaps.append(found.score - found.baseline)
+        margins.append(found.margin)
+    assert sum(margins) / 400 == pytest.approx(2 * torch.tensor(gaps).std().item(), rel=0.1)
+
+
+def test_caught_counts_the_foreign_images_beyond_the_false_alarms():
+    outside = torch.tensor([10.0, 90, 97, 200])
+    _, curves = one_seed(A, 0, of_auroc("", torch.arange(100.0), outside))
+    assert caught(curves, A, 0.05) == [0.5]
+
+
+@pytest.mark.parametrize(
+    "scores, verdict",
+    [
+        ([0.6, 0.61, 0.62], "yes"),
+        ([0.4, 0.39, 0.38], "no, it does worse"),
+        ([0.6, 0.45, 0.7], "no clear difference"),
+        ([0.5, 0.5, 0.5], "no clear difference"),
+    ],
+)
+def test_the_verdict_follows_the_interval(scores, verdict):
+    (answer,) = answers([(rows_of(A, scores) + rows_of(B, [0.5] * 3), [])])
+    assert (answer.question, answer.verdict) == (
+        "Does pre-training help?",
+        f"BBYOL, frozen: {verdict}.",
+    )
+
+
+def test_the_tour_answers_every_question_from_its_rows_at_the_top_and_at_the_end(run):
+    rows = run("--methods Random BBYOL SimCLR+sgd ParaSiam CrossSiam", "Step-matched SGD")
+    screen = run.printed.split("== Answers ==")[1]
+    top = (run.out / "report.md").read_text("utf-8").split("![")[0]
+    assert screen.count("?") == top.count("?") == 6 and "==" not in screen
+    for name, keys, baseline in (
+        ("BBYOL, probed on 10% of labels", {"metric": "probe_accuracy", "labels": 0.1}, "Random"),
+        ("SimCLR+sgd, probed on all labels", {"metric": "linear_accuracy"}, "Random"),
+        ("BBYOL ENS, fine-tuned on 100%", {"metric": "accuracy"}, "Step-matched SGD ENS"),
+        ("CrossSiam, validation", {"metric": "membership_val"}, "ParaSiam"),
+    ):
+        each = (values(rows, method=method, **keys) for method in (name.split(",")[0], baseline))
+        expected = [f"{100 * sum(found) / len(found):.1f}" for found in each]
+        name = name.replace("10% of labels", "12.5% (asked: 10%)")
+        assert re.search(re.escape(name) + r"\D+ (\S+) +(\S+)", screen).groups() == (*expected,)
+    assert "12 images" in screen and "seeds  " not in screen
+
+
+def test_two_seeds_give_intervals_over_seeds(run):
+    run("p1 --methods Random BBYOL --seeds 0 1")
+    screen = run.printed.split("== Answers ==")[1]
+    assert "2 seeds" in screen and "one seed" not in screen and "12 images" not in screen
+
+
+def test_a_probe_with_few_labels_is_the_plain_probe_of_those_images(run):
+    rows = run("p1 --methods BBYOL --probe-labels 0.25")
+    (train, test), encoder = load_images(run.data, 8), load_encoder(run.out / "encoder.pt")
+    heads = [
+        torch.load(path)["content"]["head"]["weight"] for path in run.out.glob("work/probe-*.pt")
+    ]
+    model = probe(encoder, train.x, train.y, labels=0.25, epochs=2, min_steps=3)
+    assert [head.allclose(model[1].weight, atol=1e-4) for head in heads].count(True) == 1
+    accuracy = ood.accuracy(predict(model, test.x), test.y)
+    assert values(rows, metric="probe_accuracy", labels=0.25) == [accuracy]
