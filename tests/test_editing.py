@@ -39,7 +39,9 @@ def scaled(module, name, factor):
 
 def kinds(files):
     """Which kinds of work these files hold."""
-    return {path.name.split("-")[0] for path, _ in files if path.parent.name == "work"}
+    return {path.name.split("-")[0] for path, _ in files if path.parent.name == "work"} - {
+        "neighbours"
+    }
 
 
 def fresh(run, command):
@@ -373,3 +375,12 @@ def test_work_is_filed_under_what_it_was_really_given(run, wiring):
         patch.setattr(Work, "finetune", lambda w, e, x, y, s: finetune(w, *change(e, x, y), s))
         assert original != run(f"{BBYOL} --adopt") == fresh(run, BBYOL)
     assert run(BBYOL) == original
+
+
+def test_an_edit_to_the_distance_redoes_only_the_distances(run, monkeypatch):
+    rows, before, distance = run("p1 --methods BBYOL"), run.saved(), ood.knn_distance
+    monkeypatch.setattr(ood, "knn_distance", lambda *given: -distance(*given))
+    edited = run("p1 --methods BBYOL")
+    assert {file.name.split("-")[0] for file in run.saved().keys() - before} == {"neighbours"}
+    flipped = [1 - value for value in values(rows, metric="auroc_distance")]
+    assert values(edited, metric="auroc_distance") == pytest.approx(flipped)

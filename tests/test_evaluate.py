@@ -64,7 +64,7 @@ def test_each_experiment(run, tmp_path, name):
     rows = run(name, *more)
     methods, (key, taken) = EXPECTED[name]
     assert {row["method"] for row in rows} == methods
-    assert {row[key] for row in rows if key in row} == taken
+    assert {row[key] for row in rows if key in row and row["metric"] != "probe_accuracy"} == taken
     assert len({str({**row, "value": 0}) for row in rows}) == len(rows)
     for row in rows:
         assert (row["experiment"], row["data"], row["seed"]) == (name, "toy", 0)

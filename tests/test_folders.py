@@ -152,7 +152,7 @@ def test_sixty_unbalanced_images_get_through_the_quick_tour(run, tmp_path):
     write_folder(tmp_path / "few", [f"{c}/{i}.png" for c, n in counts.items() for i in range(n)])
     rows = run("--folds 5 --batch-size 128 --fold-batch-size 128 --data", tmp_path / "few")
     assert np.isfinite([row["value"] for row in rows]).all()
-    assert {row["labels"] for row in rows if "labels" in row} == {1.0}
+    assert {row["labels"] for row in rows if row["metric"] == "accuracy"} == {1.0}
 
 
 @pytest.mark.parametrize("splits", [[""], ["train", "test"]])

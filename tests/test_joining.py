@@ -56,12 +56,12 @@ def test_separate_commands_leave_what_one_command_would_and_train_nothing_for_it
     run("p1 --methods BBYOL --seeds 0 1 --retrain")
     steps = steps_taken(monkeypatch)
     run("p1 --methods Random --seeds 0 1")
-    assert len(steps) == 2 * (6 + 3)  # its probes and fine-tunings
+    assert len(steps) == 2 * (3 * 6 + 3)  # its probes and fine-tunings
     for name in "predictions.csv", "encoder.pt", "model.pt", "results.json":
         assert left_in(run.out)[name] == left_in(run.out.with_name("one"))[name], name
     shutil.rmtree(run.out / "encoders")
     run("p1 --methods Random")
-    assert len(steps) == 18 and "those of Random" in (run.out / "report.md").read_text("utf-8")
+    assert len(steps) == 42 and "those of Random" in (run.out / "report.md").read_text("utf-8")
 
 
 def test_a_touched_or_zipped_folder_joins_its_seeds_and_a_changed_image_does_not(run, tmp_path):
