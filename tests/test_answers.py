@@ -96,16 +96,18 @@ def test_the_tour_answers_every_question_from_its_rows_at_the_top_and_at_the_end
     top = (run.out / "report.md").read_text("utf-8").split("![")[0]
     assert screen.count("?") == top.count("?") == 6 and "==" not in screen
     for name, keys, baseline in (
-        ("BBYOL, probed on 10% of labels", {"metric": "probe_accuracy", "labels": 0.1}, "Random"),
-        ("SimCLR+sgd, probed on all labels", {"metric": "linear_accuracy"}, "Random"),
-        ("BBYOL ENS, fine-tuned on 100%", {"metric": "accuracy"}, "Step-matched SGD ENS"),
+        ("BBYOL probed, 12.5% (asked: 10%)", {"metric": "probe_accuracy", "labels": 0.1}, "Random"),
+        ("SimCLR+sgd probed, all", {"metric": "linear_accuracy"}, "Random"),
+        ("BBYOL ENS fine-tuned, 100%", {"metric": "accuracy"}, "Step-matched SGD ENS"),
         ("CrossSiam, validation", {"metric": "membership_val"}, "ParaSiam"),
     ):
-        each = (values(rows, method=method, **keys) for method in (name.split(",")[0], baseline))
+        each = (
+            values(rows, method=method, **keys)
+            for method in (re.split(" [pf]|,", name)[0], baseline)
+        )
         expected = [f"{100 * sum(found) / len(found):.1f}" for found in each]
-        name = name.replace("10% of labels", "12.5% (asked: 10%)")
         assert re.search(re.escape(name) + r"\D+ (\S+) +(\S+)", screen).groups() == (*expected,)
-    assert "12 images" in screen and "seeds  " not in screen
+    assert "12 images" in screen and "over 2 seeds" not in screen
 
 
 def test_two_seeds_give_intervals_over_seeds(run):

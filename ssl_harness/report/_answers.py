@@ -52,9 +52,9 @@ class Section:
             rows = select(rows, members=max(distinct(rows, "members"), default=0))
             for (labels,), found in _grouped(rows, "labels").items():
                 how = "fine-tuned" if labels and metric != "probe_accuracy" else "probed"
-                name = f"{method}, {how} on {share_of(labels, found) if labels else 'all'} labels"
+                name = f"{method} {how}, {share_of(labels, found) if labels else 'all'} labels"
                 keys = "method", "metric", "labels", "members"
-                yield name.replace("% labels", "% of labels"), {k: found[0].get(k) for k in keys}
+                yield name, {k: found[0].get(k) for k in keys}
 
 
 def pretraining(s: Section) -> Iterator[Line | str]:
@@ -66,7 +66,7 @@ def pretraining(s: Section) -> Iterator[Line | str]:
             topic = f"{method}, {how}" if is_first else ""
             yield Line(topic, name, score, score | {"method": s.untrained})
     start = "the untrained encoder" if s.untrained == "Random" else "the start"
-    yield f"The baseline is {s.untrained}, {start}, with the same labels."
+    yield f"Baseline: {s.untrained}, {start}."
 
 
 def sampling(s: Section) -> Iterator[Line | str]:
@@ -74,7 +74,7 @@ def sampling(s: Section) -> Iterator[Line | str]:
         for end in "", " ENS":
             for name, score in s.scores(method + end, "linear_accuracy", "accuracy"):
                 yield Line(method, name, score, score | {"method": SAME_STEPS[method] + end})
-        yield f"The baseline is {SAME_STEPS[method]}, which has no noise and no prior."
+        yield f"Baseline: {SAME_STEPS[method]}, with no noise or prior."
         traces = select(s.curves, kind="training", method=method)
         if (noise := max((trace.get("noise", 1) for trace in traces), default=1)) < 0.5:
             yield f"The noise here is {in_words(noise)} of the paper's, too little to judge it by."
@@ -85,7 +85,7 @@ def averaging(s: Section) -> Iterator[Line | str]:
         for name, score in s.scores(f"{method} ENS", "accuracy"):
             topic = method if method == s.methods[0] else ""
             yield Line(topic, name, score, score | {"method": method, "members": 1})
-    yield "ENS averages a method's last samples. The baseline is the last one alone."
+    yield "Baseline: the last sample alone."
 
 
 def foreign(s: Section) -> Iterator[Line | str]:
@@ -106,14 +106,15 @@ def foreign(s: Section) -> Iterator[Line | str]:
                 f"{'Mostly' if max(shares) > 0.5 else 'Mostly not'} for {ood}: at {MARKED:.0%} "
                 f"false alarms, distance catches {shares[0]:.0%} and entropy {shares[-1]:.0%}."
             )
-    yield "Scores are AUROCs; 50 is guessing. A short run misses most real photos of other things."
+    yield "Scores are AUROCs. Baseline: 50, which is guessing."
+    yield "A short run misses most real photos of other things."
 
 
 def crossing(s: Section) -> Iterator[Line | str]:
     for method in (method for method in s.methods if method != "ParaSiam"):
         for name, score in s.scores(method, "linear_accuracy") if s.has_folds else ():
             yield Line(method, name, score, score | {"method": "ParaSiam"})
-    yield "The baseline is ParaSiam, whose networks never see their validation folds."
+    yield "Baseline: ParaSiam, whose networks train apart."
 
 
 def leaking(s: Section) -> Iterator[Line | str]:
@@ -124,7 +125,7 @@ def leaking(s: Section) -> Iterator[Line | str]:
     for curve in select(s.curves, kind="membership")[:1]:
         n = len(curve["train"] + curve["val"])
         yield f"Scores are AUROCs of the membership test, after training on {n:,} images."
-    yield "The baseline is ParaSiam, which cannot leak."
+    yield "Baseline: ParaSiam, which cannot leak."
 
 
 QUESTIONS: dict[str, Callable[[Section], Iterator[Line | str]]] = {
@@ -174,7 +175,7 @@ def answer(question: str, s: Section) -> Answer | None:
     where = f"{first['experiment']} on {first['data']}"
     where += f", k = {first['folds']}" if s.has_folds else ""
     note = " ".join(text for text in said if type(text) is str)
-    note += f" From {where}, with intervals over {overs[0]}."
+    note += f" (± over {overs[0]}; {where})"
     return Answer(question, " ".join(verdicts), Table(cells, note), overs)
 
 

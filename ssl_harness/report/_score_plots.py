@@ -47,7 +47,7 @@ def labels(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
 def probes(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     """Each method's last encoder, frozen and fine-tuned."""
     counts = dict(select(curves, kind="labels")[0]["numbers"])
-    axes = panels(figure, 2, sharey=True, width_ratios=[3, 2])
+    axes = panels(figure, 2, sharey=True)
     figure.set_size_inches(9, 4)
     rows = select(rows, members=1)
     methods = distinct(rows, "method")
@@ -63,7 +63,7 @@ def probes(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
             paint, above = colour(line[0], rows), 2 + (method in UNTRAINED)
             plot_means(ax, line, "n", label=name, color=paint, ls=style, zorder=above)
         ticks = sorted(distinct(shown, "n"))
-        ax.set(xscale="log", xlim=(ticks[0] / 1.5, ticks[-1] * 1.5), title=title)
+        ax.set(xscale="log", xlim=(min(counts.values()) / 1.5, counts[1] * 1.5), title=title)
         ax.set_xticks(ticks, [f"{n:,}" for n in ticks])
         ax.minorticks_off()
         ax.grid(axis="y", color="0.9")

@@ -18,9 +18,10 @@ LOOK_FOR = {
     "after the encoders have been turned to match. The dots are numbered in the order of training. "
     "If they run along a line, the encoder is still drifting, and the cloud is no posterior. The "
     "drift is the distance from the first sample to the last, in steps between neighbours: 1 for "
-    "a settled chain, and 3 for four samples on a line. The radius is a cloud's size over the "
-    "spread of all the images. Both are measured in all dimensions, of which the map shows two. "
-    "SGD's snapshots differ too, and nothing here shows that a wide cloud means an error.",
+    "a settled chain. Four samples give 1.7 on a random walk, and 3 on a line. The radius is a "
+    "cloud's size over the spread of all the images. Both are measured in all dimensions, of "
+    "which the map shows two. SGD's snapshots differ too, and nothing here shows that a wide "
+    "cloud means an error.",
     "diversity": "Members that differ usefully lie far to the right and still high up. Each line "
     "runs from the members' mean accuracy to that of their ensemble, so its length is what "
     "averaging gains. Independent runs show how far apart encoders can lie.",
