@@ -85,7 +85,7 @@ def averaging(s: Section) -> Iterator[Line | str]:
         for name, score in s.scores(f"{method} ENS", "accuracy"):
             topic = method if method == s.methods[0] else ""
             yield Line(topic, name, score, score | {"method": method, "members": 1})
-    yield "Baseline: the last sample alone."
+    yield "Baseline: the last sample alone. The earlier ones have trained for less time."
 
 
 def foreign(s: Section) -> Iterator[Line | str]:
@@ -102,9 +102,16 @@ def foreign(s: Section) -> Iterator[Line | str]:
             yield Line("", f"  the same, against {s.untrained}'s distance", far, untrained)
         yield Line("", f"{name}, entropy", entropy, None)
         if shares := [*caught(s.curves, far, MARKED), *caught(s.curves, entropy, MARKED)]:
+            word = (
+                "Most are"
+                if max(shares) > 2 / 3
+                else "Some are"
+                if max(shares) > 1 / 3
+                else "Few are"
+            )
             yield Verdict(
-                f"{'Mostly' if max(shares) > 0.5 else 'Mostly not'} for {ood}: at {MARKED:.0%} "
-                f"false alarms, distance catches {shares[0]:.0%} and entropy {shares[-1]:.0%}."
+                f"{word}: at {MARKED:.0%} false alarms, distance catches {shares[0]:.0%} of {ood}, "
+                f"and entropy {shares[-1]:.0%}."
             )
     yield "Scores are AUROCs. Baseline: 50, which is guessing."
     yield "A short run misses most real photos of other things."
