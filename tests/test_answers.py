@@ -78,6 +78,7 @@ def test_caught_counts_the_foreign_images_beyond_the_false_alarms():
     [
         ([0.6, 0.61, 0.62], "yes"),
         ([0.4, 0.39, 0.38], "no, it does worse"),
+        ([0.52, 0.53, 0.54], "yes, narrowly"),
         ([0.6, 0.45, 0.7], "no clear difference"),
         ([0.5, 0.5, 0.5], "no clear difference"),
     ],
@@ -94,7 +95,7 @@ def test_the_tour_answers_every_question_from_its_rows_at_the_top_and_at_the_end
     rows = run("--methods Random BBYOL SimCLR+sgd ParaSiam CrossSiam", "Step-matched SGD")
     screen = run.printed.split("== Answers ==")[1]
     top = (run.out / "report.md").read_text("utf-8").split("![")[0]
-    assert screen.count("?") == top.count("?") == 6 and "==" not in screen
+    assert screen.count("?") == top.count("?") == 7 and "==" not in screen
     for name, keys, baseline in (
         ("BBYOL probed, 12.5% (asked: 10%)", {"metric": "probe_accuracy", "labels": 0.1}, "Random"),
         ("SimCLR+sgd probed, all", {"metric": "linear_accuracy"}, "Random"),

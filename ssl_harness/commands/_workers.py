@@ -32,7 +32,7 @@ from ..work.lab import Lab
 from ..work.store import Store
 from ..work.stored import Work
 
-WORKER_BYTES = 1_200_000_000  # the most that one takes in a quick run
+WORKER_BYTES = 1_200_000_000  # one takes up to 1.0 GB in a quick run, much of it shared
 RETURNED = "rows", "curves", "warnings", "last_encoder"  # of a job's findings
 Experiment = Callable[[Lab, Job], Findings]
 

@@ -12,7 +12,7 @@ from .tables import Row, Table, _grouped, distinct, select, share_of
 
 WORDS = {1: "better", 0: "no clear difference", -1: "worse"}
 VERDICTS = {1: "yes", 0: "no clear difference", -1: "no, it does worse"}
-LEAKS = {1: "leaks", 0: "no clear difference", -1: "below the control"}
+LEAKS = {1: "leaks", 0: "no clear leak", -1: "below the control"}
 SAME_STEPS = {"BBYOL": "Step-matched SGD", "BCrossSiam": "Step-matched CrossSiam"}
 HOW = "Scores are in percent. ± is a paired 95% interval, and a clear difference lies beyond it."
 ONE_SEED = (
@@ -74,10 +74,13 @@ def sampling(s: Section) -> Iterator[Line | str]:
         for end in "", " ENS":
             for name, score in s.scores(method + end, "linear_accuracy", "accuracy"):
                 yield Line(method, name, score, score | {"method": SAME_STEPS[method] + end})
-        yield f"Baseline: {SAME_STEPS[method]}, with no noise or prior."
+        yield f"Baseline: {SAME_STEPS[method]}, which takes {method}'s steps but adds no noise."
         traces = select(s.curves, kind="training", method=method)
         if (noise := max((trace.get("noise", 1) for trace in traces), default=1)) < 0.5:
-            yield f"The noise here is {in_words(noise)} of the paper's, too little to judge it by."
+            yield Verdict(
+                f"But this run has only {in_words(noise)} of the paper's noise, too little to "
+                "judge sampling by. The experiment scale-model has all of it."
+            )
 
 
 def averaging(s: Section) -> Iterator[Line | str]:
@@ -85,7 +88,7 @@ def averaging(s: Section) -> Iterator[Line | str]:
         for name, score in s.scores(f"{method} ENS", "accuracy"):
             topic = method if method == s.methods[0] else ""
             yield Line(topic, name, score, score | {"method": method, "members": 1})
-    yield "Baseline: the last sample alone. The earlier ones have trained for less time."
+    yield "ENS averages the last few encoders of a run. Baseline: the last, which trained longest."
 
 
 def foreign(s: Section) -> Iterator[Line | str]:
@@ -113,8 +116,8 @@ def foreign(s: Section) -> Iterator[Line | str]:
                 f"{word}: at {MARKED:.0%} false alarms, distance catches {shares[0]:.0%} of {ood}, "
                 f"and entropy {shares[-1]:.0%}."
             )
-    yield "Scores are AUROCs. Baseline: 50, which is guessing."
-    yield "A short run misses most real photos of other things."
+    yield "The table has AUROCs, where 50 is guessing, and not the shares caught."
+    yield "If you train briefly on photos, expect most photos of other things to be missed."
 
 
 def crossing(s: Section) -> Iterator[Line | str]:
@@ -131,7 +134,8 @@ def leaking(s: Section) -> Iterator[Line | str]:
             yield Line(method, name, score, score | {"method": "ParaSiam"})
     for curve in select(s.curves, kind="membership")[:1]:
         n = len(curve["train"] + curve["val"])
-        yield f"Scores are AUROCs of the membership test, after training on {n:,} images."
+        yield "Can a network tell its held-out images from new ones? An AUROC of 50 is chance."
+        yield f"The networks shared {n:,} images."
     yield "Baseline: ParaSiam, which cannot leak."
 
 
@@ -152,9 +156,13 @@ class Answer(NamedTuple):
     overs: list[str]  # what its intervals are over
 
 
-def verdict(signs: list[int]) -> str:
-    if len({*signs}) == 1:
-        return VERDICTS[signs[0]]
+def in_a_word(words: dict[int, str], *found: Difference) -> str:
+    return words[found[0].sign] + ", narrowly" * all(d.is_narrow for d in found)
+
+
+def verdict(found: list[Difference], words: dict[int, str]) -> str:
+    if len({*(signs := [d.sign for d in found])}) == 1:
+        return in_a_word(words, *found)
     counts = (f"{WORDS[sign]} in {signs.count(sign)}" for sign in WORDS if sign in signs)
     return f"{', '.join(counts)} of {len(signs)} comparisons"
 
@@ -164,18 +172,20 @@ def answer(question: str, s: Section) -> Answer | None:
     lines = [line for line in said if isinstance(line, Line)]
     pairs = ((x, difference(s.rows, s.curves, x.score, x.baseline)) for x in lines)
     found: list[tuple[Line, Difference]] = [(line, gap) for line, gap in pairs if gap]
-    topics: dict[str, list[int]] = {}
+    topics: dict[str, list[Difference]] = {}
+    is_leak = QUESTIONS[question] is leaking
     cells = [["", "score", "baseline", "difference", "verdict"]]
     overs = [*dict.fromkeys(d.over for _, d in found)]
     for line, d in found:
-        topics.setdefault(line.topic, []).append(d.sign)
+        topics.setdefault(line.topic, []).append(d)
         score, baseline, margin = 100 * d.score, 100 * d.baseline, 100 * d.margin
-        gap, word = score - baseline, (LEAKS if "leak" in question else WORDS)[d.sign]
+        gap, word = score - baseline, in_a_word(LEAKS if is_leak else WORDS, d)
         numbers = f"{score:.1f}", f"{baseline:.1f}", f"{gap:+.1f} ± {margin:.1f}"
         cells.append(
             [line.name + (f" (over {d.over})" if d.over != overs[0] else ""), *numbers, word]
         )
-    verdicts = [f"{topic}: {verdict(topics[topic])}." for topic in topics if topic]
+    words = LEAKS | {1: "yes"} if is_leak else VERDICTS
+    verdicts = [f"{topic}: {verdict(topics[topic], words)}." for topic in topics if topic]
     if not found or not (verdicts := verdicts + [x for x in said if isinstance(x, Verdict)]):
         return None
     first = s.rows[0]

@@ -24,6 +24,10 @@ class Difference:
         gap = self.score - self.baseline
         return (gap > self.margin) - (gap < -self.margin)
 
+    @property
+    def is_narrow(self) -> bool:
+        return self.margin < abs(self.score - self.baseline) < 1.5 * self.margin
+
 
 def difference(rows: list[Row], curves: list[Row], a: Score, b: Score | None) -> Difference | None:
     """Over the seeds that both have, or over the images if that is one. No `b` means guessing."""

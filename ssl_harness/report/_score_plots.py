@@ -16,7 +16,7 @@ def plot_means(ax: Axes, rows: list[Row], across: str, **style: Any) -> None:
     xs, factor = sorted(distinct(rows, across)), METRICS[rows[0]["metric"]][1][0]
     points = [mean_and_error(by_seed(select(rows, **{across: x})).values()) for x in xs]
     means, errors = factor * np.array([(mean, error or 0) for mean, error in points]).T
-    ax.errorbar(xs, means, errors, marker="o", markersize=4, **style)
+    ax.errorbar(xs, means, errors if errors.any() else None, marker="o", markersize=4, **style)
 
 
 def ensemble_size(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
@@ -59,12 +59,14 @@ def probes(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
         for i, method in enumerate(methods):
             shift = 1.04 ** (i - (len(methods) - 1) / 2)  # side by side, so that none is hidden
             line = [row | {"n": row["n"] * shift} for row in select(shown, method=method)]
-            name, style = (f"{method} (untrained)", "--") if method == "Random" else (method, "-")
+            name, style = (
+                (f"{method}: no pre-training", "--") if method == "Random" else (method, "-")
+            )
             paint, above = colour(line[0], rows), 2 + (method in UNTRAINED)
             plot_means(ax, line, "n", label=name, color=paint, ls=style, zorder=above)
         ticks = sorted(distinct(shown, "n"))
         ax.set(xscale="log", xlim=(min(counts.values()) / 1.5, counts[1] * 1.5), title=title)
-        ax.set_xticks(ticks, [f"{n:,}" for n in ticks])
+        ax.set_xticks(ticks, [f"{n:,}\n{100 * n / counts[1]:.3g}%" for n in ticks])
         ax.minorticks_off()
         ax.grid(axis="y", color="0.9")
         ax.set_xlabel("labelled images")
