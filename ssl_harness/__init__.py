@@ -10,7 +10,7 @@ from . import released
 from .data.loading import load_images, load_unlabelled
 from .data.model import load_model
 from .data.weights import load_encoder
-from .finetuning import finetune
+from .finetuning import choose_rate, finetune
 from .networks import build_encoder, mlp
 from .prediction import embed, predict
 from .probing import probe
@@ -19,6 +19,7 @@ from .whitening import whiten
 
 __all__ = [
     "build_encoder",
+    "choose_rate",
     "embed",
     "finetune",
     "load_encoder",

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from .augment import Augmenter
 from .device import DeviceImages, device_of
+from .errors import UserError
 from .health import check_health
 from .inputs import as_labels, as_pixels, count_classes, require
 from .networks import new_classifier
 from .precision import LossScaler, autocast_dtype
-from .prediction import apply
+from .prediction import apply, predict
 from .progress import progress
 from .randomness import batches, epoch_shape, generator_for, seeded, split_by_class
 
@@ -90,6 +91,38 @@ def finetune(
 
     model.load_state_dict(best["model"])
     return copy.deepcopy(model).eval()  # a copy has no gradients, and no loss scaler's hooks
+
+
+def choose_rate(
+    encoder: nn.Module,
+    x: Any,
+    y: Any,
+    rates: Iterable[float],
+    *,
+    labels: float = 1.0,
+    **options: Any,
+) -> float:
+    """The rate for `finetune` that suits this encoder best. It uses only that share of the labels.
+
+    Each rate trains on three quarters of them, and gets the Brier score on the rest: the squared
+    error of the probabilities. On few images that is steadier than the accuracy or the NLL.
+    """
+    pixels = as_pixels(x)
+    y = as_labels(y, len(pixels))
+    fit, held = labelled_subset(y, labels, 0.25, options.get("seed", 0))
+    held = held if len(held) else fit  # with one or two labels a class, none can be spared
+    options.pop("lr", None)
+    options |= {"holdout": 0, "classes": count_classes(y, options.get("classes"))}
+
+    def brier(lr: float) -> float:
+        try:
+            model = finetune(encoder, pixels[fit], y[fit], lr=lr, **options)
+            p = predict(model, pixels[held]).softmax(dim=1)
+        except UserError:  # it diverged
+            return math.inf
+        return (p - F.one_hot(y[held], p.shape[1])).square().sum(dim=1).mean().item()
+
+    return min(sorted(rates), key=brier)
 
 
 def train_epoch(

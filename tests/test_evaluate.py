@@ -45,6 +45,7 @@ EXPECTED = {  # its methods; and a key of its rows, with the values that it take
     ),
     "scale-model": (FIG_2 | with_ensembles("Step-matched SGD", "BBYOL T=0"), ("members", {1, 2})),
     "leakage": (with_ensembles("ParaSiam", "CrossSiam"), ("folds", {2})),
+    "full-leakage": (with_ensembles("ParaSiam", "CrossSiam"), ("folds", {2})),
     "p2-leakage": (with_ensembles("ParaSiam", "CrossSiam"), ("folds", {2})),
 }
 

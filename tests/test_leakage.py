@@ -140,3 +140,8 @@ def test_a_quick_run_has_the_small_version_and_a_released_preset_runs_what_it_di
         ("--preset study-1.0", "bayesian-crosssiam"),
     ):
         assert parse(f"{flags} --device cpu".split()).experiments[-1] == last
+
+
+def test_the_full_size_test_trains_on_every_image_and_takes_the_test_images_as_unseen(run):
+    (job,) = make_plan(parse(run.arguments("full-leakage --methods CrossSiam"))).jobs
+    assert len(job.inputs.train) == 48 and job.inputs.unseen is job.inputs.test

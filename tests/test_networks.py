@@ -31,3 +31,15 @@ def test_a_resnet_passes_between_us_and_torchvision(tmp_path):
     theirs.fc = torch.nn.Identity()
     torch.testing.assert_close(ours(x), theirs(x))
     theirs.load_state_dict(ours.state_dict(), strict=True)
+
+
+@pytest.mark.parametrize("size", [8, 20, 33])
+def test_the_fast_pooled_encoder_is_the_pooled_one(size):
+    x, found = torch.randn(3, 3, size, size).double(), []
+    for name in "pooled", "pooled-fast":
+        torch.manual_seed(1)
+        encoder = build_encoder(name, (6, 5, 7, 9)).double()
+        z = encoder(x)
+        gradients = torch.autograd.grad(z.square().sum(), [*encoder.parameters()])
+        found.append((encoder.state_dict(), z, gradients))
+    torch.testing.assert_close(*found)

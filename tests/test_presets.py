@@ -50,7 +50,7 @@ def test_the_quick_presets_of_the_release_keep_its_keys(preset, keys):
     assert key([key(spec) for job in jobs for spec in job.classifiers()]) == keys
 
 
-@pytest.mark.parametrize("preset", ["quick-cpu", "quick-gpu", "speedrun", "study"])
+@pytest.mark.parametrize("preset", ["quick-cpu", "quick-gpu", "speedrun", "study", "long"])
 def test_the_first_half_of_a_chain_is_discarded(preset):
     members = make_job(BBYOL, preset=preset).members
     assert min(member.cycle for member in members) > members[0].run.cycles / 2

@@ -214,7 +214,11 @@ def test_every_setting_changes_the_key_of_some_work():
         else:
             other = {bool: not value, tuple: value * 2, int: value * 2}.get(type(value))
             other = (
-                (0.5,) if "labels" in entry.name else (value / 2 or 0.1) if other is None else other
+                (0.5,)
+                if entry.name.endswith(("labels", "rates"))
+                else (value / 2 or 0.1)
+                if other is None
+                else other
             )
         assert keys(replace(base, **{entry.name: other})) != before, entry.name
 

@@ -1,6 +1,7 @@
 """The command line, checked and turned into a request."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -119,7 +120,7 @@ def encoder_for(
     encoder, widths = kind_of(state)
     for name in experiments:
         s, _ = resolve_settings(preset, EXPERIMENTS[name], overrides)
-        if encoder != s.encoder.removesuffix("-shallow") or widths not in ((), s.widths):
+        if encoder != re.sub("-shallow$|-fast$", "", s.encoder) or widths not in ((), s.widths):
             return {"encoder": encoder} | ({"widths": widths} if widths else {})
     return {}
 
@@ -166,6 +167,8 @@ def parse(argv: Sequence[str] | None = None) -> Request:
     experiments = list(dict.fromkeys(args.experiments or record.experiments))
     if args.weights and "encoder" not in overrides:
         overrides = encoder_for(args.weights, preset, experiments, overrides) | overrides
+    if args.weights and record.rates_for_weights and "finetune_lr" not in overrides:
+        overrides = {"finetune_rates": record.rates_for_weights} | overrides
     known = [method.name for name in experiments for method in EXPERIMENTS[name].methods]
     for name in args.methods:
         if not any(EXPERIMENTS[experiment].chosen([name]) for experiment in experiments):

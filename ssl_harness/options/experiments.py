@@ -27,7 +27,8 @@ class Experiment:
     imagenet_weights: bool = False
     on_a_cpu: Changes = field(default_factory=dict)  # further changes in the preset quick-cpu
     # Beyond every ensemble's scores: "distances" between folds, the "membership" test, which keeps
-    # half of the images from training, and the samples' "diversity" or their "posterior" map.
+    # half of the images from training unless it is "full-size", and the samples' "diversity" or
+    # their "posterior" map.
     measures: tuple[str, ...] = ()
 
     def _measures(self, name: str) -> bool:
@@ -227,6 +228,15 @@ EXPERIMENTS = {
         fold_batch_size=32,
         fold_epochs=500,
         min_steps=3,
+    ),
+    "full-leakage": Experiment(
+        "ParaSiam and CrossSiam on all the images, and the membership test on those folds",
+        (PARASIAM, CROSSSIAM),
+        ("membership",),
+        ("leakage",),
+        (("CrossSiam", "ParaSiam"),),
+        {"folds": ((2,), "us")},
+        measures=("membership", "full-size"),
     ),
 }
 TOUR = ("p1", "p2")

@@ -27,6 +27,7 @@ SMALL = (
 )
 LAST_EPOCH = ours("a short run holds out too few images to pick an epoch", holdout=0.0)
 FEW_LABELS = ours("pre-training matters most with few labels", probe_labels=(0.01, 0.1))
+RATES = (0.003, 0.01, 0.03, 0.1, 0.3)
 QUICK_CPU = (
     SMALL
     | FEW_LABELS
@@ -40,7 +41,7 @@ THREE_SEEDS = ours("three repeats", seeds=(0, 1, 2))
 
 # Shortcuts would spoil ImageNet's weights, and may not suit an encoder that a user has added.
 NO_SHORTCUTS = ours("not with this encoder", whiten=False, view_scale=1.0, max_crop=1.0)
-OUR_ENCODERS = {"resnet18", "resnet18-cifar", "resnet18-shallow", "small", "pooled"}
+OUR_ENCODERS = {"resnet18", "resnet18-cifar", "resnet18-shallow", "small", "pooled", "pooled-fast"}
 
 # ImageNet weights need a ResNet-18, whatever the preset; a CPU then gets through fewer images.
 RESNET: Changes = {"encoder": ("resnet18", "P1 D.2")}
@@ -63,6 +64,7 @@ class Preset(Changes):
     few_shapes_labels: bool = False  # ... and get fewer labels, since they are easy
     on_a_cpu: bool = False  # each experiment's `on_a_cpu` applies
     in_parallel: bool = False  # on a CPU, the command chooses --jobs by itself
+    rates_for_weights: tuple[float, ...] = RATES  # --finetune-rates, for the unknown --weights
 
     def __post_init__(self, changes: Changes) -> None:
         self.update(changes)
@@ -72,7 +74,9 @@ _QUICK = partial(
     Preset, experiments=(*TOUR, "p2-leakage"), works_offline=True, few_shapes_labels=True
 )
 PRESETS: dict[str, Changes] = {
-    "paper": Preset({}, from_imagenet={"epochs": (200, "P1 D.2")}, papers_data=True),
+    "paper": Preset(
+        {}, from_imagenet={"epochs": (200, "P1 D.2")}, papers_data=True, rates_for_weights=()
+    ),
     "quick-gpu": _QUICK(
         SHORT
         | LAST_EPOCH
@@ -98,6 +102,19 @@ PRESETS: dict[str, Changes] = {
         from_imagenet=NO_SHORTCUTS | ON_A_CPU,
         on_a_cpu=True,
         in_parallel=True,
+    ),
+    "long": Preset(
+        SMALL
+        | LAST_EPOCH
+        | ours(TUNED, encoder="pooled-fast", fold_encoder="pooled-fast", widths=(64, 128, 2048))
+        | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7, tau=0.99)
+        | ours("sized for half an hour on one core", epochs=40, cycle_epochs=5)
+        | ours("sized for ten minutes on one core", fold_epochs=6, fold_width=512, fold_tau=0.95)
+        | ours("250, 1,000 and 4,000 of CIFAR-10's", labels=(0.005, 0.02, 0.08))
+        | ours("250, 1,000 and 4,000 of CIFAR-10's", probe_labels=(0.005, 0.02, 0.08))
+        | ours("no one rate suits all methods", finetune_rates=RATES, finetune_batch_size=40),
+        experiments=("p1",),
+        methods=("Random", "BBYOL"),
     ),
     "study": Preset(
         QUICK_CPU
@@ -149,6 +166,8 @@ def resolve_settings(
         chosen |= NO_SHORTCUTS
     if overrides.get("min_crop", 0) >= chosen["max_crop"][0]:
         chosen |= ours("--min-crop is above the preset's largest crop", max_crop=1.0)
+    if "finetune_lr" in overrides:
+        chosen |= ours("--finetune-lr is given", finetune_rates=(0.0,))
     chosen |= {name: (value, "the command line") for name, value in overrides.items()}
     values = {name: value for name, (value, _) in chosen.items()}
     return Settings(**values), {name: origin for name, (_, origin) in chosen.items()}

@@ -95,6 +95,11 @@ class Settings:
     # More linear probes, beside the one that has all the labels
     probe_labels: tuple[float, ...] = setting((1.0,), US, "their shares of the labels", "(0, 1]")
 
+    # A fair rate for fine-tuning
+    finetune_rates: tuple[float, ...] = setting(
+        (0.0,), US, "each method takes the best of these; 0: --finetune-lr", NATURAL
+    )
+
     def __post_init__(self) -> None:
         for entry in fields(self):
             value = getattr(self, entry.name)

@@ -46,5 +46,7 @@ for _name, _values in _IN_1_2.items():
     _ROWS[f"{_name}-1.2"] = replace(
         _preset(_name), changes=PRESETS[_name] | ours("as in 1.2", probe_labels=(1.0,), **_values)
     )
+for _row in _ROWS.values():
+    _row.rates_for_weights = ()
 PRESETS.update(_ROWS)
 _RECORDS.update(_ROWS)

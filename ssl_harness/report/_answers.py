@@ -132,9 +132,9 @@ def leaking(s: Section) -> Iterator[Line | str]:
         for _, score in s.scores(method, "membership_val"):
             name = f"{method}, validation fold against unseen"
             yield Line(method, name, score, score | {"method": "ParaSiam"})
+    yield "Can a network tell its held-out images from new ones? An AUROC of 50 is chance."
     for curve in select(s.curves, kind="membership")[:1]:
-        n = len(curve["train"] + curve["val"])
-        yield "Can a network tell its held-out images from new ones? An AUROC of 50 is chance."
+        n = curve.get("n") or len(curve["train"] + curve["val"])
         yield f"The networks shared {n:,} images."
     yield "Baseline: ParaSiam, which cannot leak."
 

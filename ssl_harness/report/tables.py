@@ -15,6 +15,7 @@ METRICS = {  # heading, (factor, format)
     "accuracy": ("accuracy %", PERCENT),
     "linear_accuracy": ("linear %", PERCENT),
     "probe_accuracy": ("probe %", PERCENT),
+    "finetune_lr": ("rate", (1, ".2g")),
     "nll": ("NLL", PLAIN),
     "ece": ("ECE", PLAIN),
     "agreement": ("agreement %", PERCENT),

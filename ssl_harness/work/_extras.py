@@ -11,9 +11,12 @@ import ood
 
 from ..finetuning import labelled_subset
 from ..networks import copy_to
+from ..randomness import generator_for
 from ._evidence import of_accuracy, of_auroc
 from ._findings import Verdict
 from ._samples import compare_samples
+
+MOST_TESTED = 3000  # images of each set, in the membership test
 
 
 def add_scores(
@@ -92,6 +95,9 @@ def assess_membership(work: Any, encoder: nn.Module, i: int) -> None:
     views = replace(work.two_views(work.runs[0], x), stream=i)  # other views for each network
 
     def score(images: Tensor) -> Tensor:
+        if len(images) > MOST_TESTED:
+            order = torch.randperm(len(images), generator=generator_for("tested", work.seed))
+            images = images[order[:MOST_TESTED]]
         parts = images.split(256)  # a batch at a time, to save memory
         return torch.cat([crosssiam.membership_score(network, views.pairs(p)) for p in parts])
 
@@ -102,4 +108,4 @@ def assess_membership(work: Any, encoder: nn.Module, i: int) -> None:
     evidence = of_auroc("membership_val", unseen, val, f"validation fold {i}")
     work.found.curve("images", evidence, members=1, fold=i)
     scores = {"train": train.tolist(), "val": val.tolist(), "unseen": unseen.tolist()}
-    work.found.curve("membership", scores, fold=i)  # for the figure
+    work.found.curve("membership", scores | {"n": len(x)}, fold=i)  # for the figure

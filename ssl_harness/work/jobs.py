@@ -151,17 +151,21 @@ class Job:
 
     @property
     def wants_distances(self) -> bool:
-        return self._measures("distances", "membership")
+        is_tested = self._measures("membership") and not self._measures("full-size")
+        return is_tested or self._measures("distances")
 
     def finetuning(self, member: Member, labels: float) -> Finetuning:
         s, train = self.settings, self.inputs.train
+        lr = s.finetune_lr or table_2_lr(self.inputs.unlabelled.name, train.name, labels)
+        rates = tuple(filter(None, s.finetune_rates))
         return Finetuning(
             member=member,
             images=train.key,
             classes=len(train.classes),
             labels=labels,
             holdout=s.holdout,
-            lr=s.finetune_lr or table_2_lr(self.inputs.unlabelled.name, train.name, labels),
+            lr=0.0 if rates else lr,
+            rates=rates,
             schedule=s.finetune_schedule,
             epochs=s.finetune_epochs,
             batch_size=s.finetune_batch_size,
@@ -236,10 +240,11 @@ def enough_labels(share: float, n: int, fewest: int = FEWEST_LABELS) -> float:
 def with_few_images(job: Job) -> Job:
     """The job with the images that --pretrain-limit leaves it. Each seed draws its own."""
     inputs, is_tested = job.inputs, job._measures("membership")
+    is_halved = is_tested and not job._measures("full-size")
     images, n = inputs.unlabelled, len(inputs.unlabelled)
-    count = min(job.settings.pretrain_limit or n, n // 2 if is_tested else n)
+    count = min(job.settings.pretrain_limit or n, n // 2 if is_halved else n)
     count = max(count, 2 * job.folds)
-    if count >= n:  # with only two images a fold, none can be kept back
+    if count >= n:  # none are kept back, so the test images are the unseen ones
         return replace(job, inputs=replace(inputs, unseen=inputs.test)) if is_tested else job
     order = torch.randperm(n, generator=generator_for("few", job.seed))
     few = images.part(order[:count].sort().values, f"{count} at seed {job.seed}")

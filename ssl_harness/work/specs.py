@@ -92,6 +92,14 @@ class Finetuning:
     min_steps: int
     precision: str
     code: str = ""
+    rates: tuple[float, ...] = ()  # in place of `lr`: the one that suits its run's last sample
+
+
+@dataclass(frozen=True)
+class Rate:
+    """Which of its `rates` a fine-tuning takes."""
+
+    finetuning: Finetuning
 
 
 @dataclass(frozen=True, kw_only=True)

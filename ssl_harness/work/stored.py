@@ -31,7 +31,7 @@ from ._findings import Findings
 from .jobs import Job
 from .journal import sample_and_save, save_untrained
 from .lab import Lab, Parts, build_networks
-from .specs import Finetuning, Member, Pretraining, Probe
+from .specs import Finetuning, Member, Pretraining, Probe, Rate
 from .store import Payload
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
@@ -59,7 +59,7 @@ def _code_of(measure: Any, seed: int) -> Dependencies:
 
 def settings_of(spec: Finetuning | Probe) -> dict[str, Any]:
     """A spec's fields, as the arguments of its plain function."""
-    names = {entry.name for entry in fields(spec)} - {"member", "images", "code"}
+    names = {entry.name for entry in fields(spec)} - {"member", "images", "code", "rates"}
     return {name: getattr(spec, name) for name in names} | {"seed": spec.member.run.seed}
 
 
@@ -166,10 +166,13 @@ class Work:
         member = self.origin(encoder, Member)
         spec = self.job.finetuning(member or self.job.members[0], labels)
         spec = replace(spec, images=self.key_of(x, y), **changes)
+        spec = replace(spec, rates=()) if "lr" in changes else spec
         self.found.check_labels(as_labels(y, len(x)), spec.labels, spec.holdout)
         number = self.job.members.index(member) + 1 if member in self.job.members else "new"
         name = f"fine-tuning {self.job.name}, member {number}"
         options: Payload = settings_of(spec) | {"device": self.lab.device, "name": name}
+        if spec.rates:
+            options["lr"] = self._rate(spec, member, encoder, x, y, options)
         if member is None:
             return finetuning.finetune(encoder, x, y, **options)
         classifier = new_classifier(encoder, as_pixels(x).shape[1], spec.classes, CPU)
@@ -188,6 +191,23 @@ class Work:
 
         classifier.load_state_dict(self.lab.store.once(spec, compute)["model"])
         return self.label(classifier.eval(), spec)
+
+    def _rate(
+        self, spec: Finetuning, member: Any, encoder: nn.Module, x: Tensor, y: Tensor, options: Any
+    ) -> float:
+        """All samples of a run take the rate that suits the last."""
+        if member is None:
+            return finetuning.choose_rate(encoder, x, y, spec.rates, **options)
+        last = member.run.members()[member.fold]
+
+        def compute() -> Payload:
+            (judged := copy_to(encoder, CPU)).load_state_dict(self.lab.store.load_encoder(last))
+            return {"lr": finetuning.choose_rate(judged, x, y, spec.rates, **options)}
+
+        lr = self.lab.store.once(Rate(replace(spec, member=last)), compute)["lr"]
+        if member == self.job.members[0]:
+            self.report({"finetune_lr": lr}, labels=spec.labels, members=1)
+        return lr
 
     def probe(self, encoder: nn.Module, x: Tensor, y: Tensor, **changes: Any) -> nn.Sequential:
         member = self.origin(encoder, Member)
