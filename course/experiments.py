@@ -1,8 +1,9 @@
-"""The experiments of the first three assignments. They need none of the later weeks' functions.
+"""The experiments of the first three assignments, and the dial that makes a chain mix.
 
-    python course/experiments.py byol|simclr|ood [--data SOURCE] [--seeds 0 1 2]
+    python course/experiments.py byol|simclr|ood|mixing [--data SOURCE] [--seeds 0 1 2]
 
-Each takes about two minutes on a CPU. This file is yours to edit.
+The first three need none of the later weeks' functions, and take about two minutes each on a CPU.
+`mixing` takes about ten. This file is yours to edit.
 """
 
 import argparse
@@ -14,11 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from matplotlib.figure import Figure
 from torch import nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import byol
+import csghmc
 import ood
 import simclr
 from ssl_harness import (
@@ -31,11 +34,15 @@ from ssl_harness import (
     predict,
     probe,
     two_views,
+    whiten,
 )
+from ssl_harness.comparing import weight_cosine
 from ssl_harness.errors import clear_failures
 from ssl_harness.health import spread
 
 Findings = Iterator[tuple[str, dict[str, float]]]  # a row's name, and its numbers
+Table = dict[str, dict[str, list[float]]]  # a row's name -> each number's name -> one for each seed
+DATA_WEIGHTS, TEMPERATURES = (1, 0.1, 0.025), (0.1, 0)
 
 
 def new_parts(seed: int) -> tuple[nn.Module, nn.Module, nn.Module]:
@@ -101,7 +108,87 @@ def vary_members(train: Any, test: Any, seed: int, epochs: int) -> Findings:
         yield f"members: {size}", numbers | ({"by I": 100 * ood.auroc(*doubts)} if size > 1 else {})
 
 
-EXPERIMENTS = {"byol": vary_tau, "simclr": vary_temperature, "ood": vary_members}
+def quick_model(train: Any, seed: int) -> byol.BYOL:
+    """The network of a quick run."""
+    torch.manual_seed(seed)
+    encoder = build_encoder("pooled-fast", (48, 64, 512)).place(torch.device("cpu"))
+    whiten(encoder, train.x)
+    return byol.BYOL(encoder, mlp(512, 128, 64), mlp(64, 128, 64), tau=0.9)
+
+
+def chain(
+    train: Any, seed: int, cycles: int, epochs: int, data_weight: float, T: float
+) -> list[nn.Module]:
+    """A sample for each cycle of so many epochs.
+
+    A smaller n gives the data less weight against the prior. The gradient's step stays as it is,
+    while the prior's pull and the noise's variance both grow.
+    """
+    model, n = quick_model(train, seed), max(round(data_weight * len(train)), 1)
+    small: Any = {"view_scale": 0.625, "max_crop": 0.7, "layout": torch.channels_last}
+    views = two_views(train.x, cycles * epochs, seed=seed, **small)
+    sampler = csghmc.CSGHMC(model.parameters(), 0.2, n, len(views) // cycles, temperature=T)
+    return list(csghmc.sample(model, sampler, views))
+
+
+def vary_mixing(train: Any, test: Any, seed: int, epochs: int) -> Findings:
+    """The last four samples of eight cycles, each with a probe on a tenth of the labels."""
+
+    def scores(encoders: list[nn.Module]) -> dict[str, float]:
+        members = [probe(e, train.x, train.y, labels=0.1, seed=seed) for e in encoders]
+        logits = torch.stack([predict(member, test.x) for member in members])
+        alone = 100 * statistics.fmean(ood.accuracy(each, test.y) for each in logits)
+        if len(members) == 1:
+            return {"member %": alone}
+        together = 100 * ood.accuracy(ood.marginalize(logits), test.y)
+        numbers = {"member %": alone, "ensemble %": together, "gain": together - alone}
+        numbers["disagreement %"] = 100 - 100 * ood.agreement(logits)
+        return numbers | {
+            "first and last weights' cosine": weight_cosine(encoders[0], encoders[-1])
+        }
+
+    yield "untrained", scores([quick_model(train, seed).encoder])
+    for T in TEMPERATURES:
+        for weight in DATA_WEIGHTS:
+            yield f"T = {T}, weight {weight}", scores(chain(train, seed, 8, epochs, weight, T)[-4:])
+    runs = range(100 + 4 * seed, 104 + 4 * seed)  # each has a quarter of a chain's steps
+    yield "independent runs", scores([chain(train, run, 1, 2 * epochs, 1, 0)[0] for run in runs])
+
+
+def plot_mixing(table: Table, path: Path) -> None:
+    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    ax = figure.subplots()
+    groups = {f"T = {T}": [f"T = {T}, weight {w}" for w in DATA_WEIGHTS] for T in TEMPERATURES}
+    for i, (label, names) in enumerate(
+        (groups | {"independent runs": ["independent runs"]}).items()
+    ):
+        x = [statistics.fmean(table[name]["disagreement %"]) for name in names]
+        for metric, style, fill in ("ensemble %", "o-", f"C{i}"), ("member %", "o:", "white"):
+            y, error = zip(*(mean_and_error(table[name][metric]) for name in names), strict=True)
+            shown = f"{label}: {'ensemble' if fill != 'white' else 'mean member'}"
+            ax.errorbar(x, y, error, fmt=style, color=f"C{i}", mfc=fill, label=shown)
+        for weight, at, name in zip(DATA_WEIGHTS, x, names, strict=False) if names[1:] else ():
+            top = at, statistics.fmean(table[name]["ensemble %"])
+            ax.annotate(f"{weight}", top, (4, 5), textcoords="offset points", color=f"C{i}")
+    ax.axhline(statistics.fmean(table["untrained"]["member %"]), color="0.5", label="untrained")
+    ax.set_title("Turning down the weight on the data, which is written beside each point")
+    ax.set_xlabel("% of the test images on which two members disagree")
+    ax.set_ylabel("test accuracy %, ± standard error")
+    figure.legend(loc="outside lower center", ncols=4, fontsize=8, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def mean_and_error(values: list[float]) -> tuple[float, float]:
+    error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0
+    return statistics.fmean(values), error
+
+
+EXPERIMENTS = {
+    "byol": vary_tau,
+    "simclr": vary_temperature,
+    "ood": vary_members,
+    "mixing": vary_mixing,
+}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -109,10 +196,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("experiment", choices=EXPERIMENTS)
     parser.add_argument("--data", default="shapes", help="shapes, cifar10, a folder or an .npz")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=4, help="of a run, or in mixing of a cycle")
+    parser.add_argument("--limit", type=int, default=5000, help="training images")
+    parser.add_argument("--figure", type=Path, default="mixing_demo.png", help="for mixing")
     args = parser.parse_args(argv)
-    train, test = load_images(args.data, size=32, limit=5000)
-    table: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    train, test = load_images(args.data, size=32, limit=args.limit)
+    table: Table = defaultdict(lambda: defaultdict(list))
     for seed in args.seeds:
         for name, numbers in EXPERIMENTS[args.experiment](train, test, seed, args.epochs):
             print(f"seed {seed}, {name}:", ", ".join(f"{k} {v:.3f}" for k, v in numbers.items()))
@@ -121,11 +210,13 @@ def main(argv: list[str] | None = None) -> None:
     if len(args.seeds) > 1:
         print("\nMeans and standard errors over the seeds:")
         for name, metrics in table.items():
-            errors = {k: statistics.stdev(v) / len(v) ** 0.5 for k, v in metrics.items()}
             cells = (
-                f"{k} {statistics.fmean(v):.3f} +- {errors[k]:.3f}" for k, v in metrics.items()
+                "{} {:.3f} +- {:.3f}".format(k, *mean_and_error(v)) for k, v in metrics.items()
             )
             print(f"{name}:", ", ".join(cells))
+    if args.experiment == "mixing":
+        plot_mixing(table, args.figure)
+        print(f"Wrote {args.figure}")
 
 
 if __name__ == "__main__":

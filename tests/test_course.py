@@ -196,3 +196,10 @@ def test_the_command_runs_in_a_students_copy(run, tmp_path):
     build(tmp_path / "copy", ["frechet"])
     words = [sys.executable, "evaluate.py", *run.arguments("p1 --methods Random --dry-run")]
     assert subprocess.run(words, cwd=tmp_path / "copy").returncode == 0
+
+
+@pytest.mark.slow
+def test_the_dial_runs_every_chain_and_draws_its_figure(run, tmp_path):
+    figure = tmp_path / "mixing.png"
+    experiments.main(f"mixing --epochs 1 --seeds 0 --data {run.data} --figure {figure}".split())
+    assert run.capsys.readouterr().out.count("gain") == 7 and figure.stat().st_size > 10_000

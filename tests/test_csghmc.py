@@ -100,3 +100,13 @@ def test_a_closure_is_called_with_gradients_on():
 def test_arguments_out_of_range_are_refused(bad):
     with pytest.raises(ValueError):
         csghmc.CSGHMC([torch.ones(1)], **{"lr": 0.1, "n": 1, "cycle_steps": 2} | bad)
+
+
+@pytest.mark.parametrize("n, K", [(2560, 500), (25_600, 5000), (256, 500)])
+def test_the_prior_pulls_a_weight_back_by_lr_K_over_4_n_friction_in_a_cycle(n, K):
+    """K / n is 50 / 256 in the paper, which gives a tenth."""
+    theta = torch.ones(1, dtype=torch.float64, requires_grad=True)
+    sampler, theta.grad = csghmc.CSGHMC([theta], 0.2, n, K, temperature=0), torch.zeros_like(theta)
+    for _ in range(K):
+        sampler.step()
+    assert -theta.log().item() == pytest.approx(0.2 * K / (4 * n * 0.1), rel=0.04)
