@@ -108,11 +108,12 @@ PRESETS: dict[str, Changes] = {
         | LAST_EPOCH
         | ours(TUNED, encoder="pooled-fast", fold_encoder="pooled-fast", widths=(64, 128, 2048))
         | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7, tau=0.99)
+        | ours(TUNED, probe_lr=0.01, finetune_epochs=6, finetune_batch_size=40)
         | ours("sized for half an hour on one core", epochs=40, cycle_epochs=5)
         | ours("sized for ten minutes on one core", fold_epochs=6, fold_width=512, fold_tau=0.95)
         | ours("250, 1,000 and 4,000 of CIFAR-10's", labels=(0.005, 0.02, 0.08))
         | ours("250, 1,000 and 4,000 of CIFAR-10's", probe_labels=(0.005, 0.02, 0.08))
-        | ours("no one rate suits all methods", finetune_rates=RATES, finetune_batch_size=40),
+        | ours("no one rate suits all methods", finetune_rates=RATES),
         experiments=("p1",),
         methods=("Random", "BBYOL"),
     ),
