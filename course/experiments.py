@@ -3,7 +3,7 @@
     python course/experiments.py byol|simclr|ood|mixing [--data SOURCE] [--seeds 0 1 2]
 
 The first three need none of the later weeks' functions, and take about two minutes each on a CPU.
-`mixing` takes about ten. This file is yours to edit.
+`mixing` takes about fifteen. This file is yours to edit.
 """
 
 import argparse
@@ -156,7 +156,7 @@ def vary_mixing(train: Any, test: Any, seed: int, epochs: int) -> Findings:
 
 
 def plot_mixing(table: Table, path: Path) -> None:
-    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
     ax = figure.subplots()
     groups = {f"T = {T}": [f"T = {T}, weight {w}" for w in DATA_WEIGHTS] for T in TEMPERATURES}
     for i, (label, names) in enumerate(
@@ -165,16 +165,17 @@ def plot_mixing(table: Table, path: Path) -> None:
         x = [statistics.fmean(table[name]["disagreement %"]) for name in names]
         for metric, style, fill in ("ensemble %", "o-", f"C{i}"), ("member %", "o:", "white"):
             y, error = zip(*(mean_and_error(table[name][metric]) for name in names), strict=True)
-            shown = f"{label}: {'ensemble' if fill != 'white' else 'mean member'}"
+            shown = f"{label}: {metric[:-2]}"
             ax.errorbar(x, y, error, fmt=style, color=f"C{i}", mfc=fill, label=shown)
         for weight, at, name in zip(DATA_WEIGHTS, x, names, strict=False) if names[1:] else ():
             top = at, statistics.fmean(table[name]["ensemble %"])
             ax.annotate(f"{weight}", top, (4, 5), textcoords="offset points", color=f"C{i}")
     ax.axhline(statistics.fmean(table["untrained"]["member %"]), color="0.5", label="untrained")
-    ax.set_title("Turning down the weight on the data, which is written beside each point")
+    ax.set_title("The weight on the data stands beside each point")
     ax.set_xlabel("% of the test images on which two members disagree")
     ax.set_ylabel("test accuracy %, ± standard error")
-    figure.legend(loc="outside lower center", ncols=4, fontsize=8, frameon=False)
+    ax.margins(0.1)
+    figure.legend(loc="outside right center", fontsize=8, frameon=False)
     figure.savefig(path, dpi=110)
 
 
