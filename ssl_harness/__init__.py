@@ -7,6 +7,7 @@ the command line's machinery, which a reader of the papers need not open.
 """
 
 from . import released
+from .data._shipped import load_samples
 from .data.loading import load_images, load_unlabelled
 from .data.model import load_model
 from .data.weights import load_encoder
@@ -25,6 +26,7 @@ __all__ = [
     "load_encoder",
     "load_images",
     "load_model",
+    "load_samples",
     "load_unlabelled",
     "mlp",
     "predict",
