@@ -43,6 +43,7 @@ ENCODERS = {
     "resnet18": ("quick-gpu", 5, 5, {}),
     "speedrun": ("speedrun", 5, 2, {}),
     "wide": ("quick-cpu", 20, 15, {"widths": (64, 128, 2048), "hidden": 64}),
+    "long": ("long", 20, 15, {}),
 }
 RATIOS = {  # of the first contender's speed to the second's
     "peer_ratio": ("BBYOL", "lightly"),
