@@ -111,5 +111,6 @@ def test_renamed_data_keeps_its_seeds_and_weights_count_only_where_they_are_used
     assert settings_in(compare(run.out)) == []
     run("p1 --methods Random --weights", run.out / "encoder.pt")
     assert "replaces its own --weights" in run.printed and settings_in(compare(run.out)) == [
-        "weights"
+        "finetune-rates",  # given weights bring the rule for the rate with them
+        "weights",
     ]

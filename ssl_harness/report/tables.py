@@ -48,6 +48,7 @@ _FOOTNOTES = {  # each for the tables that have this column, or this row
     "auroc_distance": "'by distance' uses their distance from the training images instead.",
     "auroc_mutual_information": "MI is mutual information.",
     "linear_accuracy": LINEAR,
+    "  noise floor": "The noise floor is what sets of the same sizes give when dealt at random.",
     "EnsembleBYOL": "EnsembleBYOL's members are independent runs.",
     "Step-matched SGD": "Step-matched SGD has BBYOL's step, but no noise and no prior.",
     "Step-matched CrossSiam": "Step-matched CrossSiam is BCrossSiam with no noise and no prior.",
@@ -69,8 +70,7 @@ TABLES = {  # the metrics, and how to read them
     ),
     "distances": (
         tuple(name for name in METRICS if name.startswith(("fd_", "ratio_"))),
-        "The noise floor is what sets of the same sizes give when dealt at random. Only a "
-        "distance well above its floor means anything. Ratios divide by FD train-test.",
+        "Only a distance well above its floor means anything. Ratios divide by FD train-test.",
     ),
     "fold-ensembles": (
         ("linear_accuracy", "nll", "ece", "agreement"),
@@ -85,8 +85,7 @@ TABLES = {  # the metrics, and how to read them
     "membership": (
         ("membership_train", "membership_val", "fd_train_val", "fd_val_test", "linear_accuracy"),
         "An AUROC is how well the agreement of an image's views tells a network's training images, "
-        "or its validation fold, from unseen images; 50 is guessing. The noise floor is the FD "
-        "that chance gives sets of those sizes.",
+        "or its validation fold, from unseen images; 50 is guessing.",
     ),
 }
 CONTRASTED = ("accuracy", "nll", *_AUROCS, "membership_train", "membership_val", "linear_accuracy")
