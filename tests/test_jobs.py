@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -132,7 +133,8 @@ def test_a_stopped_command_leaves_no_process_and_loses_nothing(
     line = "p1 --methods BBYOL SnapBYOL --epochs 40 --cycle-epochs 4"
     command = [sys.executable, ROOT / "evaluate.py", *run.arguments(f"{line} --jobs 2")]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, **pipes, start_new_session=True) as process:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background shell ignores it
+    with subprocess.Popen(command, **pipes, start_new_session=True, preexec_fn=heed) as process:
         next(said for said in process.stdout if "cycle 2/10" in said)
         (os.killpg if stop == "SIGINT" else os.kill)(process.pid, getattr(signal, stop))
         rest = process.stdout.read()  # it ends once every process has closed it

@@ -118,16 +118,15 @@ class Lines(io.TextIOBase):
 
 def work(task: Any, pipe: Any, watched: Any, unused: list[Any]) -> None:
     def stop(*_: object) -> None:
-        for kind in signal.SIGINT, signal.SIGTERM:  # a second one must not cut the checkpoint short
-            signal.signal(kind, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or a second one cuts the checkpoint short
         raise KeyboardInterrupt
 
     def stop_with_the_command() -> None:
         wait([watched])
-        _thread.interrupt_main()
+        _thread.interrupt_main(signal.SIGTERM)
 
-    for kind in signal.SIGINT, signal.SIGTERM:
-        signal.signal(kind, stop)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # what Ctrl-C does is up to the command
+    signal.signal(signal.SIGTERM, stop)
     for end in unused:
         end.close()
     torch.set_num_threads(1)
