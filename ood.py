@@ -94,9 +94,13 @@ def knn_distance(features: Tensor, known: Tensor, k: int = 5, power: float = 0.5
     (ICML 2022). Their power is 1, which compares directions alone. Ours keeps some of the
     features' length, since that gives drawings away. It needs no labels.
     """
-    z, known = as_floats(features), as_floats(known)
-    u, u_known = (v / v.norm(dim=1, keepdim=True).clamp(min=1e-12) ** power for v in (z, known))
-    distances = torch.cdist(u, u_known.to(u))  # [N, M]
+
+    def u(z: Tensor) -> Tensor:
+        length = z.norm(dim=1, keepdim=True).clamp(min=1e-12)
+        return z / length**power
+
+    new = u(as_floats(features))
+    distances = torch.cdist(new, u(as_floats(known)).to(new))  # [N, M]
     return distances.kthvalue(min(k, len(known)), dim=1).values
 
 

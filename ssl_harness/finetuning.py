@@ -105,7 +105,7 @@ def choose_rate(
     """The rate for `finetune` that suits this encoder best. It uses only that share of the labels.
 
     Each rate trains on three quarters of them, and gets the Brier score on the rest: the squared
-    error of the probabilities. On few images that is steadier than the accuracy or the NLL.
+    error of the probabilities. Unlike the NLL it is bounded, so no one image can decide.
     """
     pixels = as_pixels(x)
     y = as_labels(y, len(pixels))

@@ -203,7 +203,7 @@ def test_the_threshold_is_fixed_on_images_that_no_member_was_fitted_to(
     write_npz(run.data, n=300)
     run(f"p1 --methods BBYOL --labels {labels}")
     model, arrays = load_model(run.out), np.load(run.data)
-    used = {*_familiar.shuffled(300)[0].tolist()}
+    used = {*_familiar._shuffled(300)[0].tolist()}
     used |= {*labelled_subset(torch.tensor(arrays["y_train"]), labels, 0, 0)[0].tolist()}
     n = 300 - len(used) or 12
     assert model.unfamiliar["fixed_on"] == f"{n} held-out {kind} images"

@@ -6,7 +6,7 @@ from helpers import pictures, steps_taken, values
 
 from ssl_harness import build_encoder, choose_rate, finetune, finetuning
 from ssl_harness.options.cli import parse
-from ssl_harness.options.presets import RATES
+from ssl_harness.options.presets import _RATES
 
 
 def test_the_rate_is_neither_one_that_learns_nothing_nor_one_that_diverges():
@@ -51,6 +51,6 @@ def test_given_weights_get_the_rule_unless_a_rate_or_the_papers_preset_is_named(
         request = parse([*line.split(), "--weights", str(tmp_path / "start.pt")])
         return request._settings("p1")[0].finetune_rates
 
-    assert rates("--quick") == rates("--preset long") == RATES
+    assert rates("--quick") == rates("--preset long") == _RATES
     for line in "--preset long --finetune-lr 0.1", "--preset paper", "--preset quick-cpu-1.2":
         assert rates(line) == (0,)

@@ -13,15 +13,15 @@ from ..randomness import generator_for
 KNOWN = 2000  # at most
 
 
-def shuffled(n: int) -> tuple[Tensor, Tensor]:
+def _shuffled(n: int) -> tuple[Tensor, Tensor]:
     """Of n training images, the known ones and the others."""
     order = torch.randperm(n, generator=generator_for("known"))
     return order[:KNOWN], order[KNOWN:]
 
 
-def known_features(encoder: nn.Module, x: Tensor, device: Any) -> Tensor:
+def _known_features(encoder: nn.Module, x: Tensor, device: Any) -> Tensor:
     """Two bytes a value are enough, and halve model.pt."""
-    return embed(encoder, x[shuffled(len(x))[0]], device).bfloat16()
+    return embed(encoder, x[_shuffled(len(x))[0]], device).bfloat16()
 
 
 def distance(features: Tensor, known: Tensor) -> Tensor:
@@ -31,5 +31,5 @@ def distance(features: Tensor, known: Tensor) -> Tensor:
 def _distances(
     encoder: nn.Module, x_train: Tensor, sets: list[Tensor], device: Any
 ) -> list[Tensor]:
-    known = known_features(encoder, x_train, device)
+    known = _known_features(encoder, x_train, device)
     return [distance(embed(encoder, x, device), known) for x in sets]

@@ -10,7 +10,7 @@ from .settings import Settings
 TUNED = "chosen on held-out training images"
 
 # Pre-training rates stay at the papers' values for every method: tuning one would favour it.
-# Every preset has at least eight cycles, so that the first half of a chain is discarded.
+# A chain that starts untrained has at least eight cycles, so that its first half is discarded.
 SHORT = (
     ours("one quick repeat", seeds=(0,), image_size=32, labels=(0.1,), min_steps=10)
     | ours("a short run needs a fast target", tau=0.9, fold_tau=0.9)
@@ -26,11 +26,11 @@ SMALL = (
     | ours("best for the small encoder on held-out training images", finetune_lr=0.1)
 )
 LAST_EPOCH = ours("a short run holds out too few images to pick an epoch", holdout=0.0)
-FEW_LABELS = ours("pre-training matters most with few labels", probe_labels=(0.01, 0.1))
-RATES = (0.003, 0.01, 0.03, 0.1, 0.3)
+_FEW_LABELS = ours("pre-training matters most with few labels", probe_labels=(0.01, 0.1))
+_RATES = (0.003, 0.01, 0.03, 0.1, 0.3)
 QUICK_CPU = (
     SMALL
-    | FEW_LABELS
+    | _FEW_LABELS
     | ours("sized for five minutes", train_limit=10_000, epochs=16, cycle_epochs=2, fold_epochs=4)
     | ours(TUNED, encoder="pooled", fold_encoder="pooled", widths=(48, 64, 512), hidden=128)
     | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7)
@@ -64,7 +64,7 @@ class Preset(Changes):
     few_shapes_labels: bool = False  # ... and get fewer labels, since they are easy
     on_a_cpu: bool = False  # each experiment's `on_a_cpu` applies
     in_parallel: bool = False  # on a CPU, the command chooses --jobs by itself
-    rates_for_weights: tuple[float, ...] = RATES  # --finetune-rates, for the unknown --weights
+    rates_for_weights: tuple[float, ...] = _RATES  # --finetune-rates, for the unknown --weights
 
     def __post_init__(self, changes: Changes) -> None:
         self.update(changes)
@@ -80,7 +80,7 @@ PRESETS: dict[str, Changes] = {
     "quick-gpu": _QUICK(
         SHORT
         | LAST_EPOCH
-        | FEW_LABELS
+        | _FEW_LABELS
         | ours("sized for 4 GB", fold_batch_size=256)
         | ours(TUNED, encoder="resnet18-shallow", fold_encoder="resnet18-shallow", whiten=True)
         | ours(TUNED, view_scale=0.75, max_crop=0.8, hidden=256, output=64)
@@ -90,7 +90,7 @@ PRESETS: dict[str, Changes] = {
     "speedrun": Preset(
         SHORT
         | LAST_EPOCH
-        | FEW_LABELS
+        | _FEW_LABELS
         | ours("sized for ten minutes on an H100", encoder="resnet18-cifar", batch_size=1024)
         | ours("sized for ten minutes on an H100", epochs=320, cycle_epochs=40)
         | ours("sized for ten minutes on an H100", whiten=True, view_scale=0.75, max_crop=0.9)
@@ -107,13 +107,14 @@ PRESETS: dict[str, Changes] = {
         SMALL
         | LAST_EPOCH
         | ours(TUNED, encoder="pooled-fast", fold_encoder="pooled-fast", widths=(64, 128, 2048))
-        | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7, tau=0.99)
+        | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7)
+        | ours("for a long run; not tuned", tau=0.99)
         | ours(TUNED, probe_lr=0.01, finetune_epochs=6, finetune_batch_size=40)
         | ours("sized for half an hour on one core", epochs=40, cycle_epochs=5)
-        | ours("sized for ten minutes on one core", fold_epochs=6, fold_width=512, fold_tau=0.95)
+        | ours("for a long run; not tuned", fold_epochs=6, fold_width=512, fold_tau=0.95)
         | ours("250, 1,000 and 4,000 of CIFAR-10's", labels=(0.005, 0.02, 0.08))
         | ours("250, 1,000 and 4,000 of CIFAR-10's", probe_labels=(0.005, 0.02, 0.08))
-        | ours("no one rate suits all methods", finetune_rates=RATES),
+        | ours("no one rate suits all methods", finetune_rates=_RATES),
         experiments=("p1",),
         methods=("Random", "BBYOL"),
     ),

@@ -1,14 +1,13 @@
 """Release 1.2's summary of a run, and its threshold on the entropy."""
 
-import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
-from ..finetuning import labelled_subset
 from ..randomness import generator_for
-from ..report.export import FEWEST_HELD, MARKED, MOST_HELD, entropy_of
+from ..report.export import _calibrate, entropy_of
 from ..report.figures import most_labels
 from ..report.tables import Row, distinct, select, share_of
 from ..report.words import on_leakage, on_noise, score
@@ -21,25 +20,10 @@ def threshold(lead: Findings, device: torch.device) -> dict[str, Any]:
     It is fixed on training images whose labels no member has seen. If those are too few, the test
     images serve: the threshold has no part in any score.
     """
-    job, train = lead.job, lead.job.inputs.train
-    spare = torch.full((len(train),), not job.method.cross_validated)
-    spare[labelled_subset(train.y, job.settings.labels[-1], 0, job.seed)[0]] = False
-    order = torch.randperm(len(train), generator=generator_for("threshold"))
-    held = order[spare[order]][:MOST_HELD]
-    test, *foreign = (verdict.entropy for verdict in lead.verdicts)
-    is_enough = len(held) >= FEWEST_HELD
-    ordinary = entropy_of(lead.members, train.x[held], device) if is_enough else test
-
-    n = len(ordinary)
-    rank = min(math.ceil((1 - MARKED) * (n + 1)), n)  # a new image is as likely to take any rank
-    value = ordinary.kthvalue(rank).values.item() + 1e-6  # beyond another device's rounding
-    found = {"score": "entropy", "threshold": value, "ordinary": 1 - rank / (n + 1)}
-    found |= {"fixed_on": f"{n} held-out {'training' if is_enough else 'test'} images"}
-    if is_enough:
-        found["test"] = (test > value).double().mean().item()
-    if foreign:
-        found["ood"] = (torch.cat(foreign) > value).double().mean().item()
-    return found
+    order = torch.randperm(len(lead.job.inputs.train), generator=generator_for("threshold"))
+    entropy = partial(entropy_of, lead.members, device=device)
+    scores = [verdict.entropy for verdict in lead.verdicts]
+    return {"score": "entropy"} | _calibrate(lead, entropy, scores, order, slack=1)
 
 
 def on_learning(rows: list[Row], curves: list[Row]) -> Iterator[str]:

@@ -14,8 +14,8 @@ WORDS = {1: "better", 0: "no clear difference", -1: "worse"}
 VERDICTS = {1: "yes", 0: "no clear difference", -1: "no, it does worse"}
 LEAKS = {1: "leaks", 0: "no clear leak", -1: "below the control"}
 SAME_STEPS = {"BBYOL": "Step-matched SGD", "BCrossSiam": "Step-matched CrossSiam"}
-HOW = "Scores are in percent. ± is a paired 95% interval, and a clear difference lies beyond it."
-ONE_SEED = (
+_HOW = "Scores are in percent. ± is a paired 95% interval, and a clear difference lies beyond it."
+_ONE_SEED = (
     "With one seed, the intervals are over the images, and leave out the luck of training. For "
     "intervals over seeds, pass --seeds 0 1 2."
 )

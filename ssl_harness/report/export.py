@@ -1,6 +1,7 @@
 """What outlives a run: the lead job's encoder.pt, and its ensemble as model.pt."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 import ood
 
-from ..data._familiar import known_features, shuffled
+from ..data._familiar import _known_features, _shuffled
 from ..data.model import Model, as_content, from_content, read_model
 from ..errors import UserError
 from ..files import as_bytes
@@ -32,7 +33,7 @@ def entropy_of(members: Any, x: Tensor, device: torch.device) -> Tensor:
 def _unmarked(lead: Findings, device: torch.device) -> Model:
     """The model, still without its threshold."""
     train = lead.job.inputs.train
-    known = [known_features(member[0], train.x, device) for member in lead.members]
+    known = [_known_features(member[0], train.x, device) for member in lead.members]
     classes = [*map(str, train.classes)]
     return Model(lead.members, classes, train.x.shape[1], {}, lead.verdicts_of, known)
 
@@ -47,21 +48,28 @@ def _threshold(model: Model, lead: Findings, device: torch.device) -> dict[str, 
     def distance(x: Tensor) -> Tensor:
         return model._distance([embed(member[0], x, device) for member in model.members])
 
-    job, inputs, train = lead.job, lead.job.inputs, lead.job.inputs.train
+    inputs = lead.job.inputs
+    scores = [distance(images.x) for images in (inputs.test, *inputs.ood)]
+    _, order = _shuffled(len(inputs.train))
+    return {"score": "distance"} | _calibrate(lead, distance, scores, order, slack=1.0001)
+
+
+def _calibrate(
+    lead: Findings, score: Callable, scores: list[Tensor], order: Tensor, slack: float
+) -> dict[str, Any]:
+    """`scores` are those of the test and OOD images. `order` lists training images to hold out."""
+    job, train = lead.job, lead.job.inputs.train
     spare = torch.full((len(train),), not job.method.cross_validated)
     spare[labelled_subset(train.y, job.settings.labels[-1], 0, job.seed)[0]] = False
-    _, order = shuffled(len(train))
     held = order[spare[order]][:MOST_HELD]
-    test, *foreign = (distance(images.x) for images in (inputs.test, *inputs.ood))
+    test, *foreign = scores
     is_enough = len(held) >= FEWEST_HELD
-    ordinary = distance(train.x[held]) if is_enough else test
+    ordinary = score(train.x[held]) if is_enough else test
 
     n = len(ordinary)
     rank = min(math.ceil((1 - MARKED) * (n + 1)), n)  # a new image is as likely to take any rank
-    value = (
-        ordinary.kthvalue(rank).values.item() * 1.0001 + 1e-6
-    )  # beyond another device's rounding
-    found = {"score": "distance", "threshold": value, "ordinary": 1 - rank / (n + 1)}
+    value = ordinary.kthvalue(rank).values.item() * slack + 1e-6  # beyond another device's rounding
+    found: dict[str, Any] = {"threshold": value, "ordinary": 1 - rank / (n + 1)}
     found |= {"fixed_on": f"{n} held-out {'training' if is_enough else 'test'} images"}
     if is_enough:
         found["test"] = (test > value).double().mean().item()

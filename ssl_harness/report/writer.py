@@ -15,7 +15,7 @@ from ..work.plan import Plan
 from ..work.specs import key
 from ..work.store import FORMAT, Payload, Store
 from . import figures, galleries, page, words
-from ._answers import HOW, ONE_SEED, answers
+from ._answers import _HOW, _ONE_SEED, answers
 from ._charts import FIGURES, has_data
 from .export import export
 from .page import Block
@@ -84,7 +84,7 @@ class Report:
         """For the top of the report, and for the end of the console."""
         found = [*answers([gathered(pieces) for pieces in self.sections.values()])]
         lines = [line for answer in found for line in answer.table.cells[1:]]
-        about = [HOW] * bool(found) + [ONE_SEED] * any("images" in f"{a.overs}" for a in found)
+        about = [_HOW] * bool(found) + [_ONE_SEED] * any("images" in f"{a.overs}" for a in found)
         if not self.at_paper_settings:
             about.insert(0, CHANGED if self.plan.request._record.papers_data else NO_REPRODUCTION)
         blocks = [page.heading("Answers")] * bool(found) + [page.paragraph(" ".join(about))]
