@@ -3,7 +3,7 @@
     python course/experiments.py byol|simclr|ood|mixing [--data SOURCE] [--seeds 0 1 2]
 
 The first three need none of the later weeks' functions, and take about two minutes each on a CPU.
-`mixing` takes about fifteen. This file is yours to edit.
+`mixing` takes half an hour with --limit 10000. This file is yours to edit.
 """
 
 import argparse
