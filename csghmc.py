@@ -190,7 +190,47 @@ class CyclicSGD(torch.optim.SGD):
         return super().step(closure)
 
 
-# The rest, up to the demo, guards against mistakes. A reader of the paper can skip it.
+def run_chains(modes: Tensor, lr: float, K: int) -> Tensor:
+    """Sample a mixture of narrow Gaussians: [modes, 2] -> [20 chains, 80 samples, 2]."""
+    theta = torch.zeros(20, 1, 2, requires_grad=True)
+    sampler = CSGHMC([theta], lr, n=1, cycle_steps=K, beta=0.5, temperature=1, explore=0)
+    samples = []
+    for k in range(1, 8001):
+        squared_distance = (theta - modes).square().sum(dim=-1)  # [chains, modes]
+        log_density = (-squared_distance / (2 * 0.03)).logsumexp(dim=-1)
+        prior = theta.square().sum() / 2  # the sampler adds this, and here it is not wanted
+        loss = -log_density.sum() - prior
+        sampler.zero_grad()
+        loss.backward()
+        sampler.step()
+        if is_sample(k, 100):
+            samples.append(theta.detach().clone())
+    return torch.cat(samples, dim=1)
+
+
+def demo() -> None:
+    """Chains look for 25 modes. The controls hold the cycle's peak, its mean, and a small step."""
+    import matplotlib.pyplot as plt
+
+    torch.manual_seed(0)
+    line = torch.arange(-4.0, 5, 2)
+    modes = torch.cartesian_prod(line, line)  # [25, 2]
+    _, axes = plt.subplots(1, 4, figsize=(14, 3.6), sharex=True, sharey=True)
+    for ax, (lr, K) in zip(axes, [(0.2, 100), (0.2, 1), (0.1, 1), (0.002, 1)], strict=True):
+        name, samples = f"{'cyclical' if K > 1 else 'constant'} {lr}", run_chains(modes, lr, K)
+        distances = torch.cdist(samples, modes)  # [chains, samples, modes]
+        found = (distances < 0.5).any(dim=1).sum() / len(samples)
+        variance = distances.amin(dim=2).square().mean() / 2
+        print(f"{name:>14}: a chain finds {found:4.1f} modes, with variance {variance:.3f} in each")
+        ax.scatter(*modes.T, s=400, color="0.9")
+        ax.scatter(*samples[0].T, s=8)
+        ax.set_title(f"{name}: one chain")
+    plt.savefig("csghmc_demo.png")
+    print("The true variance is 0.03. Large steps explore, and only small ones are accurate.")
+    print("A cycle has both. See csghmc_demo.png.")
+
+
+# A reader of the paper can stop here. The rest guards against mistakes.
 
 
 def _train(model: Any) -> None:
@@ -248,46 +288,6 @@ def _tried(views: Iterable[Any], model: Any) -> Iterator[Any]:
 def _require(condition: Any, otherwise: str) -> None:
     if not condition:
         raise ValueError(otherwise)
-
-
-def run_chains(modes: Tensor, lr: float, K: int) -> Tensor:
-    """Sample a mixture of narrow Gaussians: [modes, 2] -> [20 chains, 80 samples, 2]."""
-    theta = torch.zeros(20, 1, 2, requires_grad=True)
-    sampler = CSGHMC([theta], lr, n=1, cycle_steps=K, beta=0.5, temperature=1, explore=0)
-    samples = []
-    for k in range(1, 8001):
-        squared_distance = (theta - modes).square().sum(dim=-1)  # [chains, modes]
-        log_density = (-squared_distance / (2 * 0.03)).logsumexp(dim=-1)
-        prior = theta.square().sum() / 2  # the sampler adds this, and here it is not wanted
-        loss = -log_density.sum() - prior
-        sampler.zero_grad()
-        loss.backward()
-        sampler.step()
-        if is_sample(k, 100):
-            samples.append(theta.detach().clone())
-    return torch.cat(samples, dim=1)
-
-
-def demo() -> None:
-    """Chains look for 25 modes. The controls hold the cycle's peak, its mean, and a small step."""
-    import matplotlib.pyplot as plt
-
-    torch.manual_seed(0)
-    line = torch.arange(-4.0, 5, 2)
-    modes = torch.cartesian_prod(line, line)  # [25, 2]
-    _, axes = plt.subplots(1, 4, figsize=(14, 3.6), sharex=True, sharey=True)
-    for ax, (lr, K) in zip(axes, [(0.2, 100), (0.2, 1), (0.1, 1), (0.002, 1)], strict=True):
-        name, samples = f"{'cyclical' if K > 1 else 'constant'} {lr}", run_chains(modes, lr, K)
-        distances = torch.cdist(samples, modes)  # [chains, samples, modes]
-        found = (distances < 0.5).any(dim=1).sum() / len(samples)
-        variance = distances.amin(dim=2).square().mean() / 2
-        print(f"{name:>14}: a chain finds {found:4.1f} modes, with variance {variance:.3f} in each")
-        ax.scatter(*modes.T, s=400, color="0.9")
-        ax.scatter(*samples[0].T, s=8)
-        ax.set_title(f"{name}: one chain")
-    plt.savefig("csghmc_demo.png")
-    print("The true variance is 0.03. Large steps explore, and only small ones are accurate.")
-    print("A cycle has both. See csghmc_demo.png.")
 
 
 if __name__ == "__main__":

@@ -132,59 +132,6 @@ def auroc(score_in: Tensor, score_out: Tensor) -> float:
     return (below + below_or_tied).sum().item() / (2 * len(ranked) * len(out))
 
 
-# Checks on the arguments. They take tensors or arrays, and refuse what would give a wrong answer.
-
-
-def _as_tensor(x: Any) -> Tensor:
-    return torch.as_tensor(x.to_numpy(copy=True) if hasattr(x, "to_numpy") else x)  # for pandas
-
-
-def as_floats(x: Tensor) -> Tensor:
-    """At least float32, since a sum over many images overflows in half precision."""
-    x = torch.stack([*map(_as_tensor, x)]) if isinstance(x, list) else _as_tensor(x)
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def as_members(logits: Tensor) -> Tensor:
-    logits = as_floats(logits)
-    if logits.dim() != 3:
-        raise ValueError(f"logits must be [members, images, classes], not {list(logits.shape)}")
-    return logits
-
-
-def as_logits(logits: Tensor) -> Tensor:
-    logits = as_members(logits)
-    sums_to_1 = (logits >= 0).all() and ((logits.sum(dim=-1) - 1).abs() < 0.01).all()
-    if sums_to_1 and len(logits.unique()) > 2:  # one-hot votes may pass
-        raise ValueError("expected logits, and these are probabilities: take their log")
-    return logits
-
-
-def as_log_probs(log_probs: Tensor) -> Tensor:
-    log_probs = as_floats(log_probs)
-    if not (log_probs.logsumexp(dim=-1).abs() < 0.05).all():  # room for bfloat16's rounding
-        raise ValueError("expected log-probabilities: use marginalize or log_softmax on logits")
-    return log_probs
-
-
-def as_labels(y: Tensor, log_probs: Tensor) -> Tensor:
-    y, n = _as_tensor(y), len(log_probs)
-    one_each = log_probs.dim() == 2 and y.shape in ((n,), (n, 1))
-    if not one_each or (y != y.long()).any():
-        shapes = f"{list(log_probs.shape)} and {list(y.shape)}"
-        raise ValueError(f"expected predictions [N, C] and N whole labels, not {shapes}")
-    if y.min() < 0 or y.max() >= log_probs.shape[1]:
-        raise ValueError(f"labels must lie between 0 and {log_probs.shape[1] - 1}")
-    return y.long().reshape(n).to(log_probs.device)
-
-
-def as_scores(scores: Tensor) -> Tensor:
-    scores = _as_tensor(scores).cpu().double()
-    if not 0 < len(scores) == scores.numel() or scores.isnan().any():
-        raise ValueError("AUROC needs one score an image, at least one on each side, and no NaN")
-    return scores.flatten().contiguous()
-
-
 def toy_ensemble(x: Tensor, y: Tensor, points: Tensor) -> Tensor:
     """Fit 20 classifiers, each on its own random features. Returns their logits at `points`."""
     waves = 0.7 * torch.randn(20, 2, 32)
@@ -235,6 +182,59 @@ def _plot(scores: dict[str, Tensor], x: Tensor, y: Tensor) -> None:
         ax.set_title(name)
         plt.colorbar(image)
     plt.savefig("ood_demo.png")
+
+
+# A reader of the paper can stop here. The rest converts arguments, and refuses wrong ones.
+
+
+def _as_tensor(x: Any) -> Tensor:
+    return torch.as_tensor(x.to_numpy(copy=True) if hasattr(x, "to_numpy") else x)  # for pandas
+
+
+def as_floats(x: Tensor) -> Tensor:
+    """At least float32, since a sum over many images overflows in half precision."""
+    x = torch.stack([*map(_as_tensor, x)]) if isinstance(x, list) else _as_tensor(x)
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def as_members(logits: Tensor) -> Tensor:
+    logits = as_floats(logits)
+    if logits.dim() != 3:
+        raise ValueError(f"logits must be [members, images, classes], not {list(logits.shape)}")
+    return logits
+
+
+def as_logits(logits: Tensor) -> Tensor:
+    logits = as_members(logits)
+    sums_to_1 = (logits >= 0).all() and ((logits.sum(dim=-1) - 1).abs() < 0.01).all()
+    if sums_to_1 and len(logits.unique()) > 2:  # one-hot votes may pass
+        raise ValueError("expected logits, and these are probabilities: take their log")
+    return logits
+
+
+def as_log_probs(log_probs: Tensor) -> Tensor:
+    log_probs = as_floats(log_probs)
+    if not (log_probs.logsumexp(dim=-1).abs() < 0.05).all():  # room for bfloat16's rounding
+        raise ValueError("expected log-probabilities: use marginalize or log_softmax on logits")
+    return log_probs
+
+
+def as_labels(y: Tensor, log_probs: Tensor) -> Tensor:
+    y, n = _as_tensor(y), len(log_probs)
+    one_each = log_probs.dim() == 2 and y.shape in ((n,), (n, 1))
+    if not one_each or (y != y.long()).any():
+        shapes = f"{list(log_probs.shape)} and {list(y.shape)}"
+        raise ValueError(f"expected predictions [N, C] and N whole labels, not {shapes}")
+    if y.min() < 0 or y.max() >= log_probs.shape[1]:
+        raise ValueError(f"labels must lie between 0 and {log_probs.shape[1] - 1}")
+    return y.long().reshape(n).to(log_probs.device)
+
+
+def as_scores(scores: Tensor) -> Tensor:
+    scores = _as_tensor(scores).cpu().double()
+    if not 0 < len(scores) == scores.numel() or scores.isnan().any():
+        raise ValueError("AUROC needs one score an image, at least one on each side, and no NaN")
+    return scores.flatten().contiguous()
 
 
 if __name__ == "__main__":
