@@ -5,9 +5,8 @@ import io
 import re
 import signal
 import sys
-import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 KEPT = "Finished work is kept, and the same command continues from the last epoch."
 OUT_OF_MEMORY = (
@@ -55,14 +54,11 @@ def sigterm_as_ctrl_c() -> Iterator[None]:
     def stop(*_: object) -> None:
         raise Terminated
 
-    if threading.current_thread() is not threading.main_thread():  # only it may set a handler
+    with ExitStack() as afterwards:
+        with suppress(ValueError):  # only the main thread may set a handler
+            before = signal.signal(signal.SIGTERM, stop)
+            afterwards.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
         yield
-        return
-    before = signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
 
 
 @contextmanager

@@ -59,7 +59,6 @@ def write_atomically(path: Path, content: bytes) -> None:
 def locked(path: Path) -> Iterator[None]:
     """One process at a time works on `path`. The system frees the lock of one that dies."""
     lock = FileLock(path.parent / ".locks" / path.name)
-    Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
     try:
         held = lock.acquire(timeout=1)
     except Timeout:

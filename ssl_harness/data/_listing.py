@@ -80,9 +80,8 @@ def list_archive(path: Path, skipped: list[str]) -> Listing:
             raise UserError(f"{path} has a password. Unpack it, and pass the folder.")
         if entry.compress_type not in _PACKINGS and suffix_of(name) in SUFFIXES:
             raise UserError(f"Python cannot read how {path} is packed. Unpack the zip first.")
-        skipped += [_Lost(f"{name} is in the zip again, and the later counts.")] * (
-            parts in listing
-        )
+        if parts in listing:
+            skipped.append(_Lost(f"{name} is in the zip again, and the later counts."))
         listing[parts] = partial(archive.open, entry)
     return listing
 

@@ -15,12 +15,7 @@ from ..progress import progress
 from ._listing import Listing, _sort_out, list_source, only_pictures
 from .images import Collection, Split
 from .layouts import Tree, doubtful_classes, find_classes, find_splits, too_deep
-from .pictures import (
-    blamed_on,
-    opened,
-    read_picture,
-    refuse_unreadable,
-)
+from .pictures import blamed_on, opened, read_picture, refuse_unreadable
 
 
 def keep_pictures(source: str, listing: Listing, skipped: list[str]) -> Listing:
@@ -122,9 +117,8 @@ def read_listing(
     lost, others = _sort_out(skipped)
     found.notes += [f"warning: skipped {len(lost)} entries: {some(lost)}"] * bool(lost)
     if count := len(skipped) - len(lost):
-        found.notes.append(
-            f"skipped {count} entries that are not images: {some(others or skipped)}"
-        )
+        listed = some(others or skipped)
+        found.notes.append(f"skipped {count} entries that are not images: {listed}")
     return found
 
 

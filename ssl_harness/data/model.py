@@ -22,6 +22,7 @@ from ..prediction import embed
 from ..randomness import generator_for
 from ._familiar import distance
 from .batches import BATCH, Batch, batches_of
+from .pictures import blamed_on
 
 KIND, FORMAT = "bayesiam model", 2
 _SHAPE = {  # see files._fits
@@ -126,13 +127,9 @@ def from_content(content: dict[str, Any], device: torch.device) -> Model:
         encoder = build_encoder(kind["name"], tuple(kind["widths"]), size)
     for stored in content["members"]:
         member = new_classifier(encoder, size, len(classes), torch.device("cpu")).eval()
-        try:
+        with blamed_on(kind["name"], "the encoder '{name}' is not the one that was trained."):
             member[0].load_state_dict(stored["encoder"])
             member[1].load_state_dict(stored["head"])
-        except RuntimeError:
-            raise UserError(
-                f"the encoder '{kind['name']}' is not the one that was trained."
-            ) from None
         members.append(member)
     if check := content.get("check"):  # release 1.2 stored none
         error = (embed(members[0], check["pixels"]) - check["logits"]).abs().max()

@@ -6,6 +6,7 @@ tables and figures that it reports.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from .methods import Method, crossed
@@ -60,6 +61,7 @@ MATCHED_CROSSSIAM = replace(CROSSSIAM, name="Step-matched CrossSiam", keeps_cycl
 RESTARTS = [replace(BBYOL, name=f"BBYOL lr x{scale}", scale=scale) for scale in (0.5, 1.5)]
 TEMPERATURES = [replace(BBYOL, name=f"BBYOL T={t:g}", temperature=t) for t in (0.0, 0.01, 1.0)]
 
+_OF_P2 = partial(Experiment, methods=(PARASIAM, CROSSSIAM), contrasts=(("CrossSiam", "ParaSiam"),))
 FOUR_SETS = ("cifar10", "cifar100", "stl10", "imagenet10")
 FRACTIONS: Changes = {"labels": ((0.1, 0.25, 0.5, 1.0), "P1 Table 2")}
 SEMI_SUPERVISED = Experiment(
@@ -82,13 +84,11 @@ def ours(reason: str, **values: Any) -> Changes:
 
 
 def leakage(about: str, **size: int) -> Experiment:
-    return Experiment(
+    return _OF_P2(
         about,
-        (PARASIAM, CROSSSIAM),
-        ("membership",),
-        ("leakage",),
-        (("CrossSiam", "ParaSiam"),),
-        ours("few images and many epochs", folds=(2,), fold_lr=0.3, fold_width=256, **size),
+        tables=("membership",),
+        figures=("leakage",),
+        changes=ours("few images and many epochs", folds=(2,), fold_lr=0.3, fold_width=256, **size),
         measures=("membership", "distances"),
     )
 
@@ -103,13 +103,11 @@ EXPERIMENTS = {
         ood=("svhn",),
         measures=("posterior",),
     ),
-    "p2": Experiment(
+    "p2": _OF_P2(
         "A tour of P2: ParaSiam and CrossSiam with two folds",
-        (PARASIAM, CROSSSIAM),
-        ("linear", "distances"),
-        (),
-        (("CrossSiam", "ParaSiam"),),
-        {"folds": ((2,), "us")},
+        tables=("linear", "distances"),
+        figures=(),
+        changes={"folds": ((2,), "us")},
         measures=("distances",),
     ),
     "p2-leakage": leakage(
@@ -171,12 +169,10 @@ EXPERIMENTS = {
         data=FOUR_SETS,
         imagenet_weights=True,
     ),
-    "crosssiam": Experiment(
+    "crosssiam": _OF_P2(
         "P2 Tables 1-3: linear accuracy and Frechet distances, with 2 and 5 folds",
-        (PARASIAM, CROSSSIAM),
-        ("linear", "distances"),
-        ("distances",),
-        (("CrossSiam", "ParaSiam"),),
+        tables=("linear", "distances"),
+        figures=("distances",),
         measures=("distances",),
     ),
     "controls": Experiment(
@@ -229,13 +225,11 @@ EXPERIMENTS = {
         fold_epochs=500,
         min_steps=3,
     ),
-    "full-leakage": Experiment(
+    "full-leakage": _OF_P2(
         "ParaSiam and CrossSiam on all the images, and the membership test on those folds",
-        (PARASIAM, CROSSSIAM),
-        ("membership",),
-        ("leakage",),
-        (("CrossSiam", "ParaSiam"),),
-        {"folds": ((2,), "us")},
+        tables=("membership",),
+        figures=("leakage",),
+        changes={"folds": ((2,), "us")},
         measures=("membership", "full-size"),
     ),
 }

@@ -108,11 +108,9 @@ class Settings:
                 check(flag(entry.name), item, entry.metadata["allowed"])
         if self.min_crop > self.max_crop:
             raise UserError(f"--min-crop {self.min_crop} is above --max-crop {self.max_crop}.")
-        if 0 < self.image_size < 8:
-            raise UserError(f"--image-size must be 0, or at least 8, not {self.image_size}.")
-        for name in "train_limit", "pretrain_limit":
-            if 0 < (limit := getattr(self, name)) < 4:
-                raise UserError(f"{flag(name)} must be 0, or at least 4, not {limit}.")
+        for name, least in ("image_size", 8), ("train_limit", 4), ("pretrain_limit", 4):
+            if 0 < (value := getattr(self, name)) < least:
+                raise UserError(f"{flag(name)} must be 0, or at least {least}, not {value}.")
 
     def cycles(self) -> int:
         """The number of cycles, which must be whole, and enough for the samples."""

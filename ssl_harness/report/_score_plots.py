@@ -59,9 +59,8 @@ def probes(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
         for i, method in enumerate(methods):
             shift = 1.04 ** (i - (len(methods) - 1) / 2)  # side by side, so that none is hidden
             line = [row | {"n": row["n"] * shift} for row in select(shown, method=method)]
-            name, style = (
-                (f"{method}: no pre-training", "--") if method == "Random" else (method, "-")
-            )
+            is_random = method == "Random"
+            name, style = (f"{method}: no pre-training", "--") if is_random else (method, "-")
             paint, above = colour(line[0], rows), 2 + (method in UNTRAINED)
             plot_means(ax, line, "n", label=name, color=paint, ls=style, zorder=above)
         ticks = sorted(distinct(shown, "n"))

@@ -24,10 +24,9 @@ def gallery(figure: Figure, strips: dict[str, list[tuple[Any, str]]], height: fl
     """A labelled strip of (picture, caption) for each entry."""
     across = max(map(len, strips.values()))
     figure.set_size_inches(max(1.15 * across + 0.6, 7), height * len(strips) + 0.4)
-    grid = figure.subplots(len(strips), across, squeeze=False)
+    bare = {"xticks": [], "yticks": [], "frame_on": False}
+    grid = figure.subplots(len(strips), across, squeeze=False, subplot_kw=bare)
     for axes, (name, strip) in zip(grid, strips.items(), strict=True):
-        for ax in axes:
-            ax.set(xticks=[], yticks=[], frame_on=False)
         for ax, (picture, caption) in zip(axes, strip, strict=False):
             ax.imshow(picture.numpy())
             ax.set_title(caption, fontsize=7)

@@ -14,7 +14,6 @@ from ..data import sources
 from ..errors import UserError
 from ..files import locked, write_atomically
 from ..options.experiments import EXPERIMENTS
-from ..options.presets import resolve_settings
 from . import plan as planning
 from ._dependencies import Dependencies
 from ._findings import Findings
@@ -106,7 +105,7 @@ class Labels:
             (method,) = EXPERIMENTS[name].chosen([piece["method"]])
         except (KeyError, ValueError, UserError):
             return None
-        settings = resolve_settings(request.preset, EXPERIMENTS[name], request.overrides)[0]
+        settings = request._settings(name)[0]
         job = Job(name, method, 0, settings, self.plan.jobs[0].inputs, piece.get("folds", 1))
         return describe(self.stamp(job).code)
 

@@ -46,6 +46,7 @@ class Findings:
     def where(self, **keys: Any) -> Row:
         job = self.job
         ensemble = keys.get("members", 1) > 1 and not job.method.restarts
+        used = self.labels_used.get(keys.get("labels", 0))
         return {
             "experiment": job.experiment,
             "method": job.method_name + (" ENS" if ensemble else ""),
@@ -53,11 +54,7 @@ class Findings:
             "seed": job.seed,
             **({"folds": job.folds} if job.folds > 1 else {}),
             **keys,
-            **(
-                {"labels_used": used}
-                if (used := self.labels_used.get(keys.get("labels", 0)))
-                else {}
-            ),
+            **({"labels_used": used} if used else {}),
         }
 
     def add(self, metrics: dict[str, float], **keys: Any) -> None:
@@ -107,14 +104,13 @@ class Findings:
         self.curve("reliability", {"share": share, "x": confidence, "y": accuracy}, **keys)
         top = torch.tensor(verdicts[0].log_probs.shape[1]).log().item()
         names = ["test images", *(f"OOD: {images.name}" for images in self.job.inputs.ood)]
-        counts = [
-            verdict.entropy.clamp(0, top).histc(BINS, 0, top).tolist() for verdict in verdicts
-        ]
-        self.curve("entropy", {"top": top, "counts": dict(zip(names, counts, strict=True))}, **keys)
+        named = dict(zip(names, verdicts, strict=True))
+        counts = {n: v.entropy.clamp(0, top).histc(BINS, 0, top).tolist() for n, v in named.items()}
+        self.curve("entropy", {"top": top, "counts": counts}, **keys)
         if keys.get("members", 1) > 1:
-            powers = [verdict.information.log10().clamp(*INFORMATION_RANGE) for verdict in verdicts]
-            counts = [power.histc(BINS, *INFORMATION_RANGE).tolist() for power in powers]
-            self.curve("information", {"counts": dict(zip(names, counts, strict=True))}, **keys)
+            powers = {n: v.information.log10().clamp(*INFORMATION_RANGE) for n, v in named.items()}
+            counts = {n: p.histc(BINS, *INFORMATION_RANGE).tolist() for n, p in powers.items()}
+            self.curve("information", {"counts": counts}, **keys)
 
     def check_spread(self, spread: float) -> None:
         if spread < COLLAPSED:

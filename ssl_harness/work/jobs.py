@@ -20,6 +20,7 @@ from .specs import Code, Distances, Finetuning, Logits, Member, Neighbours, Pret
 FEWEST_LABELS, UNSEEN = 200, 500
 GIVEN_WEIGHTS = "Given weights"  # what Random is, with --weights
 SHAPES_LABELS = 100  # with many more, even an untrained encoder learns the built-in shapes
+_IN_BOTH_PAPERS = "momentum", "min_crop", "max_crop", "view_scale", "min_steps", "precision"
 
 
 @dataclass(frozen=True)
@@ -80,12 +81,7 @@ class Job:
             objective=method.objective,
             rule=method.rule,
             lr=getattr(s, rate) * method.scale,
-            momentum=s.momentum,
-            min_crop=s.min_crop,
-            max_crop=s.max_crop,
-            view_scale=s.view_scale,
-            min_steps=s.min_steps,
-            precision=s.precision,
+            **{name: getattr(s, name) for name in _IN_BOTH_PAPERS},
             **(self.for_p2() if method.cross_validated else self.for_p1()),
         )
         if method.sampled:
