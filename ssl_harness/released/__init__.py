@@ -8,6 +8,7 @@ import importlib
 import json
 import pkgutil
 import sys
+from collections.abc import Iterable
 from functools import partial, wraps
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -72,6 +73,23 @@ def with_released_names(released: str) -> ModuleType:
 
 def _group_in_1_0(*given: Any) -> str:
     return load("released.findings").group_in_1_0(*given)
+
+
+def _idea_digests(marker: Path, idea_files: Iterable[Path], versioned: bool) -> dict[str, str]:
+    """Release 1.0 knew of an edit only by these, and warned of it."""
+    code = {file.name: load("files").digest_of(file) for file in idea_files}
+    if code and not versioned and marker.exists():
+        load("released.findings")._warn_of_edits(marker, code)
+    return code
+
+
+def _upgrade_checkpoint(saved: dict[str, Any], optimizer: Any) -> None:
+    """Release 1.0 saved only at an epoch's end, and kept SGD's schedule outside the optimiser."""
+    saved.setdefault("random", {})
+    groups = zip(optimizer.param_groups, saved["optimizer"]["param_groups"], strict=True)
+    for group, stored in groups:
+        for name in group.keys() - stored.keys():
+            stored[name] = len(saved["loss"]) if name == "step" else group[name]
 
 
 def from_package(name: str) -> ModuleType:

@@ -50,7 +50,8 @@ def group_in_1_0(group: Callable[[list], str], sources: list[str | None], weight
     return group([path and signature(path) for path in paths])
 
 
-def _warn_of_edits(root: Path, begun: dict[str, str], code: dict[str, str]) -> None:
+def _warn_of_edits(marker: Path, code: dict[str, str]) -> None:
+    root, begun = marker.parents[1], read_json(marker)["code"]
     for name in (name for name, digest in begun.items() if code.get(name, digest) != digest):
         print(
             f"warning: {name} has changed since {root} was begun, and work saved "

@@ -18,6 +18,7 @@ from ..options.methods import RULES
 from ..precision import LossScaler, autocast_dtype
 from ..progress import progress
 from ..randomness import random_state, seed_for, set_random_state
+from ..released import _upgrade_checkpoint
 from ..views import TwoViews
 from .jobs import Job
 from .lab import Lab
@@ -60,12 +61,8 @@ class Journal:
                 self.restore(saved)
 
     def restore(self, saved: Payload) -> None:
-        self.history, optimizer = saved["loss"], self.parts["optimizer"]
-        self.random = saved.get("random", {})  # release 1.0 saved only at an epoch's end
-        stored_groups = saved["optimizer"]["param_groups"]
-        for group, stored in zip(optimizer.param_groups, stored_groups, strict=True):
-            for name in group.keys() - stored.keys():  # release 1.0 kept SGD's schedule outside it
-                stored[name] = len(self.history) if name == "step" else group[name]
+        _upgrade_checkpoint(saved, self.parts["optimizer"])
+        self.history, self.random = saved["loss"], saved["random"]
         for name, part in self.parts.items():
             if saved[name]:
                 part.load_state_dict(saved[name])

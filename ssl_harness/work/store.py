@@ -13,16 +13,7 @@ from torch import Tensor
 
 from .. import released
 from ..errors import UserError
-from ..files import (
-    InUse,
-    _fits,
-    as_bytes,
-    damaged,
-    digest_of,
-    locked,
-    read_tensors,
-    write_atomically,
-)
+from ..files import InUse, _fits, as_bytes, damaged, locked, read_tensors, write_atomically
 from .specs import Member, Pretraining, describe, key
 
 FORMAT = 1
@@ -102,7 +93,7 @@ class Store:
         A caller that does not keep versions of its work is warned if `idea_files` have changed.
         """
         marker = self.work / "store.json"
-        code = {file.name: digest_of(file) for file in idea_files}
+        code = released._idea_digests(marker, idea_files, versioned)
         try:
             foreign = [name for name in OUTPUTS if (self.root / name).exists()]
             if foreign and not marker.exists() and not any(self.work.glob("results-*")):
@@ -114,9 +105,7 @@ class Store:
                     write_json(marker, {"code": code, "versioned": versioned})
         except OSError as error:
             raise UserError(f"cannot write to --out {self.root}: {error.strerror}.") from None
-        begun = read_json(marker)["code"]
-        if code and not versioned:
-            released.load("released.findings")._warn_of_edits(self.root, begun, code)
+        read_json(marker)  # so that damage, or a newer format, shows now
 
     def path(self, spec: object) -> Path:
         return self.work / f"{type(spec).__name__.lower()}-{key(spec)}.pt"
