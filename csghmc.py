@@ -52,7 +52,7 @@ def sample(
     K = cycle_steps or sampler.param_groups[0].get("cycle_steps", 0)
     done = sampler.param_groups[0].get("step", 0) if steps_done is None else steps_done
     check_fit(model, sampler, views, K)
-    views = views if done else _tried(views, model)
+    views = _guarded(views, model, done)
     _train(model)
 
     for k, (x1, x2) in enumerate(views, done + 1):  # lines 1-4: a batch, and two views of it
@@ -234,12 +234,17 @@ def demo() -> None:
 
 
 def _train(model: Any) -> None:
-    """`model.train()`, except for the parts of the encoder that are frozen and in eval mode."""
-    parts = [m for m in model.encoder.modules() if not m.training]
+    """`model.train()`, except for the online parts that are frozen and in eval mode."""
+    heads = [m for n, m in model.named_modules() if n.split(".")[-1] in ("projector", "predictor")]
+    parts = [m for part in (model.encoder, *heads) for m in part.modules() if not m.training]
     frozen = [m for m in parts if {p.requires_grad for p in m.parameters()} == {False}]
     model.train()
     for part in frozen:
         part.eval()
+    named = dict(model.named_modules())
+    for name, part in named.items():  # BYOL's target has a copy of each such part
+        twin = name.replace("target.0", "encoder").replace("target.1", "projector")
+        part.training &= named.get(twin, part).training
 
 
 def check_fit(model: Any, sampler: Optimizer, views: Any, K: int) -> None:
@@ -263,10 +268,10 @@ def check_fit(model: Any, sampler: Optimizer, views: Any, K: int) -> None:
         warnings.warn(f"a cycle of {K} steps ends before its noise begins", stacklevel=4)
 
 
-def _tried(views: Iterable[Any], model: Any) -> Iterator[Any]:
+def _guarded(views: Iterable[Any], model: Any, done: int) -> Iterator[Any]:
     """The views, once a copy of the encoder has shown what it makes of the first pair."""
     network = getattr(model, "networks", [model])[0]
-    for k, pair in enumerate(map(tuple, views)):
+    for k, pair in enumerate(map(tuple, views), done):
         if k == 0 and hasattr(network, "projector"):
             z, shared, live = None, False, [w for w in model.parameters() if w.requires_grad]
             with suppress(Exception), torch.random.fork_rng([]):
@@ -279,9 +284,10 @@ def _tried(views: Iterable[Any], model: Any) -> Iterator[Any]:
                     copy.deepcopy(model).loss(*pair)
             except Exception as error:
                 raise ValueError(
-                    "expected views that are pairs (x1, x2), with no labels, and an encoder that "
-                    "gives a tensor [N, D]. Wrap one that gives more in a module that picks it."
+                    f"the first batch fails ({error}). Views are pairs (x1, x2) with no labels. An "
+                    "encoder gives a tensor [N, D]. Wrap one that gives more, to pick that."
                 ) from error
+        torch.clear_autocast_cache()  # or a caller's autocast would reuse the first step's weights
         yield pair
 
 

@@ -220,11 +220,11 @@ def as_log_probs(log_probs: Tensor) -> Tensor:
 
 
 def as_labels(y: Tensor, log_probs: Tensor) -> Tensor:
-    y, n = _as_tensor(y), len(log_probs)
+    y, n = _as_tensor(y).cpu().double(), len(log_probs)
     one_each = log_probs.dim() == 2 and y.shape in ((n,), (n, 1))
-    if not one_each or (y != y.long()).any():
+    if not one_each or (y != y.round()).any() or log_probs.isnan().any():
         shapes = f"{list(log_probs.shape)} and {list(y.shape)}"
-        raise ValueError(f"expected predictions [N, C] and N whole labels, not {shapes}")
+        raise ValueError(f"expected predictions [N, C] with no NaN, and N whole labels: {shapes}")
     if y.min() < 0 or y.max() >= log_probs.shape[1]:
         raise ValueError(f"labels must lie between 0 and {log_probs.shape[1] - 1}")
     return y.long().reshape(n).to(log_probs.device)

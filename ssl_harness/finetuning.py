@@ -141,6 +141,7 @@ def train_epoch(
     losses = []
     _train(model)
     for index, labels, rate in steps:
+        torch.clear_autocast_cache()  # or a caller's autocast would reuse the first step's weights
         optimizer.param_groups[0]["lr"] = rate
         loss = F.cross_entropy(model(prepare.plain(images[index])), labels)
         scaler.attach(loss)

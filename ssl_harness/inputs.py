@@ -36,7 +36,8 @@ def as_pixels(images: Any, size: int = 0) -> Tensor:
         pixels = torch.from_numpy(np.stack([_as_shown(image, size) for image in images]))
     else:
         x = _as_array(images, "images")
-        require(x.shape[:-2] != (3,), "a batch. For one image, pass image[None]")
+        advice = "For one image, pass x[None], and for three gray ones x[..., None]"
+        require(x.shape[:-2] != (3,), f"a batch. {advice}")
         x = channels_last(x, "the batch")
         white, size = white_level(x, "the batch"), size or _only_side({*x.shape[1:3]})
         if x.dtype.kind in "ui" and x.max() == 1:
@@ -134,6 +135,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
         black, white = image.info.get("levels", (0, 1 if image.mode == "F" else 65535))
         if not (values.min() >= 0 and values.max() <= max(black, white)):
             raise ValueError(f"its values should lie between 0 and {max(black, white)}")
+        values = np.where(values == image.info.get("transparency"), white, values)
         image = Image.fromarray(((values - black) * (255 / (white - black))).round().astype("u1"))
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

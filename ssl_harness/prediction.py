@@ -41,6 +41,7 @@ def predict(classifier: nn.Module, x: Any, device: torch.device | str | None = N
 def apply(model: nn.Module, pixels: Tensor, device: torch.device) -> Tensor:
     """The model's outputs in eval mode, one row an image, still on the device."""
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    torch.clear_autocast_cache()  # a caller's autocast may hold the weights of an earlier step
     with evaluating(model):
         return in_chunks(lambda x: as_rows(model(x.to(dtype)), len(x)), pixels, device)
 

@@ -92,6 +92,7 @@ def fit_head(
     for epoch in progress(range(epochs), "linear probe", epochs):
         order = batches(len(x), steps, size, random).to(x.device)
         for step, index in enumerate(order, epoch * steps):
+            torch.clear_autocast_cache()  # as in fine-tuning
             optimizer.param_groups[0]["lr"] = lr * cosine(step, epochs * steps)
             loss = F.cross_entropy(F.linear(x[index], weight, bias), y[index])
             optimizer.zero_grad()

@@ -229,3 +229,73 @@ def test_a_numbered_resnet_loads_without_a_max_pool_and_the_stem_is_named(tmp_pa
 def test_unusual_encoders_that_copy_well_pass_the_checks(build):
     assert len(samples(model_of(build(), "SimCLR"))) == 2
     assert predict(probe(build(), X, Y, epochs=1), X).shape == (48, 3)
+
+
+class Fresh(nn.Linear):
+    """Autocast caches the weights that need a gradient, and so not the detached ones."""
+
+    def forward(self, x):
+        found = super().forward(x)
+        assert found.equal(nn.functional.linear(x, self.weight.detach(), self.bias.detach()))
+        return found
+
+
+def test_training_in_the_callers_autocast_does_not_reuse_its_first_weights():
+    encoder, heads = network(Fresh(6, 6)), []
+    for cache_enabled in True, False:
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=cache_enabled):
+            samples(model_of(copy.deepcopy(encoder)))
+            finetune(encoder, X, Y, epochs=2)
+            heads.append(flat(probe(encoder, X, Y, epochs=2)))
+    assert torch.equal(*heads)
+
+
+@pytest.mark.parametrize("head", ["projector", "predictor"])
+@pytest.mark.parametrize("folds", [None, torch.arange(48) % 2])
+def test_a_frozen_head_keeps_its_statistics(head, folds):
+    model = model_of(network())
+    norm = getattr(model, head).requires_grad_(False).eval()[1]
+    whole = model if folds is None else crosssiam.CrossSiam([model, copy.deepcopy(model)])
+    samples(whole, two_views(X, 4, folds=folds))
+    assert not norm.running_mean.any()
+    assert model.encoder[1].running_mean.any() and model.target[0][1].running_mean.any()
+
+
+def test_a_first_batch_that_fails_names_its_own_cause():
+    with pytest.raises(ValueError, match="[Dd]ouble"):
+        samples(model_of(network().double()))
+
+
+@pytest.mark.parametrize("metric", [ood.accuracy, ood.nll, ood.ece])
+def test_every_metric_takes_unsigned_labels_and_refuses_nan(metric):
+    log_probs = torch.randn(48, 3).log_softmax(dim=1)
+    assert metric(log_probs, Y.numpy().astype("u2")) == metric(log_probs, Y)
+    log_probs[5] = torch.nan
+    with pytest.raises(ValueError):
+        metric(log_probs, Y)
+
+
+def test_folds_are_not_dealt_to_the_columns_of_a_table():
+    pd = pytest.importorskip("pandas")
+    with pytest.raises(ValueError, match=r"not \[48, 3\]"):
+        crosssiam.stratified_folds(pd.get_dummies(Y.numpy()), 2)
+
+
+def test_the_target_of_a_frozen_backbone_stays_that_backbone():
+    model = model_of(nn.Sequential(network().requires_grad_(False).eval(), nn.Linear(6, 6)))
+    samples(model.eval())
+    assert embed(model.target[0][0], X).equal(embed(model.encoder[0], X))
+    assert model.target[1][1].running_mean.any()
+
+
+def test_an_encoder_with_normalised_weights_trains():
+    encoder = network()
+    nn.utils.parametrizations.spectral_norm(encoder[0])
+    assert predict(finetune(samples(model_of(encoder))[-1], X, Y, epochs=1), X).shape == (48, 3)
+
+
+def test_a_model_that_keeps_its_target_in_eval_mode_is_heeded():
+    model = model_of(network())
+    model.target.eval().train = lambda mode: None
+    samples(model)
+    assert not model.target[0][1].running_mean.any()

@@ -15,6 +15,7 @@ from PIL import Image
 from ssl_harness.data.images import cgroup_limits, memory_limit
 from ssl_harness.data.pictures import read_picture
 from ssl_harness.errors import UserError
+from ssl_harness.inputs import as_pixels
 
 GRAY = np.kron([[40, 120], [200, 240]], np.ones((16, 16))).astype(np.uint8)
 COLOUR = np.stack([GRAY, GRAY.T, GRAY[::-1]], axis=2)
@@ -142,3 +143,11 @@ def test_under_a_memory_cap_too_much_is_refused_before_it_is_allocated(tmp_path)
     )
     assert done.stdout.count("status 2") == 3, done.stderr
     assert done.stderr.count("and the limit is 1.5 GB") == 3
+
+
+def test_a_deep_gray_png_has_white_behind_its_transparency(tmp_path):
+    values = np.tile([0, 100], (8, 4))
+    for name, kind, scale in ("deep", "u2", 257), ("plain", "u1", 1):
+        Image.fromarray((scale * values).astype(kind)).save(tmp_path / name, "PNG", transparency=0)
+    deep, plain = (as_pixels(Image.open(tmp_path / name)) for name in ("deep", "plain"))
+    assert deep.equal(plain) and deep.unique().tolist() == [100, 255]
