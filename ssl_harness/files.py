@@ -41,7 +41,7 @@ def rename(source: Path, target: Path) -> None:
 def write_atomically(path: Path, content: bytes) -> None:
     """The file ends up whole, or as it was. Hold a lock: the temporary name is always the same."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".part")
+    partial = path.with_name(f".{path.name}.part")
     try:
         with partial.open("wb") as file:
             file.write(content)

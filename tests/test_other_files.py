@@ -248,3 +248,67 @@ def test_a_large_run_first_says_what_it_keeps(run, monkeypatch, needed, free):
     before = run.printed.partition("[1/1")[0]
     assert ("keeps about 3.3 GB" in before) == (needed > 1)
     assert ("may fill up" in before) == (needed > free)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda c: c["known"].clear(),
+        lambda c: c["members"].pop(),
+        lambda c: c["known"].pop(),
+        lambda c: c.update(known=[known[:0] for known in c["known"]]),
+        lambda c: c["preprocessing"].update(size=64),
+        lambda c: c["preprocessing"].update(size=1),
+        lambda c: c["members"][1]["head"]["bias"].fill_(torch.nan),
+        lambda c: c["unfamiliar"].update(test=None),
+        lambda c: c["check"].update(logits=torch.zeros(5, 7)),
+        lambda c: c["classes"].append("owl"),
+    ],
+)
+def test_a_model_whose_parts_do_not_fit_together_is_refused(command, edit):
+    edit(content := torch.load("out/model.pt"))
+    torch.save(content, "out/model.pt")
+    said = command("predict new", status=2)
+    assert "model.pt" in said and "damaged" in said
+
+
+@pytest.mark.parametrize("labels, is_unsure", [([1, 2], True), ([0, 2], False)])
+def test_labels_that_could_count_from_1_are_warned_of(command, labels, is_unsure):
+    content = torch.load("out/model.pt")
+    torch.save(content | {"values": []}, "out/model.pt")  # as after training on a folder
+    np.savez("few.npz", x=pictures(2)[0], y=labels, classes=NAMES)
+    assert ("so 1 means 'dog'" in command("predict few.npz")) == is_unsure
+
+
+def test_hidden_entries_and_our_own_figures_are_named(command, tmp_path):
+    (tmp_path / "new/cat").rename("new/.22 cal")
+    write_folder(tmp_path / "new", ["certainty.png"])
+    (tmp_path / "new/predictions.csv").write_text("mine", "utf-8")
+    said = command("predict new")
+    assert "Images classified: 10." in said and ".22 cal (hidden)" in said
+    assert "certainty.png (our figure)" in said
+
+
+def test_a_zip_made_from_a_folder_above_is_read(command, tmp_path):
+    with zipfile.ZipFile("up.zip", "w") as archive:
+        for name in PHOTOS:
+            archive.writestr(f"../new/{name}", (tmp_path / "new" / name).read_bytes())
+    assert "Images classified: 15." in command("predict up.zip")
+
+
+def test_labels_without_their_images_are_named(tmp_path):
+    x, y = pictures(30)
+    np.savez(tmp_path / "half.npz", x_train=x, y_train=y, y_test=y)
+    assert "skipped the arrays y_test" in load(tmp_path / "half.npz")[2]
+
+
+def test_an_array_file_is_not_called_a_damaged_image(command):
+    np.save("x.npy", pictures(2)[0])
+    assert "not an image, a folder, a .zip or an .npz" in command("predict x.npy", status=2)
+
+
+def test_a_file_that_is_named_like_an_unfinished_download_is_kept(run):
+    run.out.mkdir()
+    (mine := run.out / "model.pt.part").write_bytes(b"mine")
+    run("p1 --methods BBYOL")
+    assert mine.read_bytes() == b"mine"

@@ -16,13 +16,13 @@ from .pictures import SUFFIXES, Opener, is_picture, suffix_of
 Listing = dict[Parts, Opener]
 SHEETS = {"predictions.csv": "certainty.png", "comparison.csv": "comparison.png"}
 _ARCHIVES = ".zip", ".npz", ".npy", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"
+_LITTER = r"(?i)\._.*|\.ds_store|__macosx|__pycache__|thumbs\.db|desktop\.ini|@eadir|\$recycle\.bin"
 _PACKINGS = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA
 
 
 def is_junk(name: str) -> bool:
     """What operating systems and tools leave behind."""
-    leftovers = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin")
-    return name.startswith(".") or name.lower() in leftovers
+    return name.startswith(".") or bool(re.fullmatch(_LITTER, name))
 
 
 def open_file(path: str | Path) -> IO[bytes]:
@@ -36,8 +36,9 @@ class _Lost(str):
 def _sort_out(skipped: list[str]) -> tuple[list[str], list[str]]:
     """The entries that may hold images, and the others. What systems leave behind is in neither."""
     lost: list[str] = [entry for entry in skipped if isinstance(entry, _Lost)]
-    others = (entry for entry in skipped if not isinstance(entry, _Lost))
-    return lost, [entry for entry in others if not any(map(is_junk, entry.split("/")))]
+    others = (entry.split("/") for entry in skipped if not isinstance(entry, _Lost))
+    kept = (parts for parts in others if not any(re.fullmatch(_LITTER, name) for name in parts))
+    return lost, ["/".join(parts) + " (hidden)" * any(map(is_junk, parts)) for parts in kept]
 
 
 def list_folder(folder: Path, skipped: list[str], above: tuple[Path, ...] = ()) -> Listing:
@@ -72,7 +73,7 @@ def list_archive(path: Path, skipped: list[str]) -> Listing:
         name = entry.filename
         with suppress(UnicodeError):  # macOS writes UTF-8, without the flag that says so
             name = name if entry.flag_bits & 0x800 else name.encode("cp437").decode()
-        parts = tuple(part for part in name.replace("\\", "/").split("/") if part != ".")
+        parts = tuple(p for p in name.replace("\\", "/").split("/") if p not in (".", ".."))
         if any(map(is_junk, parts)):
             skipped.append("/".join(parts))
             continue
@@ -102,7 +103,8 @@ def list_source(path: Path, skipped: list[str]) -> Listing:
     """The files of a folder or an archive. Our own output is never data, wherever it lies."""
     listing = list_folder(path, skipped) if path.is_dir() else list_archive(path, skipped)
     for parts in [*our_figures(listing)]:
-        listing.pop(parts, None)
+        if listing.pop(parts, None):
+            skipped.append(f"{'/'.join(parts)} (our figure)")
     return listing
 
 

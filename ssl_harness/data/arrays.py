@@ -114,6 +114,8 @@ def class_names(archive: Archive, values: list, trained: Sequence = ()) -> list[
     if len(names) == len(trained) and {*values} <= {*trained}:
         return [names[trained.index(value)] for value in values]
     if values[0] >= 0 and values[-1] < len(names):
+        if values[0] > 0:  # they could also count from 1
+            print(f"warning: {archive.path}: we count its labels from 0, so 1 means {names[1]!r}.")
         return [names[value] for value in values]
     raise UserError(f"{archive.path}: '{key}' has {len(names)} names for {len(values)} classes.")
 
@@ -137,7 +139,8 @@ def open_split(
 
 
 def _unused(archive: Archive, keys: dict[tuple[str, str], str]) -> list[str]:
-    return [key for key in archive.headers if key not in (*keys.values(), _names_key(archive))]
+    used = [key for (split, _), key in keys.items() if (split, "x") in keys]
+    return [key for key in archive.headers if key not in (*used, _names_key(archive))]
 
 
 def read_npz(path: Path) -> Collection:

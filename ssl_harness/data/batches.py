@@ -16,7 +16,7 @@ from ..errors import UserError
 from ..inputs import array_reader, channels_last, white_level
 from ..progress import progress
 from . import arrays
-from ._listing import Listing, _sort_out, list_source, only_pictures, open_file
+from ._listing import _ARCHIVES, Listing, _sort_out, list_source, only_pictures, open_file
 from .folders import some
 from .layouts import Parts, split_named
 from .pictures import read_picture
@@ -40,6 +40,8 @@ def batches_of(path: Path, size: int, classes: Sequence[str], values: Any = ()) 
         raise UserError(f"{path} does not exist.")
     if path.is_file() and path.suffix.lower() == ".npz":
         return from_arrays(path, size, classes, values)
+    if path.is_file() and path.suffix.lower() in {*_ARCHIVES} - {".zip"}:
+        raise UserError(f"{path} is not an image, a folder, a .zip or an .npz.")
     return from_files(path, size, classes)
 
 

@@ -18,19 +18,20 @@ from ..errors import UserError
 from ..files import _fits, read_tensors
 from ..inputs import as_pixels
 from ..networks import _LARGEST_IMAGE, _WIDEST, build_encoder, copy_to, new_classifier
-from ..prediction import embed
+from ..prediction import embed, predict
 from ..randomness import generator_for
 from ._familiar import distance
 from .batches import BATCH, Batch, batches_of
 from .pictures import blamed_on
 
 KIND, FORMAT = "bayesiam model", 2
+_SHARES_MARKED = {"test?": float, "ood?": float}
 _SHAPE = {  # see files._fits
     **{"format": int, "method": str, "classes": [str], "values?": [int | str]},
     "encoder": {"name": str, "widths": [range(1, _WIDEST + 1)]},
-    "preprocessing": {"size": range(1, _LARGEST_IMAGE + 1), "mean": list, "std": list},
+    "preprocessing": {"size": range(8, _LARGEST_IMAGE + 1), "mean": list, "std": list},
     "members": [{"encoder": dict, "head": {"weight": Tensor, "bias": Tensor}}],
-    "unfamiliar": {"threshold": float | int, "ordinary": float, "fixed_on": str},
+    "unfamiliar": {"threshold": float | int, "ordinary": float, "fixed_on": str} | _SHARES_MARKED,
 }
 _SINCE_FORMAT_2 = {"known": [Tensor], "check": {"pixels": Tensor, "logits": Tensor}}
 
@@ -96,7 +97,8 @@ class Model:
         return found, torch.stack(features, dim=1)
 
     def _distance(self, features: list[Tensor]) -> Tensor:
-        return torch.stack([*map(distance, features, self.known)]).mean(dim=0)
+        pairs = zip(features, self.known, strict=True)
+        return torch.stack([distance(z, known) for z, known in pairs]).mean(dim=0)
 
 
 def as_content(model: Model, encoder: str, widths: tuple[int, ...]) -> dict[str, Any]:
@@ -125,22 +127,24 @@ def from_content(content: dict[str, Any], device: torch.device) -> Model:
     size, members = preprocessing["size"], list[Any]()
     with torch.random.fork_rng([]):  # the new weights are replaced at once
         encoder = build_encoder(kind["name"], tuple(kind["widths"]), size)
-    for stored in content["members"]:
-        member = new_classifier(encoder, size, len(classes), torch.device("cpu")).eval()
-        with blamed_on(kind["name"], "the encoder '{name}' is not the one that was trained."):
-            member[0].load_state_dict(stored["encoder"])
-            member[1].load_state_dict(stored["head"])
-        members.append(member)
-    if check := content.get("check"):  # release 1.2 stored none
-        error = (embed(members[0], check["pixels"]) - check["logits"]).abs().max()
-        if error > 1e-3 * check["logits"].abs().max():
-            raise UserError(
-                f"the code of the encoder '{kind['name']}' has changed since this model was "
-                "trained, and would give other answers. Undo the edit, or train again."
-            )
-    members = [copy_to(member, device) for member in members]
     newer = content.get("known", ()), content.get("values", ())
-    return Model(members, classes, size, content["unfamiliar"], content["method"], *newer)
+    model = Model(members, classes, size, content["unfamiliar"], content["method"], *newer)
+    message = "it is damaged, or the encoder '{name}' is not the one that was trained."
+    with blamed_on(kind["name"], message):
+        for stored in content["members"]:
+            members.append(new_classifier(encoder, size, len(classes), torch.device("cpu")).eval())
+            members[-1][0].load_state_dict(stored["encoder"])
+            members[-1][1].load_state_dict(stored["head"])
+        model.predict(torch.ones(1, 3, size, size))  # shows whether its parts fit together
+        if check := content.get("check"):  # release 1.2 stored none
+            error = (predict(members[0], check["pixels"]) - check["logits"]).abs().max()
+            if error > 1e-3 * check["logits"].abs().max():
+                raise UserError(
+                    f"the code of the encoder '{kind['name']}' has changed since this model was "
+                    "trained, and would give other answers. Undo the edit, or train again."
+                )
+    members[:] = [copy_to(member, device) for member in members]
+    return model
 
 
 def read_model(path: Path) -> dict[str, Any]:
@@ -155,7 +159,7 @@ def read_model(path: Path) -> dict[str, Any]:
     if _fits(content, {"format": range(FORMAT + 1, 10**9)}):
         raise UserError(f"{path} has format {content['format']}. Upgrade Bayesiam to read it.")
     for key, shape in (_SHAPE | ({} if content.get("format") == 1 else _SINCE_FORMAT_2)).items():
-        if not _fits(content, {key: shape}) or content.get("members") == []:
+        if not _fits(content, {key: shape}) or content.get(key) == []:
             raise UserError(f"{path} is damaged: '{key.rstrip('?')}' is missing or out of range.")
     between_layers = sum(a * b for a, b in pairwise(content["encoder"]["widths"]))
     if between_layers > max(path.stat().st_size, 10**7):
