@@ -33,7 +33,7 @@ def stratified_folds(labels: Tensor, k: int, generator: torch.Generator | None =
     The folds' sizes differ by at most one, within every class and in total. A k below 2 or above
     n is a ValueError.
     """
-    labels = labels.to_numpy(copy=True) if hasattr(labels, "to_numpy") else labels  # for pandas
+    labels = labels.to_numpy().tolist() if hasattr(labels, "to_numpy") else labels  # for pandas
     labels, n = torch.as_tensor(labels), len(labels)
     if labels.dim() != 1:
         raise ValueError(f"labels must be [n], one class an image, not {list(labels.shape)}")

@@ -235,16 +235,20 @@ def demo() -> None:
 
 def _train(model: Any) -> None:
     """`model.train()`, except for the online parts that are frozen and in eval mode."""
-    heads = [m for n, m in model.named_modules() if n.split(".")[-1] in ("projector", "predictor")]
+    named = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
+    heads = [named[name] for name in named if name.split(".")[-1] in ("projector", "predictor")]
     parts = [m for part in (model.encoder, *heads) for m in part.modules() if not m.training]
     frozen = [m for m in parts if {p.requires_grad for p in m.parameters()} == {False}]
+    modes = {m: m.training for part in frozen for m in part.modules()}
     model.train()
-    for part in frozen:
-        part.eval()
-    named = dict(model.named_modules())
-    for name, part in named.items():  # BYOL's target has a copy of each such part
+    for name, part in named.items():  # BYOL's target has a copy of each, which must stay one
         twin = name.replace("target.0", "encoder").replace("target.1", "projector")
-        part.training &= named.get(twin, part).training
+        online = named.get(twin, part)
+        if online in modes and online is not part:
+            part.load_state_dict(online.state_dict())
+            modes[part] = modes[online]
+    for part, mode in modes.items():
+        part.training = mode
 
 
 def check_fit(model: Any, sampler: Optimizer, views: Any, K: int) -> None:
@@ -257,7 +261,7 @@ def check_fit(model: Any, sampler: Optimizer, views: Any, K: int) -> None:
         if folds != getattr(views, "n_folds", folds):
             raise ValueError(f"this model needs views of {folds} folds: pass folds to two_views")
         weights = [w for encoder in model.encoder for w in encoder.parameters() if w.requires_grad]
-        if len(set(weights)) < len(weights):
+        if len({w.data_ptr() or id(w) for w in weights}) < len(weights):
             raise ValueError("the networks share weights, and would train on every fold: copy them")
     if not any(theta.requires_grad for theta in moved & {*model.encoder.parameters()}):
         warnings.warn("the encoder is frozen, so every sample has the same weights", stacklevel=4)
@@ -276,7 +280,7 @@ def _guarded(views: Iterable[Any], model: Any, done: int) -> Iterator[Any]:
             z, shared, live = None, False, [w for w in model.parameters() if w.requires_grad]
             with suppress(Exception), torch.random.fork_rng([]):
                 twin = torch.no_grad()(copy.deepcopy)(network.encoder).eval()
-                z, _ = (twin(x[:2]) for x in pair)
+                z, _ = (twin(x[:2].clone()) for x in pair)
                 shared = {*torch.autograd.grad(z.sum(), live, allow_unused=True)} != {None}
             _require(not shared, "a copy of the encoder runs the live weights: use a subclass")
             try:

@@ -247,9 +247,10 @@ def _train(model: nn.Module) -> None:
     """Training mode, except for the parts that are frozen and in eval mode."""
     parts = [m for m in model.modules() if not m.training]
     frozen = [m for m in parts if {p.requires_grad for p in m.parameters()} == {False}]
+    modes = {m: m.training for part in frozen for m in part.modules()}
     model.train()
-    for part in frozen:
-        part.eval()
+    for part, mode in modes.items():
+        part.training = mode
 
 
 @torch.no_grad()

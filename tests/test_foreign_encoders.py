@@ -1,7 +1,7 @@
 """Other people's encoders, loaders and labels get the right answer, or a message."""
 
 import copy
-from types import MethodType
+from types import MethodType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -279,6 +279,7 @@ def test_folds_are_not_dealt_to_the_columns_of_a_table():
     pd = pytest.importorskip("pandas")
     with pytest.raises(ValueError, match=r"not \[48, 3\]"):
         crosssiam.stratified_folds(pd.get_dummies(Y.numpy()), 2)
+    assert len(crosssiam.stratified_folds(pd.Series(Y.numpy(), dtype=object), 2)) == 48
 
 
 def test_the_target_of_a_frozen_backbone_stays_that_backbone():
@@ -299,3 +300,39 @@ def test_a_model_that_keeps_its_target_in_eval_mode_is_heeded():
     model.target.eval().train = lambda mode: None
     samples(model)
     assert not model.target[0][1].running_mean.any()
+
+
+def test_a_backbone_that_is_loaded_and_frozen_later_reaches_the_target():
+    model, trained = model_of(nn.Sequential(network(), nn.Linear(6, 6))), network()
+    trained(torch.randn(8, 3, 8, 8))
+    model.encoder[0].load_state_dict(trained.state_dict())
+    model.encoder[0].requires_grad_(False).eval()
+    samples(model)
+    assert embed(model.target[0][0], X).equal(embed(trained, X))
+
+
+def test_a_batchnorm_that_is_left_training_in_a_frozen_trunk_goes_on():
+    encoder = nn.Sequential(network().requires_grad_(False).eval(), nn.Linear(6, 6))
+    encoder[0][1].train()
+    for trained in finetune(encoder, X, Y, epochs=1)[0].net, samples(model_of(encoder))[-1]:
+        assert trained[0][1].running_mean.any()
+
+
+def test_networks_that_share_their_storage_are_refused():
+    first, second = model_of(network()), model_of(network())
+    second.load_state_dict(first.state_dict(), assign=True)
+    with pytest.raises(ValueError, match="share weights"):
+        samples(crosssiam.ParaSiam([first, second]), two_views(X, 4, folds=Y % 2))
+
+
+def test_the_trial_leaves_the_first_batch_as_it_was():
+    x, seen = torch.ones(4, 3, 8, 8), []
+    model = model_of(nn.Sequential(Then(lambda x: x.mul_(2)), network()), "SimCLR")
+    model.loss = lambda x1, x2: seen.append(x1.sum()) or model.encoder(x2.clone()).sum()
+    samples(model, [(x, x.clone())] * 2)
+    assert seen == [x.numel()] * 2
+
+
+def test_a_model_need_not_be_a_module():
+    names, model = ("encoder", "loss", "after_step", "train", "parameters"), model_of(network())
+    assert len(samples(SimpleNamespace(**{name: getattr(model, name) for name in names}))) == 2

@@ -56,6 +56,7 @@ def column(name):
         ([3, 3], NAMES, ["fox", "fox"]),
         ([0, 2], NAMES, ["cat", "fox"]),  # no training label is 0, so this file counts from there
         ([1, 2], ["fox", "cat"], ["fox", "cat"]),
+        ([1, 2], ["bird", "cat", "dog"], ["cat", "dog"]),  # another list, with its own meaning
     ],
 )
 def test_an_array_with_fewer_classes_keeps_the_training_files_meaning(
@@ -286,7 +287,7 @@ def test_hidden_entries_and_our_own_figures_are_named(command, tmp_path):
     (tmp_path / "new/predictions.csv").write_text("mine", "utf-8")
     said = command("predict new")
     assert "Images classified: 10." in said and ".22 cal (hidden)" in said
-    assert "certainty.png (our figure)" in said
+    assert "certainty.png (ours)" in said
 
 
 def test_a_zip_made_from_a_folder_above_is_read(command, tmp_path):
@@ -312,3 +313,16 @@ def test_a_file_that_is_named_like_an_unfinished_download_is_kept(run):
     (mine := run.out / "model.pt.part").write_bytes(b"mine")
     run("p1 --methods BBYOL")
     assert mine.read_bytes() == b"mine"
+
+
+def test_answers_inside_the_source_are_not_called_unreadable(command, run):
+    line = "predict new --model out --out new/answers --embeddings --device cpu"
+    for _ in range(2):
+        evaluate.main(line.split())
+        said = run.capsys.readouterr().out
+        assert "classified: 15. Skipped as unreadable: 0." in said and "hidden" not in said
+
+
+def test_a_model_loads_inside_the_callers_autocast(command):
+    with torch.autocast("cpu", torch.bfloat16):
+        assert load_model("out").classes == NAMES

@@ -160,7 +160,7 @@ def main(argv: Sequence[str]) -> int:
     print(f"{model.method}: {len(model.members)} members, {len(model.classes)} classes")
     tally, features = Tally(model), out / "embeddings.npy"
     out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=out) as scratch:
+    with tempfile.TemporaryDirectory(prefix="._", dir=out) as scratch:
         with open(Path(scratch, features.name), "wb") as file:
             table = as_csv(classify(model, args.source, tally, file if args.embeddings else None))
         with _replacing(out / "predictions.csv", out / "certainty.png", features):

@@ -16,7 +16,10 @@ from .pictures import SUFFIXES, Opener, is_picture, suffix_of
 Listing = dict[Parts, Opener]
 SHEETS = {"predictions.csv": "certainty.png", "comparison.csv": "comparison.png"}
 _ARCHIVES = ".zip", ".npz", ".npy", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"
-_LITTER = r"(?i)\._.*|\.ds_store|__macosx|__pycache__|thumbs\.db|desktop\.ini|@eadir|\$recycle\.bin"
+_LITTER = (  # of operating systems and tools, and our own
+    r"(?i)\._.*|\.ds_store|__macosx|__pycache__|thumbs\.db|desktop\.ini|@eadir|\$recycle\.bin"
+    r"|\.written|\.locks"
+)
 _PACKINGS = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA
 
 
@@ -88,10 +91,10 @@ def list_archive(path: Path, skipped: list[str]) -> Listing:
 
 
 def our_figures(listing: Listing) -> Iterator[Parts]:
-    """The pictures that a report of ours shows, or that `predict` or `compare` drew."""
+    """The pictures that a report of ours shows, and what `predict` or `compare` wrote."""
     for *folder, name in listing:
         if name in SHEETS:
-            yield *folder, SHEETS[name]
+            yield from ((*folder, ours) for ours in (SHEETS[name], "embeddings.npy"))
         elif name == "report.md":
             with suppress(Exception), listing[*folder, name]() as file:
                 if file.readline().strip() == b"# Bayesiam report":
@@ -104,7 +107,7 @@ def list_source(path: Path, skipped: list[str]) -> Listing:
     listing = list_folder(path, skipped) if path.is_dir() else list_archive(path, skipped)
     for parts in [*our_figures(listing)]:
         if listing.pop(parts, None):
-            skipped.append(f"{'/'.join(parts)} (our figure)")
+            skipped.append(f"{'/'.join(parts)} (ours)")
     return listing
 
 

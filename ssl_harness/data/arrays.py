@@ -3,7 +3,7 @@
 import math
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -100,10 +100,10 @@ def _names_key(archive: Archive) -> str:
     return next((key for key in CLASS_KEYS if key in plain), "")
 
 
-def class_names(archive: Archive, values: list, trained: Sequence = ()) -> list[str]:
+def class_names(archive: Archive, values: list, trained: Mapping | None = None) -> list[str]:
     """Names for the sorted label values: one for each, or else by position in the list.
 
-    If some classes are absent, the values that a model was `trained` on say which those are.
+    If the list is the one that a model was `trained` with, each value keeps the name that it had.
     """
     if not (key := _names_key(archive)) or isinstance(values[0], str):
         return [str(value) for value in values]
@@ -111,8 +111,8 @@ def class_names(archive: Archive, values: list, trained: Sequence = ()) -> list[
     names = [n.decode("utf-8", "replace") if isinstance(n, bytes) else str(n) for n in listed]
     if len(names) == len(values):
         return names
-    if len(names) == len(trained) and {*values} <= {*trained}:
-        return [names[trained.index(value)] for value in values]
+    if trained and names == [*trained.values()] and {*values} <= {*trained}:
+        return [trained[value] for value in values]
     if values[0] >= 0 and values[-1] < len(names):
         if values[0] > 0:  # they could also count from 1
             print(f"warning: {archive.path}: we count its labels from 0, so 1 means {names[1]!r}.")

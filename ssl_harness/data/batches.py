@@ -86,7 +86,8 @@ def from_arrays(path: Path, size: int, classes: Sequence[str], known: Any = ()) 
     keys = arrays.find_keys(archive)
     ys = {split: arrays._labels(archive, keys, split) for split, role in keys if role == "y"}
     values = sorted({value for y in ys.values() for value in y}, key=lambda v: (str(type(v)), v))
-    names = arrays.class_names(archive, values, known) if values else []
+    trained = dict(zip(known, classes, strict=False))
+    names = arrays.class_names(archive, values, trained) if values else []
     name_of = {value: name for value, name in zip(values, names, strict=True) if name in classes}
     splits = [split for split, role in keys if role == "x"]
     said = [f"the arrays {', '.join(left)}"] if (left := arrays._unused(archive, keys)) else []

@@ -129,8 +129,8 @@ def from_content(content: dict[str, Any], device: torch.device) -> Model:
         encoder = build_encoder(kind["name"], tuple(kind["widths"]), size)
     newer = content.get("known", ()), content.get("values", ())
     model = Model(members, classes, size, content["unfamiliar"], content["method"], *newer)
-    message = "it is damaged, or the encoder '{name}' is not the one that was trained."
-    with blamed_on(kind["name"], message):
+    message = "damaged, or the encoder '{name}' is not the one that was trained: {cause!r:.99}"
+    with blamed_on(kind["name"], message), torch.autocast("cpu", enabled=False):
         for stored in content["members"]:
             members.append(new_classifier(encoder, size, len(classes), torch.device("cpu")).eval())
             members[-1][0].load_state_dict(stored["encoder"])
