@@ -241,7 +241,7 @@ def _train(model: Any) -> None:
     frozen = [m for m in parts if {p.requires_grad for p in m.parameters()} == {False}]
     modes = {m: m.training for part in frozen for m in part.modules()}
     model.train()
-    for name, part in named.items():  # BYOL's target has a copy of each, which must stay one
+    for name, part in named.items():  # their copies in BYOL's target are kept equal to them
         twin = name.replace("target.0", "encoder").replace("target.1", "projector")
         online = named.get(twin, part)
         if online in modes and online is not part:
