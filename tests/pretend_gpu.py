@@ -23,7 +23,7 @@ class GpuGenerator(Generator):
 
 
 class PretendGpu(Pretend):
-    """`dtypes` are those of every autocast so far."""
+    """`dtypes` are those of every autocast on the card so far."""
 
     def __init__(self, card, monkeypatch):
         kind, name, capability = CARDS[card]
@@ -48,6 +48,10 @@ class PretendGpu(Pretend):
         monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # so that it is put back
         monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
         monkeypatch.setattr(torch, "Generator", GpuGenerator)
-        monkeypatch.setattr(
-            torch, "autocast", lambda _, dtype: self.dtypes.add(dtype) or autocast("cpu", dtype)
-        )
+
+        def on_the_cpu(device_type, dtype=None, **options):
+            if device_type != "cpu":
+                self.dtypes.add(dtype)
+            return autocast("cpu", dtype, **options)
+
+        monkeypatch.setattr(torch, "autocast", on_the_cpu)
