@@ -135,7 +135,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
         black, white = image.info.get("levels", (0, 1 if image.mode == "F" else 65535))
         if not (values.min() >= 0 and values.max() <= max(black, white)):
             raise ValueError(f"its values should lie between 0 and {max(black, white)}")
-        values = np.where(values == image.info.get("transparency"), white, values)
+        values = np.where(values == image.info.get("transparency", np.nan), white, values)
         image = Image.fromarray(((values - black) * (255 / (white - black))).round().astype("u1"))
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

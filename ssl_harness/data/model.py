@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -128,13 +128,13 @@ def from_content(content: dict[str, Any], device: torch.device) -> Model:
     with torch.random.fork_rng([]):  # the new weights are replaced at once
         encoder = build_encoder(kind["name"], tuple(kind["widths"]), size)
     newer = content.get("known", ()), content.get("values", ())
-    model = Model(members, classes, size, content["unfamiliar"], content["method"], *newer)
     message = "damaged, or the encoder '{name}' is not the one that was trained: {cause!r:.99}"
     with blamed_on(kind["name"], message), torch.autocast("cpu", enabled=False):
         for stored in content["members"]:
             members.append(new_classifier(encoder, size, len(classes), torch.device("cpu")).eval())
             members[-1][0].load_state_dict(stored["encoder"])
             members[-1][1].load_state_dict(stored["head"])
+        model = Model(members, classes, size, content["unfamiliar"], content["method"], *newer)
         model.predict(torch.ones(1, 3, size, size))  # shows whether its parts fit together
         if check := content.get("check"):  # release 1.2 stored none
             error = (predict(members[0], check["pixels"]) - check["logits"]).abs().max()
@@ -143,8 +143,8 @@ def from_content(content: dict[str, Any], device: torch.device) -> Model:
                     f"the code of the encoder '{kind['name']}' has changed since this model was "
                     "trained, and would give other answers. Undo the edit, or train again."
                 )
-    members[:] = [copy_to(member, device) for member in members]
-    return model
+    members = [copy_to(member, device) for member in members]
+    return replace(model, members=members)
 
 
 def read_model(path: Path) -> dict[str, Any]:
