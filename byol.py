@@ -29,7 +29,8 @@ def regression_loss(p: Tensor, z: Tensor) -> Tensor:
     No gradient reaches the target z. Half-precision rows are compared in float32, and a row of
     zeros gives a finite loss.
     """
-    check_rows(p, z)
+    if max(p.dim(), z.dim()) > 2:  # the cosine could quietly run along the wrong axis
+        raise ValueError(f"expected rows [N, D], not {list(p.shape)} and {list(z.shape)}")
     dtype = torch.promote_types(p.dtype, torch.float32)
     p = F.normalize(p.to(dtype), dim=-1)
     z = F.normalize(z.detach().to(dtype), dim=-1)  # the stop-gradient of Fig. 1
@@ -78,18 +79,15 @@ class BYOL(nn.Module):
         """Move the target a little towards the online encoder and projector."""
         ema_update(self.target, nn.Sequential(self.encoder, self.projector), self.tau)
 
+    @property
+    def twins(self) -> list[tuple[nn.Module, nn.Module]]:
+        """Each layer of the target with its online layer, so that both can be frozen together."""
+        online = nn.Sequential(self.encoder, self.projector)
+        return list(zip(self.target.modules(), online.modules(), strict=False))
+
     def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
         """Calling the model gives its loss, as wrappers such as DistributedDataParallel expect."""
         return self.loss(x1, x2)
-
-
-def check_rows(p: Tensor, z: Tensor) -> None:
-    """Refuse shapes in which the cosine would quietly run along the wrong axis."""
-    for x in (p, z):
-        is_feature_map = x.dim() > 3 or x.shape[2:] == (1,)
-        would_broadcast = x.dim() == 3 and p.shape != z.shape
-        if is_feature_map or would_broadcast:
-            raise ValueError(f"expected rows [N, D], not {list(x.shape)}: end with nn.Flatten()")
 
 
 def spread_during_training(full_byol: bool) -> list[float]:

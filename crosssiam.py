@@ -76,7 +76,10 @@ class ParaSiam(nn.Module):
         super().__init__()
         if len(networks) < 2:
             raise ValueError("cross-validation needs at least two networks")
-        self.k = len(networks)
+        weights = [w for net in networks for w in net.encoder.parameters() if w.requires_grad]
+        if len({w.data_ptr() or id(w) for w in weights}) < len(weights):
+            raise ValueError("the networks share weights, and would train on every fold: copy them")
+        self.k = self.n_folds = len(networks)  # `csghmc.sample` checks that the views have as many
         self.networks = list(networks)
         for i, network in enumerate(networks):
             self.add_module(f"network{i}", network)
@@ -85,11 +88,6 @@ class ParaSiam(nn.Module):
     def encoder(self) -> nn.ModuleList:
         """The k online encoders, which are what `csghmc.sample` keeps of this model."""
         return nn.ModuleList(network.encoder for network in self.networks)
-
-    @property
-    def n_folds(self) -> int:
-        """k, by the name under which `csghmc.sample` checks that the views have as many."""
-        return self.k
 
     def targets(self, folds: Sequence[Tensor]) -> list[Tensor]:
         """z′ for each network's training batch: k of [b, ...] -> k of [(k − 1) b, D]."""

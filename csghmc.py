@@ -20,10 +20,10 @@ and only approximately.
 """
 
 import copy
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -52,8 +52,7 @@ def sample(
     K = cycle_steps or sampler.param_groups[0].get("cycle_steps", 0)
     done = sampler.param_groups[0].get("step", 0) if steps_done is None else steps_done
     check_fit(model, sampler, views, K)
-    views = _guarded(views, model, done)
-    _train(model)
+    train_mode(model)
 
     for k, (x1, x2) in enumerate(views, done + 1):  # lines 1-4: a batch, and two views of it
         loss = model.loss(x1, x2)  # lines 5-8: the mean of lᵢ(θ)
@@ -63,9 +62,10 @@ def sample(
         loss.backward()  # the gradient that lines 12 and 14 need
         sampler.step()  # lines 9-16: ℓ ← C(k) ℓ₀;  m ← β m − (ℓ / 2) ∇U + noise;  θ ← θ + m
         model.after_step()  # line 17: ξ ← τ ξ + (1 − τ) θ
+        torch.clear_autocast_cache()  # or a caller's autocast would go on with the old θ
         if is_sample(k, K):  # line 18: k mod K = 0
-            yield copy.deepcopy(model.encoder).eval()  # line 19; only the encoder is used later
-            _train(model)  # in case the caller has evaluated it meanwhile
+            yield copy_of(model.encoder).eval()  # line 19; only the encoder is used later
+            train_mode(model)  # in case the caller has evaluated it meanwhile
 
 
 def cyclical_lr(step: int, cycle_steps: int, lr0: float) -> float:
@@ -233,36 +233,36 @@ def demo() -> None:
 # A reader of the paper can stop here. The rest guards against mistakes.
 
 
-def _train(model: Any) -> None:
-    """`model.train()`, except for the online parts that are frozen and in eval mode."""
-    named = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
-    heads = [named[name] for name in named if name.split(".")[-1] in ("projector", "predictor")]
-    parts = [m for part in (model.encoder, *heads) for m in part.modules() if not m.training]
+def train_mode(model: nn.Module) -> None:
+    """`model.train()`, except for the parts that are frozen and in eval mode."""
+    twins = dict(pair for m in model.modules() for pair in getattr(m, "twins", ()))  # see byol.py
+    parts = [m for m in model.modules() if not m.training and m not in twins]
     frozen = [m for m in parts if {p.requires_grad for p in m.parameters()} == {False}]
     modes = {m: m.training for part in frozen for m in part.modules()}
+    for twin in (twin for twin in twins if twins[twin] in modes):  # it stays a copy of that part
+        twin.load_state_dict(twins[twin].state_dict())
+        modes[twin] = modes[twins[twin]]
     model.train()
-    for name, part in named.items():  # their copies in BYOL's target are kept equal to them
-        twin = name.replace("target.0", "encoder").replace("target.1", "projector")
-        online = named.get(twin, part)
-        if online in modes and online is not part:
-            part.load_state_dict(online.state_dict())
-            modes[part] = modes[online]
     for part, mode in modes.items():
         part.training = mode
+
+
+def copy_of(network: nn.Module) -> nn.Module:
+    """A deep copy. That shares functions, so a closure would go on using the original's weights."""
+    for forward in (m.forward for m in network.modules() if inspect.isfunction(m.forward)):
+        used = [v for scope in inspect.getclosurevars(forward)[:2] for v in scope.values()]
+        is_shared = any(isinstance(getattr(v, "__self__", v), nn.Module) for v in used)
+        _require(not is_shared, "a copy of this network runs the live weights: use a subclass")
+    return copy.deepcopy(network)
 
 
 def check_fit(model: Any, sampler: Optimizer, views: Any, K: int) -> None:
     """Refuse parts that would run together, and quietly train the wrong thing."""
     moved = {theta for group in sampler.param_groups for theta in group["params"]}
-    _require(hasattr(model, "loss"), "the model has no .loss. If it is in DataParallel, unwrap it")
     _require(moved & {*model.parameters()}, "the sampler holds none of this model's parameters")
     _require(K and int(K) == K, f"a cycle is a whole number of steps, not {K}: pass cycle_steps")
-    if folds := getattr(model, "n_folds", None):
-        if folds != getattr(views, "n_folds", folds):
-            raise ValueError(f"this model needs views of {folds} folds: pass folds to two_views")
-        weights = [w for encoder in model.encoder for w in encoder.parameters() if w.requires_grad]
-        if len({w.data_ptr() or id(w) for w in weights}) < len(weights):
-            raise ValueError("the networks share weights, and would train on every fold: copy them")
+    k = getattr(model, "n_folds", None)
+    _require(not k or k == getattr(views, "n_folds", k), f"this model needs views of {k} folds")
     if not any(theta.requires_grad for theta in moved & {*model.encoder.parameters()}):
         warnings.warn("the encoder is frozen, so every sample has the same weights", stacklevel=4)
     if isinstance(views, Sized) and len(views) < K:
@@ -270,29 +270,6 @@ def check_fit(model: Any, sampler: Optimizer, views: Any, K: int) -> None:
     group = sampler.param_groups[0]
     if group.get("temperature") and (K - 1) / K < group.get("explore", 0) < 1:
         warnings.warn(f"a cycle of {K} steps ends before its noise begins", stacklevel=4)
-
-
-def _guarded(views: Iterable[Any], model: Any, done: int) -> Iterator[Any]:
-    """The views, once a copy of the encoder has shown what it makes of the first pair."""
-    network = getattr(model, "networks", [model])[0]
-    for k, pair in enumerate(map(tuple, views), done):
-        if k == 0 and hasattr(network, "projector"):
-            z, shared, live = None, False, [w for w in model.parameters() if w.requires_grad]
-            with suppress(Exception), torch.random.fork_rng([]):
-                twin = torch.no_grad()(copy.deepcopy)(network.encoder).eval()
-                z, _ = (twin(x[:2].clone()) for x in pair)
-                shared = {*torch.autograd.grad(z.sum(), live, allow_unused=True)} != {None}
-            _require(not shared, "a copy of the encoder runs the live weights: use a subclass")
-            try:
-                if getattr(z, "ndim", 0) != 2:  # unusual, but the model may know what to do
-                    copy.deepcopy(model).loss(*pair)
-            except Exception as error:
-                raise ValueError(
-                    f"the first batch fails ({error}). Views are pairs (x1, x2) with no labels. An "
-                    "encoder gives a tensor [N, D]. Wrap one that gives more, to pick that."
-                ) from error
-        torch.clear_autocast_cache()  # or a caller's autocast would reuse the first step's weights
-        yield pair
 
 
 def _require(condition: Any, otherwise: str) -> None:

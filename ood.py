@@ -115,7 +115,7 @@ def kl_from_uniform(log_probs: Tensor) -> float:
 
 def agreement(logits: Tensor) -> float:
     """How often two different members predict one class: [S, N, C] -> 0 to 1, for S ≥ 2."""
-    votes = as_members(logits).argmax(dim=-1)  # [S, N]
+    votes = as_logits(logits).argmax(dim=-1)  # [S, N]
     i, j = torch.triu_indices(len(votes), len(votes), offset=1)  # every pair of members, once
     return (votes[i] == votes[j]).float().mean().item()
 
@@ -187,28 +187,18 @@ def _plot(scores: dict[str, Tensor], x: Tensor, y: Tensor) -> None:
 # A reader of the paper can stop here. The rest converts arguments, and refuses wrong ones.
 
 
-def _as_tensor(x: Any) -> Tensor:
-    return torch.as_tensor(x.to_numpy(copy=True) if hasattr(x, "to_numpy") else x)  # for pandas
-
-
-def as_floats(x: Tensor) -> Tensor:
-    """At least float32, since a sum over many images overflows in half precision."""
-    x = torch.stack([*map(_as_tensor, x)]) if isinstance(x, list) else _as_tensor(x)
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def as_members(logits: Tensor) -> Tensor:
-    logits = as_floats(logits)
-    if logits.dim() != 3:
-        raise ValueError(f"logits must be [members, images, classes], not {list(logits.shape)}")
-    return logits
+def as_floats(x: Any) -> Tensor:
+    """A tensor of at least float32, since a sum over many images overflows in half precision."""
+    x = x.to_numpy(copy=True) if hasattr(x, "to_numpy") else x  # for pandas
+    x = torch.stack([*map(as_floats, x)]) if isinstance(x, list) and x else torch.as_tensor(x)
+    return x if x.dtype == torch.float64 else x.float()
 
 
 def as_logits(logits: Tensor) -> Tensor:
-    logits = as_members(logits)
+    logits = as_floats(logits)
     sums_to_1 = (logits >= 0).all() and ((logits.sum(dim=-1) - 1).abs() < 0.01).all()
-    if sums_to_1 and len(logits.unique()) > 2:  # one-hot votes may pass
-        raise ValueError("expected logits, and these are probabilities: take their log")
+    if logits.dim() != 3 or (sums_to_1 and len(logits.unique()) > 2):  # one-hot votes may pass
+        raise ValueError("expected logits [S, N, C]. If these are probabilities, take their log")
     return logits
 
 
@@ -220,18 +210,15 @@ def as_log_probs(log_probs: Tensor) -> Tensor:
 
 
 def as_labels(y: Tensor, log_probs: Tensor) -> Tensor:
-    y, n = _as_tensor(y).cpu().double(), len(log_probs)
-    one_each = log_probs.dim() == 2 and y.shape in ((n,), (n, 1))
-    if not one_each or (y != y.round()).any() or log_probs.isnan().any():
-        shapes = f"{list(log_probs.shape)} and {list(y.shape)}"
-        raise ValueError(f"expected predictions [N, C] with no NaN, and N whole labels: {shapes}")
-    if y.min() < 0 or y.max() >= log_probs.shape[1]:
-        raise ValueError(f"labels must lie between 0 and {log_probs.shape[1] - 1}")
+    y, (n, classes) = as_floats(y).cpu(), log_probs.shape
+    is_one_each = y.shape in ((n,), (n, 1)) and torch.isin(y, torch.arange(classes).to(y)).all()
+    if not is_one_each or log_probs.isnan().any():
+        raise ValueError(f"expected {n} whole labels between 0 and {classes - 1}, and no NaN")
     return y.long().reshape(n).to(log_probs.device)
 
 
 def as_scores(scores: Tensor) -> Tensor:
-    scores = _as_tensor(scores).cpu().double()
+    scores = as_floats(scores).cpu().double()
     if not 0 < len(scores) == scores.numel() or scores.isnan().any():
         raise ValueError("AUROC needs one score an image, at least one on each side, and no NaN")
     return scores.flatten().contiguous()

@@ -82,7 +82,7 @@ def build(out: Path, assignments: list[str]) -> None:
     """Only what is listed here is copied. Of the other idea files, earlier weeks' are complete."""
     weeks = [*TASKS]
     blanked = {*assignments, *weeks[max(map(weeks.index, assignments)) :]}
-    patterns = [f"ssl_harness/**/*.{kind}" for kind in ("py", "json", "txt")]
+    patterns = [f"ssl_harness/**/*.{kind}" for kind in ("py", "txt")]
     patterns += ["evaluate.py", "requirements.txt"]
     patterns += ["course/assignments.py", "course/experiments.py", "course/_submissions.py"]
     patterns += ["course/grader/*.py"]
@@ -149,8 +149,7 @@ def grade_student(folder: Any, assignment: str, seconds: float) -> list[tuple[fl
 
 def grade_class(folder: Path, assignments: list[str], seconds: float, table: Path) -> None:
     """A line for each student in the folder, or in the zip."""
-    from ssl_harness.files import as_text
-    from ssl_harness.report.predictions import as_csv
+    from ssl_harness.files import as_csv, as_text
 
     names = [f"{assignment}.{task}" for assignment in assignments for task in TASKS[assignment]]
     lines: list[list[Any]] = [["student", "total", *names, "feedback"]]

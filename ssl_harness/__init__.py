@@ -2,15 +2,19 @@
 
     from ssl_harness import load_images, two_views, finetune, probe, predict
 
-docs/python.md runs both papers with these. The files beside this one hold them. The folders are
-the command line's machinery, which a reader of the papers need not open.
+docs/python.md runs both papers with these. The files beside this one hold them. A reader of the
+papers need not open the folders, each of which imports only those before it:
+
+    data/      from a name or a path to images; weights; model.pt
+    options/   flags, settings, presets and experiments
+    work/      jobs, and the plain functions remembered under --out
+    report/    tables, answers and figures
+    commands/  the run, `predict` and `compare`
 """
 
-from . import released
-from .data._shipped import load_samples
-from .data.loading import load_images, load_unlabelled
 from .data.model import load_model
-from .data.weights import load_encoder
+from .data.sources import load_images, load_unlabelled
+from .data.weights import load_encoder, load_samples
 from .finetuning import choose_rate, finetune
 from .networks import build_encoder, mlp
 from .prediction import embed, predict
@@ -34,5 +38,3 @@ __all__ = [
     "two_views",
     "whiten",
 ]
-
-released.install()

@@ -1,9 +1,19 @@
-"""Images and networks on a device."""
+"""Which device --device means, how it is made ready, and where images and networks lie."""
 
+import ctypes
 import itertools
+import platform
+import re
+import shutil
+import sys
 
 import torch
+import torchvision
 from torch import Tensor, nn
+
+from .errors import UserError
+
+INSTALL = "Install torch and torchvision with a command from pytorch.org/get-started."
 
 
 def device_of(module: nn.Module) -> torch.device:
@@ -38,3 +48,68 @@ class DeviceImages:
         if self.device.type == "cuda" and not batch.is_cuda:
             return batch.pin_memory().to(self.device, non_blocking=True)
         return batch.to(self.device)
+
+
+def choose_device(name: str | None) -> tuple[torch.device, str]:
+    """The named device, or the best there is: CUDA, then Apple's MPS, then the CPU.
+
+    With it comes the reason, if an NVIDIA card seems to be there and is left idle.
+    """
+    if name is not None:
+        return prepare(name), ""
+    if torch.backends.mps.is_available() and not torch.cuda.is_available():
+        return prepare("mps"), ""
+    try:
+        return prepare("cuda"), ""
+    except UserError as error:
+        has_card = torch.cuda.is_available() or shutil.which("nvidia-smi")
+        return prepare("cpu"), f"the GPU is idle, because {error}" if has_card else ""
+
+
+def prepare(name: str) -> torch.device:
+    if not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9]\d?))?", name):
+        raise UserError(f"unknown device '{name}'. Known: cuda, mps, cpu, or cuda:N for one GPU.")
+    device = torch.device(name)
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise UserError("torch finds no Apple GPU (MPS) here. Pass --device cpu.")
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            advice = f"On Windows, pip's default torch has no CUDA. {INSTALL}"
+            if version := torch.version.cuda:
+                advice = f"It needs a visible card, and a driver for CUDA {version}."
+            raise UserError(f"torch {torch.__version__} finds no CUDA GPU. {advice}")
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise UserError(f"no {name}: the last GPU is cuda:{torch.cuda.device_count() - 1}.")
+        try:
+            torch.cuda.set_device(device.index or 0)
+            try_a_kernel(device)
+        except RuntimeError as error:
+            cause, advice = str(error).partition("\n")[0], "Is another program using it?"
+            if "kernel image" in cause:
+                advice = f"{INSTALL} A GTX 10xx, P100 or V100 needs the build for CUDA 12.6."
+            raise UserError(f"torch cannot run on this card ({cause}). {advice}") from None
+        torch.backends.cudnn.benchmark = True  # shapes repeat, so autotuning pays
+    if device.type == "cpu" and sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
+        # Linux's allocator gives each step's activations back, and pays to get them again.
+        ctypes.CDLL(None).mallopt(-1, 2**30)  # M_TRIM_THRESHOLD: let it keep up to 1 GB
+        ctypes.CDLL(None).mallopt(-3, 32 * 2**20)  # M_MMAP_THRESHOLD, at the most that it allows
+    return device
+
+
+def try_a_kernel(device: torch.device) -> None:
+    """torch calls a card available even if the installed build has no code for it."""
+    torch.ones(1, device=device).add(1).item()
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    threads = f", threads: {torch.get_num_threads()}" if device.type == "cpu" else ""
+    return f"{device} ({platform.machine()}{threads})"
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    """What computes a result. It is stored with each."""
+    versions = {"torch": str(torch.__version__), "torchvision": torchvision.__version__}
+    machine = {"system": platform.system(), "python": platform.python_version()}
+    return {"device": describe_device(device), **machine, **versions}

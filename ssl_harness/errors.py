@@ -22,7 +22,7 @@ class UserError(Exception):
     """Something that the user can put right. The message says what, and how."""
 
 
-class _Refused(UserError, ValueError):
+class Refused(UserError, ValueError):
     """An input that would give a wrong answer, from the command line or from Python."""
 
 
@@ -31,10 +31,21 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(said)
 
 
-def raise_if_out_of_memory(error: Exception) -> None:
-    """For code that blames any failure on its input."""
-    if is_out_of_memory(error):
-        raise error
+@contextmanager
+def blamed_on(name: object, advice: str = "Repair or remove it.") -> Iterator[None]:
+    """Any failure in the block is that file's fault. Readers raise errors of many kinds."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or is_out_of_memory(error):
+            raise
+        cause = " ".join(str(error).split())[:120] or type(error).__name__
+        raise UserError(f"cannot read {name} ({cause}). {advice}") from None
+
+
+def some(names: Iterable[str], most: int = 3) -> str:
+    names = [*dict.fromkeys(names)]
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:

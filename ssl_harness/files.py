@@ -1,12 +1,16 @@
 """Files that stay whole through a crash, a full disk or a second job, and are safe to open."""
 
+import csv
+import filecmp
 import hashlib
 import io
+import itertools
 import os
 import sys
+import tempfile
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,28 +18,24 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from .errors import UserError, raise_if_out_of_memory
+from .errors import UserError, blamed_on
 
 RENAME_SECONDS = 3.0
-
-
-class InUse(UserError):
-    """Windows cannot replace a file that another program has open."""
+DELETE_IT = "Delete that file, and its work is done again."
 
 
 def rename(source: Path, target: Path) -> None:
-    """Try for a moment, since a virus scanner soon lets go of a new file."""
+    """Windows refuses while a file is open. A virus scanner soon lets go, so keep trying."""
     deadline = time.monotonic() + RENAME_SECONDS
-    while True:
+    while time.monotonic() < deadline:
         with suppress(PermissionError):
             source.replace(target)
             return
-        if time.monotonic() >= deadline:
-            raise InUse(
-                f"cannot replace {target}: another program may have it open. Close that, and "
-                "run the same command again. Finished work is kept."
-            )
         time.sleep(0.1)
+    raise UserError(
+        f"cannot move {source} to {target}: another program may have it open. Close that, and "
+        "run the same command again. Finished work is kept."
+    )
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -53,6 +53,33 @@ def write_atomically(path: Path, content: bytes) -> None:
     finally:
         with suppress(PermissionError):
             partial.unlink(missing_ok=True)
+
+
+def publish(out: Path, files: dict[str, bytes | Path], outdated: Iterable[str] = ()) -> None:
+    """Put files into `out`. Whatever they replace or outdate first moves to out/reports/NNNN.
+
+    A file may be given as a path, from which it is then moved.
+    """
+    if out.is_file():
+        raise UserError(f"--out {out} is a file. Name a folder.")
+    with locked(out / "reports"), tempfile.TemporaryDirectory(prefix="._", dir=out) as scratch:
+        for name, content in files.items():  # all are whole before any old one moves
+            if isinstance(content, Path):
+                rename(content, Path(scratch, name))
+            else:
+                write_atomically(Path(scratch, name), content)
+        old = [name for name in {*files, *outdated} if (out / name).exists()]
+        same, _, _ = filecmp.cmpfiles(out, scratch, old, shallow=False)
+        if len(same) < len(old):  # an old report stays whole, but large files need no second copy
+            same = [name for name in same if name.endswith((".pt", ".npy"))]
+            folders = (out / f"reports/{number:04}" for number in itertools.count(1))
+            archive = next(folder for folder in folders if not folder.exists())
+            for name in sorted({*old} - {*same}):
+                (archive / name).parent.mkdir(parents=True, exist_ok=True)
+                rename(out / name, archive / name)
+        for name in (name for name in files if name not in same):
+            (out / name).parent.mkdir(exist_ok=True)
+            rename(Path(scratch, name), out / name)
 
 
 @contextmanager
@@ -73,43 +100,27 @@ def digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def damaged(path: Path) -> UserError:
-    return UserError(f"{path} is damaged. Delete that file, and its work is done again.")
-
-
-def _fits(value: Any, shape: Any) -> bool:
-    """A shape is a type, a range, a tuple of choices, or a list or dictionary of shapes.
-
-    A key that ends with "?" may be absent.
-    """
-    if isinstance(shape, dict) and isinstance(value, dict):
-        needed = {key: key.rstrip("?") for key in shape if key[-1] != "?" or key[:-1] in value}
-        return all(name in value and _fits(value[name], shape[key]) for key, name in needed.items())
-    if isinstance(shape, list):
-        return isinstance(value, list | tuple) and all(_fits(item, shape[0]) for item in value)
-    if isinstance(shape, tuple):
-        return any(_fits(value, each) for each in shape)
-    if isinstance(shape, range):
-        return isinstance(value, int) and value in shape
-    return not isinstance(shape, dict) and isinstance(value, shape)
-
-
-def read_tensors(path: Path) -> Any:
+def read_tensors(path: Path, advice: str = DELETE_IT) -> Any:
     """Load with `weights_only`, after the checksums, which torch writes but never verifies."""
     content = io.BytesIO(path.read_bytes())
-    try:
-        if zipfile.ZipFile(content).testzip() is None:
-            content.seek(0)
-            return torch.load(content, map_location="cpu", weights_only=True)
-    except Exception as error:  # a broken archive raises errors of many kinds
-        raise_if_out_of_memory(error)
-    raise damaged(path)
+    with blamed_on(path, advice):
+        if zipfile.ZipFile(content).testzip():
+            raise ValueError("it is damaged")
+        content.seek(0)
+        return torch.load(content, map_location="cpu", weights_only=True)
 
 
 def as_bytes(content: Any) -> bytes:
     buffer = io.BytesIO()
     torch.save(content, buffer)
     return buffer.getvalue()
+
+
+def as_csv(lines: Iterable[Iterable[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(lines)
+    content = text.getvalue()  # Excel reads UTF-8 only after a byte-order mark
+    return content.encode("ascii" if content.isascii() else "utf-8-sig", "backslashreplace")
 
 
 def as_text(name: str) -> str:

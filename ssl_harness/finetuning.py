@@ -9,14 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import csghmc
+
 from .augment import Augmenter
 from .device import DeviceImages, device_of
 from .errors import UserError
 from .health import check_health
 from .inputs import as_labels, as_pixels, count_classes, require
-from .networks import _train, new_classifier
+from .networks import new_classifier
 from .precision import LossScaler, autocast_dtype
-from .prediction import apply, predict
+from .prediction import predict
 from .progress import progress
 from .randomness import batches, epoch_shape, generator_for, seeded, split_by_class
 
@@ -59,31 +61,24 @@ def finetune(
     require(schedule in ("cosine", "constant"), "the schedule 'cosine' or 'constant'")
     device = torch.device(device or device_of(encoder))
     dtype = autocast_dtype(device, precision)
+    fit, held = labelled_subset(y, labels, holdout, seed)
+    images = DeviceImages(pixels[fit], device)
+    steps, size = epoch_shape(len(fit), batch_size, min_steps)
 
     model = new_classifier(encoder, pixels.shape[1], count_classes(y, classes), device, seed, dtype)
     optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9, nesterov=True)
-    scaler = LossScaler(optimizer, device, dtype)
+    scaler = LossScaler(optimizer, device, dtype)  # only float16 needs it
     parts: State = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    state = state or {"epochs": 0, "best": {"loss": math.inf}}
-    for part in parts.keys() & state.keys():
-        parts[part].load_state_dict(copy.deepcopy(state[part]))
+    done, best = restore(parts, state)
 
-    fit, held = labelled_subset(y, labels, holdout, seed)
-    images, best = DeviceImages(pixels[fit], device), state["best"]
-    steps, size = epoch_shape(len(fit), batch_size, min_steps)
-    rates = learning_rates(lr, schedule, epochs * steps)
-    for epoch in progress(range(state["epochs"], epochs), name, epochs, state["epochs"]):
+    for epoch in progress(range(done, epochs), name, epochs, done):
         order = batches(len(fit), steps, size, generator_for("fit", seed, epoch))
+        rates = learning_rates(lr, schedule, epochs * steps)[epoch * steps : (epoch + 1) * steps]
         with seeded(device, "dropout", seed, epoch):
-            its_rates = rates[epoch * steps : (epoch + 1) * steps]
-            losses = train_epoch(model, optimizer, scaler, images, y[fit], order, its_rates)
+            losses = train_epoch(model, optimizer, scaler, images, y[fit], order, rates)
         scaler.check(name, finished=epoch + 1 == epochs)
         check_health(name, losses.cpu(), model, epoch * steps)
-
-        loss = 0.0
-        if len(held):
-            logits = apply(model, pixels[held], device).cpu()
-            loss = F.cross_entropy(logits, y[held]).nan_to_num(1e30).item()
+        loss = F.cross_entropy(predict(model, pixels[held]), y[held]).item() if len(held) else 0.0
         if loss <= best["loss"]:
             best = {"loss": loss, "epoch": epoch, "model": copy.deepcopy(model.state_dict())}
         if save:
@@ -92,6 +87,39 @@ def finetune(
 
     model.load_state_dict(best["model"])
     return copy.deepcopy(model).eval()  # a copy has no gradients, and no loss scaler's hooks
+
+
+def train_epoch(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    scaler: LossScaler,
+    images: DeviceImages,
+    y: Tensor,
+    order: Tensor,
+    rates: Iterable[float],
+) -> Tensor:
+    """One step for each row of `order`, which holds a batch's indices. Returns their losses."""
+    normalise = Augmenter(images.pixels.shape[1], images.device, torch.contiguous_format).plain
+    losses, steps = [], zip(order.to(images.home), y[order].to(images.device), rates, strict=True)
+    csghmc.train_mode(model)
+    for index, labels, rate in steps:
+        optimizer.param_groups[0]["lr"] = rate
+        loss = F.cross_entropy(model(normalise(images[index])), labels)
+        scaler.attach(loss)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        torch.clear_autocast_cache()  # or a caller's autocast would go on with the old weights
+        losses.append(loss.detach())
+    return torch.stack(losses)
+
+
+def restore(parts: State, state: State | None) -> tuple[int, State]:
+    """Load a saved state into the parts. Returns the epochs that are done, and the best of them."""
+    state = state or {"epochs": 0, "best": {"loss": math.inf}}
+    for part in parts.keys() & state.keys():
+        parts[part].load_state_dict(copy.deepcopy(state[part]))
+    return state["epochs"], state["best"]
 
 
 def choose_rate(
@@ -124,32 +152,6 @@ def choose_rate(
         return (p - F.one_hot(y[held], p.shape[1])).square().sum(dim=1).mean().item()
 
     return min(sorted(rates), key=brier)
-
-
-def train_epoch(
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    scaler: LossScaler,
-    images: DeviceImages,
-    y: Tensor,
-    order: Tensor,
-    rates: Iterable[float],
-) -> Tensor:
-    """One step for each row of `order`. Returns the steps' losses, still on the device."""
-    prepare = Augmenter(images.pixels.shape[1], images.device, torch.contiguous_format)
-    steps = zip(order.to(images.home), y[order].to(images.device), rates, strict=True)
-    losses = []
-    _train(model)
-    for index, labels, rate in steps:
-        torch.clear_autocast_cache()  # or a caller's autocast would reuse the first step's weights
-        optimizer.param_groups[0]["lr"] = rate
-        loss = F.cross_entropy(model(prepare.plain(images[index])), labels)
-        scaler.attach(loss)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.detach())
-    return torch.stack(losses)
 
 
 def labelled_subset(y: Tensor, labels: float, holdout: float, seed: int) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from .errors import _Refused
+from .errors import Refused
 from .progress import progress
 
 NEARLY_BLACK = 32
@@ -33,7 +33,7 @@ def as_pixels(images: Any, size: int = 0) -> Tensor:
     if isinstance(images, list | tuple) and any(isinstance(x, Image.Image) for x in images):
         require(all(isinstance(x, Image.Image) for x in images), "PIL images or arrays, not both")
         size = size or _only_side({side for image in images for side in image.size})
-        pixels = torch.from_numpy(np.stack([_as_shown(image, size) for image in images]))
+        pixels = torch.from_numpy(np.stack([as_shown(image, size) for image in images]))
     else:
         x = _as_array(images, "images")
         advice = "For one image, pass x[None], and for three gray ones x[..., None]"
@@ -61,7 +61,7 @@ def _as_array(values: Any, what: str) -> np.ndarray:
         values = (values.float() if values.dtype == torch.bfloat16 else values).detach().cpu()
     array = np.asarray(values)
     if array.dtype.kind not in "buif":
-        raise _Refused(
+        raise Refused(
             f"expected {what} as a tensor or an array of numbers, not a {type(values).__name__} "
             f"of {array.dtype}. What load_images returns has them as .x and .y."
         )
@@ -82,7 +82,7 @@ def channels_last(x: np.ndarray, where: str) -> np.ndarray:
         x = x.transpose(0, 2, 3, 1)
     is_a_strip = min(x.shape[1:3], default=0) < min(5, max(x.shape[1:3], default=0))
     if x.ndim != 4 or not x.size or x.shape[3] not in (1, 3, 4) or is_a_strip:
-        raise _Refused(
+        raise Refused(
             f"{where} has shape {shape}. Images must be N x H x W, N x H x W x C or N x C x H x W, "
             "with H and W above 4, and 1, 3 or 4 channels. For one image, add a first axis."
         )
@@ -92,7 +92,7 @@ def channels_last(x: np.ndarray, where: str) -> np.ndarray:
 def white_level(x: np.ndarray, where: str) -> float:
     """The value that means white: 1, 255 or 65535."""
     if x.dtype.kind not in "buif":
-        raise _Refused(f"{where} holds {x.dtype}, not pixels.")
+        raise Refused(f"{where} holds {x.dtype}, not pixels.")
     low, high, is_float = float(x.min()), float(x.max()), x.dtype.kind == "f"
     slack = _OVERSHOOT * is_float
     if low >= -slack * high - 0.001:
@@ -103,7 +103,7 @@ def white_level(x: np.ndarray, where: str) -> float:
             return 255
     if x.dtype.kind == "u" and x.dtype.itemsize == 2:
         return 65535
-    raise _Refused(
+    raise Refused(
         f"{where} runs from {low:g} to {high:g}. Pixels must run from 0 to 255 or from 0 to 1, "
         "before any normalising: that is done for you."
     )
@@ -115,13 +115,13 @@ def array_reader(x: np.ndarray, white: float, index: Tensor, size: int) -> Tenso
         whole = len(x) > 1 and index.equal(torch.arange(len(x)))  # then it needs no copy
         return torch.from_numpy(np.require(x if whole else x[index.numpy()], None, ["C", "W"]))
     pixels = np.empty((len(index), size, size, 3), np.uint8)
-    for row, i in enumerate(progress(index.tolist(), "loading images", len(index))):
+    for row, i in enumerate(progress(index.tolist(), "loading images")):
         values = (x[i].astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
         pixels[row] = square(Image.fromarray(values[..., 0] if x.shape[3] == 1 else values), size)
     return torch.from_numpy(pixels)
 
 
-def _as_shown(image: Image.Image, size: int) -> np.ndarray:
+def as_shown(image: Image.Image, size: int) -> np.ndarray:
     """As a viewer would show it, by its own tags."""
     if image.format == "TIFF" and image.mode.startswith("I"):
         image.info["levels"] = tiff_levels(image.getexif())
@@ -162,23 +162,23 @@ def plain_labels(y: np.ndarray, where: str) -> np.ndarray:
     if y.ndim == 2 and y.dtype.kind in "buif" and np.isin(y, (0, 1)).all():
         y = y.argmax(axis=1) if (y.sum(axis=1) == 1).all() else y
     if y.ndim != 1:
-        raise _Refused(f"{where} has shape {y.shape}, and is not one class for each image.")
+        raise Refused(f"{where} has shape {y.shape}, and is not one class for each image.")
     if y.dtype.kind in "US":
         return np.char.decode(y, "utf-8", "replace") if y.dtype.kind == "S" else y
     if y.dtype.kind not in "buif" or not (np.isfinite(y) & (y == np.round(y * 1.0))).all():
-        raise _Refused(f"{where} must hold whole numbers or class names.")
+        raise Refused(f"{where} must hold whole numbers or class names.")
     if (y < 0).any() and set(np.unique(y)) - {-1, 1}:
-        raise _Refused(f"{where} has negative labels. Unlabelled images are for pre-training.")
+        raise Refused(f"{where} has negative labels. Unlabelled images are for pre-training.")
     return y.astype(np.int64)
 
 
 def count_classes(y: Tensor, classes: int | None) -> int:
     found = int(y.max()) + 1
     if found > (classes or found) or (classes or len(y.unique())) < 2:
-        raise _Refused(f"need two classes or more, and room for the largest label, {found - 1}")
+        raise Refused(f"need two classes or more, and room for the largest label, {found - 1}")
     return classes or found
 
 
 def require(condition: bool, rule: str) -> None:
     if not condition:
-        raise _Refused(f"expected {rule}")
+        raise Refused(f"expected {rule}")

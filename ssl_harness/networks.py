@@ -1,26 +1,25 @@
 """The encoders, the heads, and the classifier that joins an encoder to a linear head."""
 
-import copy
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+
+import csghmc
 
 from .device import device_of, memory_format
-from .errors import _Refused, unknown
+from .errors import Refused, unknown
 from .randomness import seeded
-from .shallow import _recast, start_shallow
 
 SMALL_WIDTHS = (32, 64, 128, 256)
-_WIDEST, _LARGEST_IMAGE = 8192, 512  # for the flags, and for what a stored model may ask
+WIDEST, LARGEST_IMAGE = 8192, 512  # for the flags, and for what a stored model may ask
 
 
 class Pool(nn.Module):
@@ -158,6 +157,58 @@ def resnet18(cifar_stem: bool) -> Encoder:
     return Encoder(layers, 512)
 
 
+@torch.no_grad()
+def start_shallow(resnet: Any) -> Any:
+    """Set a new ResNet-18 up for a short run on small images. This is in neither paper.
+
+    A deep network learns little in a few thousand steps. So this one starts like the pooled
+    encoder, with one layer that learns fast, and then averages over the positions. Only its
+    starting values are special: its state dict gives the same features in torchvision's network.
+    """
+    fast, slow = 0.4, 3.0  # before a BatchNorm, a filter c times as long learns 1 / c² as fast
+    for block in chain(resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4):
+        if block.downsample is None:
+            block.bn2.weight.fill_(0.1)  # the shortcut carries the features
+        else:
+            block.downsample[1].weight.zero_()  # this shortcut would skip three positions of four
+            nn.init.dirac_(block.conv2.weight).mul_(slow * 2**0.5)  # random filters are √2 long
+            block.bn2.bias.fill_(1)  # so that the ReLU lets most values through
+
+    resnet.layer2[0].conv1.weight.mul_(fast)
+    for block in resnet.layer3[0], resnet.layer4[0]:
+        centre = block.conv1.weight[:, :, 1:2, 1:2]
+        block.conv1.weight.copy_(slow * centre)  # nine equal taps average the neighbours
+        block.bn1.bias.fill_(1)
+
+    for block in resnet.layer4:
+        block.conv1, block.conv2 = _recast(block.conv1, LastConv), _recast(block.conv2, LastConv)
+    return resnet
+
+
+def _recast(conv: Any, kind: Any) -> Any:
+    """The same convolution as another class. On the meta device it draws no weights of its own."""
+    shape = conv.in_channels, conv.out_channels, conv.kernel_size, conv.stride, conv.padding
+    new = kind(*shape, bias=False, device="meta")
+    new.weight = conv.weight
+    return new
+
+
+class LastConv(nn.Conv2d):
+    """A 3×3 convolution with a padding of 1, which skips the taps that meet only that padding.
+
+    In the last stage, a 32-pixel image is down to one position, so eight taps of nine multiply
+    zeros. A CPU would spend half of a training step on them.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        height, width = input.shape[-2:]
+        if max(height, width) > self.stride[0]:  # the output has several positions
+            return super().forward(input)
+        taps = self.weight[:, :, 1 : 1 + height, 1 : 1 + width]
+        weight = taps.flatten(1).contiguous()  # strided ones have gone wrong on Apple GPUs
+        return F.linear(input.flatten(-3), weight)[..., None, None]
+
+
 # Each row builds a module from images to features. If it has a parameter `widths`, it gets them.
 ENCODERS: dict[str, Callable[..., nn.Module]] = {
     "resnet18": lambda: resnet18(cifar_stem=False),
@@ -207,11 +258,9 @@ def new_classifier(
     precision: torch.dtype = torch.float32,
 ) -> nn.Sequential:
     """A float32 copy of the encoder, and then a new linear head."""
-    given, encoder = encoder, copy_to(encoder, device).float()
+    encoder = copy_to(encoder, device).float()
     encoder = encoder if isinstance(encoder, Encoder) else Adapter(encoder, size)
     encoder.precision, width = precision, feature_width(encoder, size)
-    with seeded(device_of(given), "check"):
-        _check_copies(given, size)
     with seeded(torch.device("cpu"), "head", seed):
         classifier = _Classifier(encoder, nn.Linear(width, classes).to(device))
     classifier.image_size = size
@@ -223,8 +272,8 @@ def each_encoder(encoder: Any) -> list[nn.Module]:
     return list(encoder) if isinstance(encoder, nn.ModuleList) else [encoder]
 
 
-def copy_to(module: nn.Module, device: torch.device) -> nn.Module:
-    module = copy.deepcopy(module).to(device)
+def copy_to(module: nn.Module, device: torch.device) -> Any:
+    module = csghmc.copy_of(module).to(device)
     for part in module.modules():
         if isinstance(part, Encoder):
             part.place(device)
@@ -243,35 +292,13 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             layer.training = training
 
 
-def _train(model: nn.Module) -> None:
-    """Training mode, except for the parts that are frozen and in eval mode."""
-    parts = [m for m in model.modules() if not m.training]
-    frozen = [m for m in parts if {p.requires_grad for p in m.parameters()} == {False}]
-    modes = {m: m.training for part in frozen for m in part.modules()}
-    model.train()
-    for part, mode in modes.items():
-        part.training = mode
-
-
 @torch.no_grad()
 def feature_width(encoder: nn.Module, size: int) -> int:
     if any(hasattr(part, "after_step") for part in encoder.modules()):
-        raise _Refused("this is a whole model: pass its .encoder, or one that was sampled")
+        raise Refused("this is a whole model: pass its .encoder, or one that was sampled")
     with evaluating(encoder):
         images = torch.zeros(2, 3, size, size, device=device_of(encoder))
         return as_rows(encoder(images), 2).shape[1]
-
-
-def _check_copies(encoder: nn.Module, size: int) -> None:
-    """No gradient may lead from a copy's features to the weights of the original."""
-    with torch.no_grad():
-        twin = copy.deepcopy(encoder).float().eval()
-    z = twin(torch.zeros(2, 3, size, size, device=device_of(twin))).sum()
-    own = [
-        weight for weight in encoder.parameters() if weight.requires_grad and not is_lazy(weight)
-    ]
-    if own and z.requires_grad and {*torch.autograd.grad(z, own, allow_unused=True)} != {None}:
-        raise _Refused("a copy of this encoder runs another's weights. Subclass to change forward.")
 
 
 def as_rows(outputs: Any, n: int) -> Tensor:
@@ -280,7 +307,7 @@ def as_rows(outputs: Any, n: int) -> Tensor:
     if n == 1 and isinstance(outputs, Tensor) and outputs.dim() == 1:  # it ends with .squeeze()
         outputs = outputs[None]
     if not isinstance(outputs, Tensor) or outputs.shape[0] != n or set(outputs.shape[2:]) - {1}:
-        raise _Refused(
+        raise Refused(
             f"a network must give one row [N, D] for each image, not {shape}. Wrap it in a module "
             "that picks a token, or that ends with nn.AdaptiveAvgPool2d(1) and nn.Flatten()."
         )

@@ -1,6 +1,5 @@
 """A network's outputs for a set of images: an encoder's features, or a classifier's logits."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,17 +41,11 @@ def apply(model: nn.Module, pixels: Tensor, device: torch.device) -> Tensor:
     """The model's outputs in eval mode, one row an image, still on the device."""
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
     torch.clear_autocast_cache()  # a caller's autocast may hold the weights of an earlier step
-    with evaluating(model):
-        return in_chunks(lambda x: as_rows(model(x.to(dtype)), len(x)), pixels, device)
-
-
-@torch.no_grad()
-def in_chunks(network: Callable[[Tensor], Tensor], pixels: Tensor, device: torch.device) -> Tensor:
     prepare = Augmenter(pixels.shape[1], device, torch.contiguous_format)
-    chunks = _chunks(pixels)
-    shown = progress(chunks, "encoding images", len(chunks))
-    return torch.cat([network(prepare.plain(chunk.to(device))) for chunk in shown])
+    inputs = (prepare.plain(x.to(device)) for x in progress(chunks(pixels), "encoding images"))
+    with evaluating(model), torch.no_grad():
+        return torch.cat([as_rows(model(x.to(dtype)), len(x)) for x in inputs])
 
 
-def _chunks(pixels: Tensor) -> tuple[Tensor, ...]:
+def chunks(pixels: Tensor) -> tuple[Tensor, ...]:
     return pixels.split(max(1, 256 * 32**2 // pixels.shape[1] ** 2))

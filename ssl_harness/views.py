@@ -19,6 +19,11 @@ def view_size(size: int, view_scale: float) -> int:
     return min(max(round(size * view_scale), 7), size)
 
 
+def epoch_of(smallest: int, k: int, batch_size: int, min_steps: int) -> tuple[int, int]:
+    """The steps in an epoch, and a step's images from each of k folds. BatchNorm needs two."""
+    return epoch_shape(smallest, max(batch_size // max(k - 1, 1), 2), min_steps)
+
+
 @dataclass(eq=False)
 class TwoViews:
     """Iterate over it to get each step's (x1, x2), two normalised batches [B, 3, S, S].
@@ -54,11 +59,9 @@ class TwoViews:
         self.groups = [(folds == i).nonzero()[:, 0] for i in range(self.n_folds)]
         smallest = min(map(len, self.groups))
         require(smallest >= 2, "at least two images, and with folds two in each")
-
-        seen = max(self.n_folds - 1, 1)  # the folds that one network trains on
-        share = max(self.batch_size // seen, 2)  # of each fold; BatchNorm needs two
-        self.epoch_steps, self.share = epoch_shape(smallest, share, self.min_steps)
-        self.n = n * seen // self.n_folds
+        k = self.n_folds
+        self.epoch_steps, self.share = epoch_of(smallest, k, self.batch_size, self.min_steps)
+        self.n = n * max(k - 1, 1) // k
 
     def __len__(self) -> int:
         return self.epochs * self.epoch_steps

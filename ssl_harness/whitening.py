@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from .augment import Augmenter
-from .errors import _Refused
+from .errors import Refused
 from .inputs import as_pixels
 
 EPSILON = 0.005  # so that the faintest patterns, which are mostly noise, stay faint
@@ -33,10 +33,10 @@ def whiten(encoder: nn.Module, x: Any) -> None:
     """
     conv = first_convolution(encoder)
     if conv is None:
-        raise _Refused("whitening needs an encoder that opens with a square Conv2d on RGB")
+        raise Refused("whitening needs an encoder that opens with a square Conv2d on RGB")
     pixels, side = as_pixels(x), min(conv.kernel_size[0], LARGEST_PATCH)
     if side < min(max(conv.stride), conv.kernel_size[0]):
-        raise _Refused(f"whitening has filters of {side} pixels, so this stride would skip pixels")
+        raise Refused(f"whitening has filters of {side} pixels, so this stride would skip pixels")
     pixels = pixels[:: 1 + pixels[..., 0].numel() // ENOUGH_PIXELS].cpu()
     images = Augmenter(pixels.shape[1], pixels.device).plain(pixels)
     patches = F.unfold(images, side, stride=side).mT.flatten(0, 1).double()  # [n, 3 side²]

@@ -24,18 +24,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from helpers import Chain
+from helpers import Chain, make_job
 
-from ssl_harness.data.images import Images
+from ssl_harness.device import choose_device, describe_device
 from ssl_harness.errors import UserError, clear_failures
 from ssl_harness.networks import build_encoder
 from ssl_harness.options.experiments import BBYOL, CROSSSIAM, MATCHED, PARASIAM
-from ssl_harness.options.hardware import describe_device, pick_device
-from ssl_harness.options.presets import resolve_settings
 from ssl_harness.precision import autocast_dtype
 from ssl_harness.views import view_size
 from ssl_harness.whitening import whiten
-from ssl_harness.work.jobs import Inputs, Job
 
 # name -> its preset, on a CPU the steps in an epoch and the rounds, and its changes to the preset
 ENCODERS = {
@@ -66,12 +63,8 @@ def workload(name, encoder, device):
     preset, steps, _, changes = ENCODERS[encoder]
     steps = steps if device.type == "cpu" else 50
     overrides = {"epochs": 10_000, "fold_epochs": 5_000, "cycle_epochs": 1, "min_steps": 3}
-    settings, _ = resolve_settings(preset, None, overrides | changes)
-    method = METHODS.get(name, BBYOL)
-    k, n = 2 if method.cross_validated else 1, steps * settings.batch_size
-    pixels = torch.randint(256, (n, 32, 32, 3), dtype=torch.uint8)
-    images = Images("noise", "", pixels)
-    return Job("p1", method, 0, settings, Inputs(images, images, images), k)
+    method, given = METHODS.get(name, BBYOL), overrides | changes | {"preset": preset}
+    return make_job(method, steps * make_job(method, **given).settings.batch_size, 32, **given)
 
 
 def ours(name, encoder, device):
@@ -106,7 +99,7 @@ def peer(encoder, device, workers, threads):
     from lightly.transforms import BYOLTransform, BYOLView1Transform, BYOLView2Transform
 
     job = workload("lightly", encoder, device)
-    run, pixels = job.runs[0], job.inputs.train.x
+    run, pixels = job.runs[0], job.train.x
     kinds = {"input_size": view_size(32, run.view_scale), "cj_strength": run.jitter}
     kinds |= {"cj_bright": 0.8, "cj_contrast": 0.8, "cj_sat": 0.8, "cj_hue": 0.2}
     kinds |= {"gaussian_blur": 0.0, "solarization_prob": 0.0}
@@ -198,7 +191,7 @@ def operations(encoder, device):
 
 def peak_memory(name, encoder, device):
     """MB, in a process of its own: the card's on CUDA, else the process's. None on Windows."""
-    device = pick_device(str(device))
+    device = choose_device(str(device))[0]
     train = peer(encoder, device, 0, THREADS) if name == "lightly" else ours(name, encoder, device)
     speed(train, device)
     if device.type == "cuda":
@@ -256,7 +249,7 @@ def main():
         return
     if not (args.short or "lightly" not in args.only or find_spec("lightly")):
         raise UserError('the peer is missing: pip install ".[dev]"')
-    device = pick_device(args.device)
+    device = choose_device(args.device)[0]
     print(f"{describe_device(device)}, torch {torch.__version__}", flush=True)
     # Memory comes first: a child's peak starts at its parent's, which is still small.
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:

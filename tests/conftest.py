@@ -1,6 +1,7 @@
 """What all tests share: a seed, one thread, no network, and the command at a tiny scale."""
 
 import json
+import re
 import socket
 
 import pytest
@@ -64,12 +65,14 @@ class Command:
             self(line, *more, **named)
         self.printed, message = self.capsys.readouterr()
         assert stop.value.code == 2
+        message = re.sub(r"\r.*\n", "", message)  # a download's bar
         assert message.startswith("error: ") and message.count("\n") == 1
         return message
 
     def saved(self, pattern="*.pt"):
         """When each file of finished work was written."""
         files = [*self.out.glob(f"work/{pattern}"), *self.out.glob(f"encoders/*/{pattern}")]
+        assert files or pattern != "*.pt", "nothing is stored where it is looked for"
         return {file: file.stat().st_mtime_ns for file in files}
 
 

@@ -1,6 +1,8 @@
 """Tiny data and tiny settings, for the tests of the harness."""
 
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -10,13 +12,15 @@ import csghmc
 import evaluate
 from ssl_harness.data.images import Images
 from ssl_harness.data.sources import Sources
-from ssl_harness.options.cli import parse
-from ssl_harness.options.presets import resolve_settings
+from ssl_harness.options import cli
+from ssl_harness.options.methods import Wiring
+from ssl_harness.options.presets import PRESETS, resolve_settings
 from ssl_harness.precision import LossScaler, autocast_dtype
-from ssl_harness.work.jobs import Inputs, Job
-from ssl_harness.work.lab import Lab
-from ssl_harness.work.stored import Work
+from ssl_harness.work.jobs import Job, pretrainings
+from ssl_harness.work.plan import Plan
+from ssl_harness.work.specs import Pretraining
 
+WIRING = Wiring(evaluate.OBJECTIVES, evaluate.RULES, evaluate.pretrain, None, None)
 ROOT = Path(__file__).resolve().parents[1]
 CPU = torch.device("cpu")
 TINY = (
@@ -54,29 +58,39 @@ def load(path, size=8):
     return *sources.labelled(str(path), size, 0), "\n".join(sources.notes)
 
 
+def parse(words):
+    return cli.parse([*map(str, words)], WIRING)
+
+
+def plan_of(words):
+    return Plan(parse(words))
+
+
 def make_job(method, n=48, size=8, folds=2, preset=None, **changes):
-    """A job at the tiny settings, or at a preset's."""
+    """A job at the tiny settings, or at a preset's. It has no store."""
     overrides = ({} if preset else parse(TINY.split()).overrides) | changes
-    settings, _ = resolve_settings(preset or "quick-cpu", None, overrides)
+    settings, _ = resolve_settings(PRESETS[preset or "quick-cpu"], None, overrides)
     x, y = map(torch.from_numpy, pictures(n, size))
     images = Images("toy", "toy", x, y, ["a", "b", "c"], [str(i) for i in range(n)])
-    k = folds if method.cross_validated else 1
-    return Job("p1", method, 0, settings, Inputs(images, images, images), k)
+    k = folds if WIRING.has_folds(method) else 1
+    start = Pretraining(seed=0, encoder="", images="toy", folds=k)
+    runs = pretrainings(method, settings, WIRING, start, False)
+    given = dict.fromkeys(("train", "test", "unlabelled"), images)
+    return Job(experiment="p1", method=method, settings=settings, runs=runs, device=CPU, **given)
 
 
-class Chain(Work):
+class Chain:
     """A job's pre-training as evaluate.py sets it up, to be taken a few steps at a time."""
 
     def __init__(self, job, device=CPU):
-        super().__init__(Lab(None, device), job)
-        x = job.inputs.train.x
-        evaluate.sample_encoders(self, job.runs[0], x, torch.arange(len(x)) % job.folds)
+        self.device, folds = device, torch.arange(len(job.train)) % job.folds
+        with patch.multiple(evaluate, sample=self.sample, deal=lambda _: folds):
+            evaluate.pretrain(replace(job, device=device), job.runs[0])
 
     def sample(self, run, model, sampler, views, K):
         self.model, self.sampler, self.views, self.K, self.done = model, sampler, views, K, 0
         self.encoder = model.encoder[0] if run.folds > 1 else model.encoder
-        device = self.lab.device
-        self.scaler = LossScaler(sampler, device, autocast_dtype(device, run.precision))
+        self.scaler = LossScaler(sampler, self.device, autocast_dtype(self.device, run.precision))
 
     def train(self, views=None):
         """Returns the losses. By default it takes the first step."""

@@ -17,9 +17,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
+from ssl_harness.device import choose_device, environment  # noqa: E402
 from ssl_harness.errors import clear_failures  # noqa: E402
-from ssl_harness.options.hardware import pick_device  # noqa: E402
-from ssl_harness.report.pieces import environment  # noqa: E402
 
 QUICK = "--quick --data shapes --methods Random BBYOL CrossSiam"
 
@@ -52,7 +51,7 @@ def scores(out):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="cuda, mps or cpu (default: the best there is)")
-    device = pick_device(parser.parse_args().device)
+    device = choose_device(parser.parse_args().device)[0]
     on_gpu = device.type != "cpu"
     tests = "-m", "pytest", "-q", "--tb=line", "tests/test_device.py"
     marks = "-m", device.type if on_gpu else "not cuda and not mps"

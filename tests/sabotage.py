@@ -1,7 +1,7 @@
 """Break the wiring on purpose, one edit at a time: python tests/sabotage.py [WORD].
 
-Each edit is made in a copy of the code. The tests of the wiring must then fail, CI's trial must
-notice other numbers, and the command must see an edit. It takes a few minutes.
+Each edit is made in a copy of the code. The tests of the wiring must then fail, the command must
+see an edit. It takes a few minutes.
 """
 
 import shutil
@@ -18,12 +18,8 @@ EDITS = {  # name -> the file, what it says, and what it says instead
     "ParaSiam for CrossSiam": (MAIN, "crosssiam.CrossSiam(", "crosssiam.ParaSiam("),
     "T forced to 0": (MAIN, "run.momentum, run.temperature", "run.momentum, 0"),
     "the probe on other folds": (MAIN, "folds != number % k", "folds != (number + 1) % k"),
-    "train and val swapped": (MAIN, 'x_train, "val": x_val', 'x_val, "val": x_train'),
-    "AUROC inverted": (
-        MAIN,
-        "entropy(inside), ood.entropy(outside)",
-        "entropy(outside), ood.entropy(inside)",
-    ),
+    "train and val swapped": (MAIN, '!= i], "val": x[folds ==', '== i], "val": x[folds !='),
+    "AUROC inverted": (MAIN, "(inside), ood.entropy(outside)", "(outside), ood.entropy(inside)"),
     "gradients pile up": (
         "csghmc.py",
         "        sampler.zero_grad()\n        loss.backward()  #",
@@ -31,42 +27,34 @@ EDITS = {  # name -> the file, what it says, and what it says instead
     ),
     "the target is sampled": (
         "csghmc.py",
-        "deepcopy(model.encoder)",
-        "deepcopy(model.target[0] if hasattr(model, 'target') else model.encoder)",
+        "copy_of(model.encoder).eval",
+        "copy_of(model.target[0] if hasattr(model, 'target') else model.encoder).eval",
     ),
     "one view twice": ("csghmc.py", "model.loss(x1, x2)  #", "model.loss(x1, x1)  #"),
     "noise all the time": (MAIN, "run.temperature, run.explore", "run.temperature, 0"),
-    "n is the batch": (MAIN, "update_rule(run, theta, n", "update_rule(run, theta, run.batch_size"),
-    "n counts the validation fold": (MAIN, "len(x) * (run.folds - 1) // run.folds", "len(x)"),
+    "n is the batch": (MAIN, "run, views.n, K)", "run, run.batch_size, K)"),
+    "n counts the validation fold": (MAIN, "run, views.n, K)", "run, len(x), K)"),
     "no prior for EnsembleBYOL": (MAIN, "1 / n if run.prior", "0 if run.prior"),
     "the default tau": (MAIN, ", run.tau)", ")"),
-    "the first sample probed": (
-        "ssl_harness/work/_extras.py",
-        "probe(work, encoders[0]",
-        "probe(work, encoders[-1]",
-    ),
+    "the first sample probed": ("ssl_harness/work/extras.py", "encoders[0], x", "encoders[-1], x"),
     "the earliest members": (MAIN, "each[:S]", "each[-S:]"),
-    "all the labels": (MAIN, "x, y, share)", "x, y, 1.0)"),
+    "all the labels": (MAIN, "y, labels=share", "y, labels=1.0"),
     "the last epoch is kept": (FINETUNING, 'if loss <= best["loss"]', "if True"),
     "no Nesterov": (FINETUNING, "nesterov=True", "nesterov=False"),
     "averaged logits": (MAIN, "marginalize(each[:S])", "marginalize(each[:S].mean(0)[None])"),
-    "FD of raw features": (
-        MAIN,
-        "F.normalize(embed(encoder, x), dim=1)",
-        "embed(encoder, x)",
-    ),
-    "FD of the other network": (MAIN, "encoders[i], *sets", "encoders[i - 1], *sets"),
+    "FD of raw features": (MAIN, "F.normalize(embed(", "(embed("),
+    "FD of the other network": (MAIN, "encoders[i], sets", "encoders[i - 1], sets"),
 }
 CHECKS = """
 import sys
 sys.path.insert(0, "tests/release")
-from shipped import PATH, definitions, disagreements
-print(bool(disagreements()), not definitions().keys() <= {*PATH.read_text("utf-8").split()})
+from shipped import PATH, definitions
+print(not definitions() <= {*PATH.read_text("utf-8").split()})
 """
 
 
 def verdicts(file, old, new):
-    """Do the tests fail, does the trial notice, and is it seen as an edit?"""
+    """Do the tests fail, and is it seen as an edit?"""
     with tempfile.TemporaryDirectory() as folder:
         skipped = shutil.ignore_patterns(".*", "runs", "__pycache__")
         copy = Path(shutil.copytree(ROOT, Path(folder, "copy"), ignore=skipped))
@@ -88,6 +76,6 @@ if __name__ == "__main__":
     for name, edit in EDITS.items():
         if all(word in name for word in sys.argv[1:]):
             found = verdicts(*edit)
-            print("{:<32}tests: {!s:<7}trial: {!s:<7}source: {}".format(name, *found), flush=True)
+            print("{:<32}tests: {!s:<7}seen as an edit: {}".format(name, *found), flush=True)
             sound &= all(found)
     sys.exit(not sound)

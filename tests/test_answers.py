@@ -9,9 +9,8 @@ from scipy import stats
 
 import ood
 from ssl_harness import load_encoder, load_images, predict, probe
-from ssl_harness.report._answers import answers
-from ssl_harness.report._intervals import caught, difference
-from ssl_harness.work._evidence import of_accuracy, of_auroc
+from ssl_harness.report.answers import answers, caught, difference
+from ssl_harness.work.extras import of_accuracy, of_auroc
 
 A, B = ({"method": name, "metric": "linear_accuracy"} for name in ("BBYOL", "Random"))
 

@@ -44,7 +44,7 @@ def test_any_ordinary_form_equals_the_clean_one(tmp_path, seed):
         )
         loaded.append(load(tmp_path / "a.npz")[:2])
     for clean, odd in zip(*loaded, strict=True):
-        assert odd.pixels.equal(clean.pixels) and odd.y.equal(clean.y) and odd.key == clean.key
+        assert odd.x.equal(clean.x) and odd.y.equal(clean.y) and odd.key == clean.key
     assert loaded[1][1].y.tolist() == y[12:].tolist()
 
 
@@ -100,4 +100,4 @@ def test_nothing_is_unpickled(tmp_path):
 
 def test_half_a_file_is_named(run):
     run.data.write_bytes(run.data.read_bytes()[:5000])
-    assert "toy.npz is damaged" in run.fails()
+    assert "toy.npz (File is not a zip" in run.fails()

@@ -6,10 +6,9 @@ import sys
 from dataclasses import fields
 
 import pytest
-from helpers import make_job, write_npz
+from helpers import make_job, parse, write_npz
 
 import evaluate
-from ssl_harness.options.cli import parse
 from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
 from ssl_harness.options.presets import PRESETS, resolve_settings, table_2_lr
 from ssl_harness.options.settings import Settings, flag
@@ -74,7 +73,7 @@ def test_output_survives_a_cp1252_console(run, tmp_path, monkeypatch):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_names_its_origins(preset):
     for experiment in EXPERIMENTS.values():
-        settings, origins = resolve_settings(preset, experiment, {"samples": 2})
+        settings, origins = resolve_settings(PRESETS[preset], experiment, {"samples": 2})
         assert (settings.samples, origins.pop("samples")) == (2, "the command line")
         assert all(origin.startswith(("P1", "P2", "us", "the code")) for origin in origins.values())
 
@@ -96,9 +95,8 @@ def test_a_dry_run_at_paper_scale_downloads_and_writes_nothing(tmp_path, capsys)
     folders = ["--out", str(tmp_path / "out"), "--data-dir", str(tmp_path / "cache")]
     assert evaluate.main(["ood", "--preset", "paper", "--dry-run", *folders]) == 0
     printed = capsys.readouterr().out
-    assert "pre-trainings: 9 in all, 0 already done" in printed  # 3 methods, 3 seeds
-    assert "fine-tunings: 60 in all" in printed  # 4 + 4 + 12 members
-    assert "stl10_binary.tar.gz (2640 MB): to download" in printed and "disk needed" in printed
+    assert printed.count("390,000 steps") == 9  # 3 methods, 3 seeds
+    assert "stl10_binary.tar.gz (2640 MB): to download" in printed
     assert not list(tmp_path.iterdir())
 
 
@@ -106,5 +104,7 @@ def test_a_dry_run_counts_local_images_and_finished_work(run):
     run("p1 --methods BBYOL")
     run("p1 --methods BYOL BBYOL --dry-run")
     assert "48 train images, 12 test images, 3 classes" in run.printed
-    assert "pre-trainings: 2 in all, 1 already done" in run.printed
-    assert "fine-tunings: 4 in all, 2 already done" in run.printed
+    assert re.findall(r"(\w+), seed 0 .* 6 steps(.*)", run.printed) == [
+        ("BYOL", ""),
+        ("BBYOL", ", stored"),
+    ]

@@ -110,7 +110,7 @@ def test_renamed_data_keeps_its_seeds_and_weights_count_only_where_they_are_used
     assert "--weights is for P1" in run.printed and "weights" not in run.results["settings"]
     assert settings_in(compare(run.out)) == []
     run("p1 --methods Random --weights", run.out / "encoder.pt")
-    assert "replaces its own --weights" in run.printed and settings_in(compare(run.out)) == [
+    assert "moves its own --weights" in run.printed and settings_in(compare(run.out)) == [
         "finetune-rates",  # given weights bring the rule for the rate with them
         "weights",
     ]

@@ -5,6 +5,7 @@ import http.server
 import io
 import pickle
 import shutil
+import socket
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ import scipy.io
 from helpers import pictures, write_folder
 from torchvision.datasets import CIFAR10, CIFAR100, STL10, SVHN
 
-from ssl_harness.data import datasets, downloads
+from ssl_harness.data import downloads
 from ssl_harness.data.sources import Sources
 from ssl_harness.errors import UserError
 
@@ -105,10 +106,10 @@ def server(tmp_path, monkeypatch):
 def test_each_is_downloaded_once_and_read_the_right_way_up(server, tmp_path, name):
     getattr(server, name)()
     train, test = Sources(tmp_path / "cache").labelled(name, 0, 0)
-    assert (np.concatenate([train.pixels, test.pixels]) == (BIG if name == "stl10" else X)).all()
+    assert (np.concatenate([train.x, test.x]) == (BIG if name == "stl10" else X)).all()
     assert [*train.y, *test.y] == Y.tolist() and server.requests
     server.requests.clear()
-    assert Sources(tmp_path / "cache").labelled(name, 0, 0)[0].pixels.equal(train.pixels)
+    assert Sources(tmp_path / "cache").labelled(name, 0, 0)[0].x.equal(train.x)
     assert not server.requests
 
 
@@ -139,14 +140,14 @@ def test_offline_a_quick_run_says_so_and_goes_on_with_shapes(run):
 
 def test_of_three_jobs_on_an_empty_folder_one_downloads_and_one_unpacks(server, tmp_path):
     server.cifar10()
-    unpacked, unpack, together = [], datasets.unpack, threading.Barrier(3)
+    unpacked, unpack, together = [], downloads.unpack, threading.Barrier(3)
 
-    def fetch(*given):
+    def fetch(*given, fetch=downloads.fetch):
         together.wait(10)  # all have found the folder empty
-        return downloads.fetch(*given)
+        return fetch(*given)
 
-    server.patch(datasets, "fetch", fetch)
-    server.patch(datasets, "unpack", lambda archive: unpacked.append(archive) or unpack(archive))
+    server.patch(downloads, "fetch", fetch)
+    server.patch(downloads, "unpack", lambda archive: unpacked.append(archive) or unpack(archive))
     with ThreadPoolExecutor(3) as jobs:
         found = jobs.map(lambda _: Sources(tmp_path / "cache").labelled("cifar10", 0, 0), "abc")
     assert [len(train) for train, _ in found] == [18] * 3 and len(unpacked) == 1
@@ -181,7 +182,7 @@ def test_an_archive_put_there_by_hand_is_used_and_half_of_one_is_named(run, serv
 def test_a_download_with_the_wrong_checksum_is_not_kept(run, server):
     server.cifar10()
     server.serve(CIFAR10.filename, b"<html>Sign in to the wifi</html>")
-    assert "the download failed" in run.fails("--data cifar10")
+    assert "cannot download" in run.fails("--data cifar10")
     assert not list(run.cache.glob("cifar*"))
 
 
@@ -196,20 +197,40 @@ def test_tiny_imagenet_takes_its_test_labels_from_the_annotations(server, tmp_pa
     with open(shutil.make_archive(tmp_path / "tiny", "zip", root.parent), "rb") as file:
         content = file.read()
     moved = {"url": server.serve("tiny-imagenet-200.zip", content), "md5": md5(content)}
-    moved["mirrors"] = ()
-    server.patch(datasets, "TINY_IMAGENET", replace(datasets.TINY_IMAGENET, **moved))
+    server.patch(downloads, "TINY_IMAGENET", replace(downloads.TINY_IMAGENET, **moved))
     sources = Sources(tmp_path / "cache")
     train, test = sources.labelled("tiny-imagenet", 0, 0)
-    assert train.pixels.shape == (6, 64, 64, 3) and train.classes == ["n01", "n02"]
+    assert train.x.shape == (6, 64, 64, 3) and train.classes == ["n01", "n02"]
     found = {file[-6]: test.classes[y] for file, y in zip(test.files, test.y, strict=True)}
     assert found == {"0": "n02", "1": "n01", "2": "n02"}
-    assert sources.unlabelled("tiny-imagenet", "pre-training", 0).pixels.equal(train.pixels)
+    assert sources.unlabelled("tiny-imagenet", "pre-training", 0).x.equal(train.x)
 
 
 def test_imagenet10_is_picked_out_of_the_users_folder(tmp_path):
-    classes = (*datasets.IMAGENET_10, "n01440764")
+    classes = (*downloads.IMAGENET_10, "n01440764")
     write_folder(tmp_path, [f"{split}/{c}/0.JPEG" for split in ("train", "val") for c in classes])
     train, test = Sources(tmp_path, imagenet=tmp_path).labelled("imagenet10", 8, 0)
-    assert tuple(train.classes) == datasets.IMAGENET_10 and len(train) == len(test) == 10
+    assert tuple(train.classes) == downloads.IMAGENET_10 and len(train) == len(test) == 10
     with pytest.raises(UserError, match="pass --imagenet"):
         Sources(tmp_path).labelled("imagenet10", 8, 0)
+
+
+@pytest.mark.parametrize("mirror", ["sound", "missing", "wrong", "silent"])
+def test_a_mirror_comes_first_and_one_sound_host_is_enough(server, tmp_path, mirror):
+    home = downloads.Download(server.serve("file", b"images"), md5(b"images"), 1)
+    server.serve("sound", b"images"), server.serve("wrong", b"<html>Sign in</html>")
+    server.patch(downloads, "PATIENCE_SECONDS", 1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        port = silent.getsockname()[1] if mirror == "silent" else server.http.server_port
+        server.patch(downloads, "MIRRORS", {home.md5: (f"http://127.0.0.1:{port}/{mirror}",)})
+        assert downloads.fetch(home, tmp_path).read_bytes() == b"images"
+    assert ("/file" in server.requests) == (mirror != "sound")
+    assert socket.getdefaulttimeout() is None and not [*tmp_path.glob("*.part")]
+
+
+def test_mirrors_belong_to_the_checksums_that_torchvision_has():
+    for name in "cifar10", "cifar100", "tiny-imagenet":
+        download = downloads.download_of(name, "train")
+        assert {url.rpartition("/")[2] for url in downloads.MIRRORS[download.md5]} == {
+            download.filename
+        }

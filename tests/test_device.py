@@ -7,16 +7,13 @@ from helpers import CPU, Chain, flat, make_job, pictures
 import frechet
 from csghmc import CSGHMC, CyclicSGD
 from ssl_harness import build_encoder, embed, finetune, predict, probe
-from ssl_harness.device import DeviceImages
+from ssl_harness.device import DeviceImages, choose_device
 from ssl_harness.finetuning import train_epoch
 from ssl_harness.networks import copy_to, new_classifier
 from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
-from ssl_harness.options.hardware import pick_device
 from ssl_harness.precision import GROWTH_STEPS, LossScaler
 from ssl_harness.prediction import apply
 from ssl_harness.randomness import random_state, set_random_state
-from ssl_harness.work.lab import Lab
-from ssl_harness.work.stored import Work
 
 META, GPUS = torch.device("meta"), ("cuda", "mps")
 KINDS = {
@@ -40,14 +37,6 @@ def steady_chain(method, precision, device=CPU):
 def test_a_pre_training_step_never_needs_the_host(method):
     """`meta` has no values, so .item(), a boolean index or a stray CPU tensor would raise."""
     assert Chain(make_job(method, explore=0.0), META).train().device == META
-
-
-def test_an_objectives_own_layers_move_to_the_device(monkeypatch):
-    job, model = make_job(BBYOL), torch.nn.ModuleDict({"encoder": torch.nn.BatchNorm1d(2)})
-    work = Work(Lab(None, META), job)
-    monkeypatch.setattr(work, "encoders", lambda *_: [])
-    work.sample(job.runs[0], model, None, work.two_views(job.runs[0], job.inputs.train.x), 3)
-    assert model.encoder.running_mean.device == META
 
 
 def test_fine_tuning_loss_scaling_and_prediction_never_need_the_host():
@@ -125,7 +114,7 @@ def test_an_overflow_counts_as_a_step_with_no_gradient():
 
 @pytest.fixture(params=[pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in GPUS])
 def gpu(request):
-    return pick_device(request.param)
+    return choose_device(request.param)[0]
 
 
 @pytest.mark.parametrize("precision", ["float32", "auto", "float16"])
@@ -143,7 +132,7 @@ def test_a_gpu_step_matches_the_cpus(gpu, method, precision):
 @pytest.mark.parametrize("precision", ["auto", "float16"])
 @every_kind
 def test_a_gpu_step_does_not_synchronise(method, precision):
-    chain = Chain(make_job(method, precision=precision, explore=0.0), pick_device("cuda"))
+    chain = Chain(make_job(method, precision=precision, explore=0.0), choose_device("cuda")[0])
     views = chain.views.epoch(0)
     chain.train([next(views)])  # autotuning, and the epoch's draws
     torch.cuda.set_sync_debug_mode("error")

@@ -18,12 +18,16 @@ from PIL import Image
 
 from course.assignments import TASKS
 from ssl_harness import build_encoder, embed, load_encoder
-from ssl_harness.commands import COMMANDS
-from ssl_harness.data.pictures import square
+from ssl_harness.commands.run import COMMANDS
+from ssl_harness.inputs import square
 from ssl_harness.options.cli import build_parser
 from ssl_harness.options.experiments import EXPERIMENTS
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("course/*.md"))]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("course/*.md")),
+]
 TESTS = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/test_*.py"))
 MODULES = "|".join([*TASKS, "evaluate", "ssl_harness"])
 
@@ -114,19 +118,23 @@ def test_the_three_layers_stay_apart():
     for name in TASKS:
         allowed = {"torch", "matplotlib"} | ({"byol"} if name == "crosssiam" else set())
         assert imports(ROOT / f"{name}.py") <= allowed
-    for path in ROOT.glob("ssl_harness/**/*.py"):
-        assert "evaluate" not in imports(path)
-    for path in ROOT.glob("ssl_harness/[a-z]*.py"):  # the plain layer
-        machinery = re.search(
-            r"from \.(options|data|work|report|commands|released)", path.read_text("utf-8")
-        )
-        assert not machinery and not imports(path) & set(TASKS), path
+    assert not any("evaluate" in imports(path) for path in ROOT.glob("ssl_harness/**/*.py"))
+    assert len(plain := [*ROOT.glob("ssl_harness/[a-z]*.py")]) > 10
+    for path in plain:
+        assert not re.search(r"from \.(options|data|work|report|commands)", path.read_text("utf-8"))
+
+
+def test_a_name_with_an_underscore_stays_in_its_file():
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("ssl_harness/**/*.py")]:
+        nodes = (n for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.ImportFrom))
+        assert not [a.name for node in nodes for a in node.names if a.name[0] == "_"], path
 
 
 def test_each_folder_imports_only_those_before_it():
     order = ["data", "options", "work", "report", "commands"]
     for place, folder in enumerate(order):
-        for path in ROOT.glob(f"ssl_harness/{folder}/*.py"):
+        assert (paths := [*ROOT.glob(f"ssl_harness/{folder}/*.py")])
+        for path in paths:
             lines = re.findall(r"^\s*(?:from|import) .*", path.read_text("utf-8"), re.MULTILINE)
             later = rf"(?:\.\.|ssl_harness\.|\.\. import .*)({'|'.join(order[place + 1 :])})\b"
             assert folder == "commands" or not re.search(later, "\n".join(lines)), path

@@ -1,18 +1,18 @@
-"""If you change a statement that a stage depends on, the stage is done again, and no other is.
-
-The edits here replace a function in this process, or change a module of the user's.
-test_edited_files.py edits our own files.
-"""
+"""Work done by our unedited code is reused. A stage that runs yours is run every time."""
 
 import importlib
+import json
+import shutil
+import subprocess
 import sys
 from dataclasses import replace
-from functools import cache
 
 import other_solution
 import pytest
 import torch
-from helpers import steps_taken, values
+from helpers import ROOT, steps_taken, values
+from release.shipped import PATH, definitions
+from sabotage import EDITS as SABOTAGE
 
 import byol
 import crosssiam
@@ -20,16 +20,14 @@ import csghmc
 import evaluate
 import frechet
 import ood
-import simclr
-from ssl_harness import augment, finetuning, networks, probing, views, whitening
-from ssl_harness.options import experiments, methods
+from ssl_harness import augment, finetuning, networks, probing, whitening
+from ssl_harness.options import experiments
 from ssl_harness.randomness import generator_for
 from ssl_harness.work import plan
-from ssl_harness.work.stored import Work
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 BBYOL, CROSSSIAM = "p1 --methods BBYOL", "p2 --methods CrossSiam"
-NOTE = "changed after work was stored here"
+NOTE = "runs every time"
 
 
 def scaled(module, name, factor):
@@ -38,10 +36,7 @@ def scaled(module, name, factor):
 
 
 def kinds(files):
-    """Which kinds of work these files hold."""
-    return {path.name.split("-")[0] for path, _ in files if path.parent.name == "work"} - {
-        "neighbours"
-    }
+    return {path.name.split("-")[0] for path, _ in files if path.parent.name == "work"}
 
 
 def fresh(run, command):
@@ -49,189 +44,210 @@ def fresh(run, command):
     return run(command, out=run.out.with_name(f"fresh{run.count}"))
 
 
-def late_drop(lr, schedule, steps, original=finetuning.learning_rates):
-    rates = original(lr, schedule, steps)
-    return [rate / 10 if step >= 15 else rate for step, rate in enumerate(rates)]
+def first_images(images, count, seed):
+    return images.part(torch.arange(count), f"{count} at seed {seed}"), images
 
 
-def first_images(job):
-    few = job.inputs.unlabelled.part(torch.arange(20), f"20 at seed {job.seed}")
-    return replace(job, inputs=replace(job.inputs, unlabelled=few))
-
-
-def freeze_a_deep_layer(*given, build=Work.networks):
-    built = build(*given)
-    built[0].encoder.conv3.requires_grad_(False)
-    return built
-
-
-P1 = {"pretraining", "probe", "finetuning", "logits"}
-P2 = {"pretraining", "probe", "logits", "distances"}
+P2 = {"pretraining", "probe", "logits", "neighbours"}
+P1 = P2 | {"finetuning"}
 EDITS = {  # the command; the edit; and the work that must be done again, which is no more
     "a loss": (BBYOL, scaled(byol, "regression_loss", 1.001), P1),
     "when noise begins": (BBYOL, (csghmc, "is_noisy", lambda k, K, _: k % K >= 0.6 * K), P1),
     "a constant": (BBYOL, (augment, "LUMA", (0.3, 0.587, 0.114)), P1),
     "the encoder": (BBYOL, (networks.Pool, "forward", lambda _, x: x.amax(dim=(2, 3)) ** 2), P1),
-    "a deep layer": (f"{BBYOL} --widths 4 4 4 4", (Work, "networks", freeze_a_deep_layer), P1),
     "the whitening": (BBYOL, (whitening, "LARGEST_PATCH", 4), P1),
-    "a view's size": (BBYOL, (views, "view_size", lambda size, _: size), P1),
-    "which few images": (
-        f"{BBYOL} --pretrain-limit 20",
-        (plan, "with_few_images", first_images),
-        P1,
-    ),
     "a function of torch": (f"{BBYOL} --explore 0", scaled(torch, "randn", 2), P1),
-    "a late rate": (
-        f"{BBYOL} --finetune-epochs 6",
-        (finetuning, "learning_rates", late_drop),
-        {"finetuning", "logits"},
+    "one of torch's for another": ("p1 --methods BYOL", (evaluate, "SGD", torch.optim.RMSprop), P1),
+    "fine-tuning": (
+        BBYOL,
+        (finetuning, "learning_rates", lambda lr, _, n: [lr] * n),
+        P1 - {"pretraining", "probe"},
     ),
-    "the probe": (CROSSSIAM, scaled(probing, "cosine", 0.99), {"probe", "logits"}),
+    "the probe": (CROSSSIAM, scaled(probing, "cosine", 0.99), P2 - {"pretraining"}),
     "the folds": (
         CROSSSIAM,
-        (crosssiam, "stratified_folds", lambda y, k, _: torch.arange(len(y)) % k),
+        (crosssiam, "stratified_folds", lambda y, *_: torch.arange(48) % 2),
         P2,
     ),
-    "the folds' seed": (
-        CROSSSIAM,
-        (evaluate, "generator_for", lambda purpose, seed: generator_for(purpose, seed + 1)),
-        P2,
-    ),
-    "a distance": (CROSSSIAM, scaled(frechet, "frechet_distance", 2), {"distances"}),
+    "their seed": (CROSSSIAM, (evaluate, "generator_for", lambda *x: generator_for(*x, 1)), P2),
+    "a distance": (CROSSSIAM, scaled(frechet, "frechet_distance", 2), set()),
+    "the kNN distance": (BBYOL, scaled(ood, "knn_distance", -1), {"neighbours"}),
     "a metric's default": (BBYOL, (ood.ece, "__defaults__", (1,)), set()),
 }
 
 
+@slow
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_redoes_what_depends_on_it_and_reverting_it_costs_nothing(run, edit):
+def test_an_edit_redoes_its_stages_every_time_and_undoing_it_costs_nothing(run, edit):
     command, change, redone = EDITS[edit]
-    original, before = run(command), run.saved()
+    original = run(command)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(*change)
-        edited = run(command)
-        assert (NOTE in run.printed) == bool(redone - {"distances"})
+        for _ in range(2):
+            before, edited = run.saved(), run(command)
+            assert kinds(run.saved().items() - before.items()) == redone
+            assert run.printed.count(NOTE) == ("logits" in redone)
         assert edited == fresh(run, command) != original
     after = run.saved()
-    assert kinds(after.items() - before.items()) == redone
-    assert run(command) == original and run.saved() == after and NOTE not in run.printed
+    assert run(command) == original and run.saved() == after and "note" not in run.printed
 
 
+def test_the_list_of_our_own_code_is_up_to_date():
+    assert definitions() == {*PATH.read_text("utf-8").split()}, "run tests/release/shipped.py"
+
+
+def test_every_sabotage_still_finds_its_line():
+    for name, (file, old, _) in SABOTAGE.items():
+        assert old in (ROOT / file).read_text("utf-8"), name
+
+
+@slow
 def test_an_edit_to_one_method_leaves_the_others_alone(run, monkeypatch):
-    run("p1 p2 --methods Random BYOL BBYOL BSimCLR ParaSiam")
-    before = run.saved("*-*.pt")
-    monkeypatch.setattr(csghmc.CSGHMC, "step", csghmc.CyclicSGD.step)
+    run(command := "p1 p2 --methods Random BYOL ParaSiam")
+    before = run.saved()
+    monkeypatch.setattr(csghmc.CSGHMC, "step", None)
     monkeypatch.setattr(crosssiam.CrossSiam, "targets", None)
-    run("p1 p2 --methods Random BYOL ParaSiam")
-    assert run.saved("*-*.pt") == before
+    monkeypatch.setitem(networks.ENCODERS, "resnet18", None)
+    run(command)
+    assert run.saved() == before
 
 
-@pytest.fixture
-def mine(tmp_path, monkeypatch):
-    """Writes the user's package `mine`, and imports it as a new process would."""
+MODULES = {  # each has a `loss` that depends on what the test writes in place of WEIGHT
+    "the environment": "import os\nweight = lambda: float(os.getenv('W'))",
+    "a file": "def weight():\n    return float(open(__file__).read().split()[-1])",
+    "a decorator": "@(lambda f, w=WEIGHT: lambda: w)\ndef weight():\n    pass",
+    "TorchScript": "import torch\n@torch.jit.script\ndef weight():\n    return WEIGHT",
+    "no source": "exec('weight = lambda: WEIGHT')",
+}
+LOSS = "\nloss = lambda p, z: -weight() * p.cos().mul(z.detach()).sum(1)\n# WEIGHT"
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:.*jit")
+@pytest.mark.parametrize("kind", MODULES)
+def test_your_code_gives_a_fresh_runs_numbers_whatever_it_reads(run, tmp_path, monkeypatch, kind):
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    (tmp_path / "mine").mkdir()
-
-    def forget():
-        for name in [name for name in sys.modules if name.partition(".")[0] == "mine"]:
-            del sys.modules[name]
-
-    def write(**files):
-        forget()
-        for name, text in files.items():
-            (tmp_path / f"mine/{name}.py").write_text(text, "utf-8")
-        importlib.invalidate_caches()
-        return importlib.import_module("mine.hook")
-
-    yield write
-    forget()
-
-
-BLUR = '''
-import torch.nn.functional as F
-from torchvision.transforms.functional import gaussian_blur
-
-SIGMA = {}
-
-
-def blur(x):
-    """{}"""
-    return gaussian_blur(F.pad(x, [12] * 4), 23, SIGMA)[..., 12:-12, 12:-12]
-'''
-HOOK = """
-{}
-def view(self, *given, plain=__import__("test_editing").PLAIN_VIEW):
-    {}
-    return blur(plain(self, *given))
-"""
-IMPORT, PLAIN_VIEW = "from mine.blur import blur", augment.Augmenter.view
-
-
-@pytest.mark.parametrize(
-    "hook", [HOOK.format(IMPORT, ""), HOOK.format("", IMPORT)], ids=["", "late"]
-)
-def test_a_module_of_the_users_counts_wherever_it_lies(run, mine, monkeypatch, hook):
-    def with_blur(*parts):
-        monkeypatch.setattr(
-            augment.Augmenter, "view", mine(hook=hook, blur=BLUR.format(*parts)).view
+    found = []
+    for weight in "1.0", "20.0":  # the module is named like one of Python's
+        (tmp_path / "sched.py").write_text(
+            (MODULES[kind] + LOSS).replace("WEIGHT", weight), "utf-8"
         )
-
-    with_blur(0.5, "Soft.")
-    first, stored = run(BBYOL), run.saved()
-    with_blur(0.5, "Another docstring,\n    on two lines.")
-    assert run(BBYOL) == first and run.saved() == stored
-    with_blur(2.0, "Soft.")
-    second = run(BBYOL)
-    assert f"blur.py {NOTE}" in run.printed
-    assert second == fresh(run, BBYOL) != first
-    with_blur(1.0, "Soft.")
-    assert {row["seed"] for row in run(f"{BBYOL} --seeds 1")} == {1}
+        monkeypatch.setenv("W", weight)
+        monkeypatch.setitem(sys.modules, "sched", None)
+        del sys.modules["sched"]
+        monkeypatch.setattr(byol, "regression_loss", importlib.import_module("sched").loss)
+        found.append(run(BBYOL))
+    assert "sched.py" in run.printed and found[0] != found[1] == fresh(run, BBYOL)
 
 
-RAMP = """
-from other_solution import ema_update as plain
-
-STEP = 0
-
-def ema_update(target, online, tau):
-    global STEP
-    STEP += 1
-    plain(target, online, tau * min(STEP / 20, 1))
-"""
+def noisy_labels(job, paper=evaluate.sample_and_average):
+    job.train.y[::2] = 0
+    return paper(job)
 
 
-def test_a_counter_counts_only_real_steps_and_does_not_look_like_an_edit(run, mine, monkeypatch):
-    for seed in 0, 1:
-        monkeypatch.setattr(byol, "ema_update", (hook := mine(hook=RAMP)).ema_update)
-        run(BBYOL, "--seeds", seed)
-        assert hook.STEP == 6
-    assert run.results["settings"]["seeds"] == [0, 1]
+def another_model(job, paper=evaluate.sample_and_average):
+    with pytest.MonkeyPatch.context() as patch:  # only while the job runs
+        patch.setattr(*scaled(byol, "regression_loss", 2))
+        return paper(job)
 
 
-def test_a_cached_helper_is_called_by_training_alone(run, monkeypatch):
-    @cache
-    def mixing(width):
-        return torch.eye(width).roll(1, 0)
-
-    loss = byol.regression_loss
-    monkeypatch.setattr(byol, "regression_loss", lambda p, z: loss(p @ mixing(p.shape[1]), z))
-    rows, stored = run(BBYOL), run.saved()
-    assert mixing.cache_info().currsize == 1
-    assert run(BBYOL) == rows and run.saved() == stored
+def given(change):
+    return lambda encoder, x, y, f=evaluate.finetune, **named: f(*change(encoder, x, y), **named)
 
 
-def test_seeds_of_different_code_are_never_averaged(run):
+@slow
+@pytest.mark.parametrize(
+    "change, flag",
+    [
+        ((evaluate, "sample_and_average", noisy_labels), "--adopt"),
+        ((evaluate, "sample_and_average", another_model), ""),
+        ((plan, "few_images", first_images), "--adopt"),
+        ((evaluate, "finetune", given(lambda e, x, y: (e, x[:15], y[:15]))), "--adopt"),
+        ((evaluate, "finetune", given(lambda e, x, y: (e.requires_grad_(False), x, y))), "--adopt"),
+        ((evaluate, "finetune", given(lambda e, x, y: (e.append(torch.nn.Tanh()), x, y))), ""),
+    ],
+)
+@pytest.mark.parametrize("edit_first", [True, False])
+def test_work_is_filed_under_what_it_was_really_given(run, change, flag, edit_first):
+    command = f"{BBYOL} --pretrain-limit 20"
+    original = fresh(run, command) if edit_first else run(command)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(*change)
+        assert original != run(f"{command} {flag}") == fresh(run, command)
+    assert run(command) == original
+
+
+@slow
+@pytest.mark.parametrize("flags", ["", "--jobs 2" * (sys.platform == "linux")])
+def test_one_command_never_computes_a_stage_twice(run, monkeypatch, flags):
+    calls = []  # a counter must not look like a further edit
+    monkeypatch.setattr(byol, "ema_update", lambda *x: calls.append(other_solution.ema_update(*x)))
+    run(f"p1 ensemble-size controls --methods BBYOL {flags}")
+    assert len(run.saved("pretraining-*")) == 1 and len(run.saved("finetuning-*")) == 2
+
+
+@slow
+@pytest.mark.parametrize("stop_at", [4, 10])  # in pre-training, and in the second fine-tuning
+def test_a_stopped_command_of_yours_goes_on_and_the_next_starts_afresh(run, monkeypatch, stop_at):
+    monkeypatch.setattr(*scaled(byol, "regression_loss", 2))
+    monkeypatch.setattr(
+        evaluate, "finetune", given(lambda e, x, y: (e.append(torch.nn.Tanh()), x, y))
+    )
+    steps = steps_taken(monkeypatch, stop_at)
+    with pytest.raises(SystemExit, match="130"):
+        run(BBYOL)
+    resumed, taken = run(BBYOL), len(steps)
+    assert "goes on" in run.printed
+    assert run(BBYOL) == resumed and taken == len(steps) - taken + 2  # the epoch in hand
+
+
+@slow
+def test_a_further_edit_does_not_go_on_from_the_earlier_ones_checkpoint(run, monkeypatch):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(*scaled(byol, "regression_loss", 3))
+        steps_taken(patch, stop_at=4)
+        run(BBYOL)
+    assert run.saved("*.checkpoint.pt")
+    monkeypatch.setattr(*scaled(byol, "regression_loss", 2))
+    assert run(BBYOL) == fresh(run, BBYOL)
+
+
+@slow
+def test_adopt_takes_the_same_codes_work_or_else_the_last_used(run, monkeypatch):
+    def edited(factor, flag=""):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(*scaled(byol, "regression_loss", factor))
+            return run(f"{BBYOL} {flag}")
+
+    original, doubled, _, _ = run(BBYOL), edited(2), edited(3), run(BBYOL)
+    stored = run.saved()
+    assert edited(1, "--adopt") == original and edited(2, "--adopt") == doubled
+    assert run(f"{BBYOL} --adopt") == original and run.saved() == stored
+    assert edited(5, "--adopt --retrain") == edited(5) != doubled
+
+
+@slow
+def test_adopt_never_gives_our_code_the_work_of_yours(run):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(*scaled(byol, "regression_loss", 2))
+        run(BBYOL)
+    assert run(f"{BBYOL} --adopt") == fresh(run, BBYOL)
+
+
+@slow
+def test_seeds_of_different_code_are_never_averaged_and_those_of_the_same_are(run):
     first = run("p1 --methods Random BBYOL --seeds 0")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(*scaled(byol, "regression_loss", 2))
+        run(f"{BBYOL} --seeds 2")
         rows = run("p1 --methods Random BBYOL --seeds 1")
-    assert {row["seed"] for row in rows if row["method"] == "BBYOL"} == {1}
+    assert {row["seed"] for row in rows if row["method"] == "BBYOL"} == {1, 2}
     assert {row["seed"] for row in rows if row["method"] == "Random"} == {0, 1}
     assert "other code computed them: BBYOL at seed 0" in run.printed
-    rows = run("p1 --methods Random --seeds 0")  # it does not even run BBYOL
-    assert values(rows, method="BBYOL") == values(first, method="BBYOL")
+    assert values(run("p1 --methods Random"), method="BBYOL") == values(first, method="BBYOL")
 
 
+@slow
 def test_an_edited_row_of_a_table_is_not_averaged_with_the_old_one(run, monkeypatch):
     p1 = experiments.EXPERIMENTS["p1"]
     run(f"{BBYOL} --seeds 0")
@@ -243,79 +259,7 @@ def test_an_edited_row_of_a_table_is_not_averaged_with_the_old_one(run, monkeypa
         assert {row["seed"] for row in run(f"{BBYOL} --seeds {seed}")} == {seed}
 
 
-@pytest.mark.parametrize("table, name", [(methods.OBJECTIVES, "BYOL"), (methods.RULES, "csghmc")])
-def test_a_row_that_replaces_ours_wins(run, monkeypatch, table, name):
-    original, row = run(BBYOL), table[name]
-
-    def build(first, spec, *rest):
-        return row.build(first, replace(spec, tau=0.5, lr=0.01), *rest)
-
-    monkeypatch.setitem(table, name, replace(row, build=build))
-    assert original != run(BBYOL) == fresh(run, BBYOL)
-
-
-def test_a_row_that_calls_for_another_depends_on_it(run, monkeypatch):
-    row = methods.Objective(lambda *given: methods.OBJECTIVES["SimCLR"].build(*given))
-    monkeypatch.setitem(methods.OBJECTIVES, "Mine", row)
-    original = run(command := "p1 --methods Mine+sgd")
-    monkeypatch.setattr(*scaled(simclr, "nt_xent", 2))
-    assert original != run(command) == fresh(run, command)
-
-
-def test_a_flag_of_p1_leaves_p2_alone(run, monkeypatch):
-    monkeypatch.setitem(networks.ENCODERS, "lenet", lambda: networks.small_encoder((4, 4)))
-    original, stored = run(CROSSSIAM), run.saved()
-    assert run(f"{CROSSSIAM} --encoder lenet") == original and run.saved() == stored
-
-
-def test_our_rows_build_what_evaluate_builds(run, monkeypatch):
-    command = "p1 p2 --methods BYOL SnapBYOL BSimCLR ParaSiam CrossSiam"
-    original = run(command)
-    for table in methods.OBJECTIVES, methods.RULES:
-        for name, row in table.items():
-            monkeypatch.setitem(table, name, replace(row, build=lambda *x, f=row.build: f(*x)))
-    monkeypatch.setattr(evaluate, "objective", None)
-    monkeypatch.setattr(evaluate, "update_rule", None)
-    assert fresh(run, command) == original
-
-
-def test_an_edit_does_not_go_on_from_the_old_codes_checkpoint(run, monkeypatch):
-    with pytest.MonkeyPatch.context() as patch:
-        steps_taken(patch, stop_at=4)
-        with pytest.raises(SystemExit, match="130"):
-            run(BBYOL)
-    assert run.saved("*.checkpoint.pt")
-    monkeypatch.setattr(*scaled(byol, "regression_loss", 2))
-    assert run(BBYOL) == fresh(run, BBYOL)
-
-
-def test_adopt_reuses_the_work_after_a_harmless_edit_and_is_remembered(run, monkeypatch):
-    original, stored = run(BBYOL, "--seeds", 0, 1), run.saved()
-    monkeypatch.setattr(byol, "ema_update", other_solution.ema_update)
-    run(f"{BBYOL} --dry-run")
-    assert "0 already done" in run.printed and "--adopt" in run.printed
-    for flag in "--adopt", "":
-        assert run(f"{BBYOL} {flag}") == original and run.saved() == stored
-        assert NOTE not in run.printed
-    monkeypatch.setattr(*scaled(byol, "regression_loss", 2))  # the next edit is not adopted too
-    assert run(BBYOL) == fresh(run, BBYOL)
-
-
-def test_retrain_takes_back_an_adoption(run, monkeypatch):
-    original = run(BBYOL)
-    monkeypatch.setattr(*scaled(byol, "regression_loss", 2))
-    assert run(f"{BBYOL} --adopt") == original
-    assert run(f"{BBYOL} --retrain") == run(BBYOL) == fresh(run, BBYOL) != original
-
-
-def test_a_changed_metric_is_worked_out_for_the_other_seeds_too(run, monkeypatch):
-    first = run(BBYOL)
-    monkeypatch.setattr(*scaled(ood, "nll", 2))
-    rows = run(BBYOL, "--seeds", 1)
-    assert values(rows, metric="nll", seed=0) == [2 * x for x in values(first, metric="nll")]
-    assert "note:" not in run.printed
-
-
+@slow
 def test_retrain_does_all_again_and_leaves_other_jobs_alone(run, monkeypatch):
     steps = steps_taken(monkeypatch)
     rows = run(BBYOL, "--seeds", 0, 1)
@@ -323,64 +267,87 @@ def test_retrain_does_all_again_and_leaves_other_jobs_alone(run, monkeypatch):
     for times in (1, 2):
         assert run(f"{BBYOL} --retrain") == rows and len(steps) == times * each
     assert run(BBYOL, "--seeds", 0, 1) == rows and len(steps) == 2 * each
+    with pytest.MonkeyPatch.context() as patch:  # only --retrain can tell of this
+        patch.setattr(torch.optim.SGD, "step", lambda *_: None)
+        changed = run(f"{BBYOL} --retrain")
+    assert run(BBYOL) == changed != rows
 
 
-def test_a_dry_run_knows_of_an_edit_and_records_nothing(run, monkeypatch):
-    run(BBYOL)
-    record = (run.out / "work/versions.json").read_bytes()
-    monkeypatch.setattr(*scaled(finetuning, "learning_rates", 1))
-    run(f"{BBYOL} --dry-run")
-    assert "pre-trainings: 1 in all, 1 already done" in run.printed
-    assert "fine-tunings: 2 in all, 0 already done" in run.printed
-    assert (run.out / "work/versions.json").read_bytes() == record
-
-
-@pytest.mark.parametrize("followed", [True, False])
-def test_losing_the_record_never_brings_back_other_codes_numbers(run, monkeypatch, followed):
-    original, backward = run(BBYOL), torch.Tensor.backward
-    with pytest.MonkeyPatch.context() as patch:
-        if followed:
-            patch.setattr(*scaled(byol, "regression_loss", 2))
-        else:  # only --retrain can tell of this
-            patch.setattr(torch.Tensor, "backward", lambda loss: backward(2 * loss))
-        edited = run(f"{BBYOL} --retrain")
-        (run.out / "work/versions.json").unlink()
-        assert run(BBYOL) == edited != original
-    assert not followed or run(BBYOL) == original
-
-
-def test_the_noise_of_an_edited_sampler_is_not_stated(run, monkeypatch):
+def test_an_edited_sampler_is_noted_in_a_dry_run_and_its_noise_is_not_stated(run, monkeypatch):
     stated = "the variance of a cycle's noise"
     run(BBYOL)
     assert stated in (run.out / "report.md").read_text("utf-8")
     monkeypatch.setattr(*scaled(torch, "randn", 2))
+    run(f"{BBYOL} --dry-run")
+    assert NOTE in run.printed and "stored" not in run.printed
     run(BBYOL)
     assert stated not in (run.out / "report.md").read_text("utf-8")
 
 
-WIRINGS = {  # what a reader might hand to `work.finetune` in place of (encoder, x, y)
-    "other labels": lambda encoder, x, y: (encoder, x, y.roll(1)),
-    "fewer images": lambda encoder, x, y: (encoder, x[:30], y[:30]),
-    "a frozen layer": lambda encoder, x, y: (encoder.conv1.requires_grad_(False) and encoder, x, y),
-    "a new module": lambda encoder, x, y: (torch.nn.Sequential(encoder, torch.nn.Tanh()), x, y),
-}
+def edited_copy(run, *edits):
+    """A command, in a copy of our files with these (file, old, new)."""
+    copy = run.out.with_name("copy")
+    shutil.copytree(ROOT / "ssl_harness", copy / "ssl_harness")
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, copy)
+    for file, old, new in edits:
+        text = (copy / file).read_text("utf-8")
+        assert old in text
+        (copy / file).write_text(text.replace(old, new, 1), "utf-8")
+
+    def command(*words):
+        script = "import evaluate, ssl_harness.report.figures as f; f.render = lambda *_: b''"
+        words = [sys.executable, "-c", f"{script}; evaluate.main()", *map(str, words)]
+        command.done = subprocess.run(words, cwd=copy, capture_output=True, encoding="utf-8")
+        return json.loads((run.out / "results.json").read_bytes())["rows"]
+
+    return command
 
 
-@pytest.mark.parametrize("wiring", WIRINGS)
-def test_work_is_filed_under_what_it_was_really_given(run, wiring):
-    """Even if the edit is passed off as harmless."""
-    original, finetune = run(BBYOL), Work.finetune
-    with pytest.MonkeyPatch.context() as patch:
-        change = WIRINGS[wiring]
-        patch.setattr(Work, "finetune", lambda w, e, x, y, s: finetune(w, *change(e, x, y), s))
-        assert original != run(f"{BBYOL} --adopt") == fresh(run, BBYOL)
-    assert run(BBYOL) == original
+TOP_2 = """top = inside.topk(2).indices
+        job.report({"top2": (top == y[:, None]).any(1).float().mean()}, **row)
+        # Section 5.3: is"""
+HARMLESS = [
+    ("byol.py", "# line 5", "# the fifth line\n\n"),
+    ("csghmc.py", '"""', '"""My notes. '),
+    ("ssl_harness/finetuning.py", "steps: int) -> float", "steps: float) -> float"),
+    ("evaluate.py", "# Section 5.3: is", TOP_2),
+    ("evaluate.py", '    "sgd": Rule(', '    "mine": Rule(lambda *_: None),\n    "sgd": Rule('),
+    ("ssl_harness/options/experiments.py", "(RANDOM, BYOL, SNAP, BB", "(RANDOM, SIMCLR, SNAP, BB"),
+    ("ood.py", "def demo(", "def unused():\n    pass\n\n\ndef demo("),
+]
 
 
-def test_an_edit_to_the_distance_redoes_only_the_distances(run, monkeypatch):
-    rows, before, distance = run("p1 --methods BBYOL"), run.saved(), ood.knn_distance
-    monkeypatch.setattr(ood, "knn_distance", lambda *given: -distance(*given))
-    edited = run("p1 --methods BBYOL")
-    assert {file.name.split("-")[0] for file in run.saved().keys() - before} == {"neighbours"}
-    flipped = [1 - value for value in values(rows, metric="auroc_distance")]
-    assert values(edited, metric="auroc_distance") == pytest.approx(flipped)
+@slow
+def test_comments_metrics_and_additions_train_nothing_and_nothing_is_said(run):
+    line = "p1 p2 --methods BBYOL CrossSiam"
+    original, stored = run(line, "--seeds", 0, 1), run.saved()
+    rows = (command := edited_copy(run, *HARMLESS))(*run.arguments(line))
+    assert "note:" not in command.done.stdout and run.saved() == stored
+    assert [row for row in rows if row["metric"] != "top2"] == original
+    assert values(rows, metric="top2", seed=1)  # this command was for seed 0 alone
+
+
+@slow
+def test_a_new_flag_can_be_swept_and_compare_names_the_edited_file(run, tmp_path):
+    original = run(BBYOL)
+    command = edited_copy(
+        run,
+        ("ssl_harness/options/settings.py", "    # Data", '    lam: float = setting(1.0, US, "")'),
+        ("evaluate.py", "run, views.n, K)", "run, views.n * job.settings.lam, K)"),
+    )
+    assert command(*run.arguments(BBYOL)) == original
+    assert "your code in evaluate.py is used in pre-training" in command.done.stdout
+    assert command(*run.arguments(f"{BBYOL} --lam 9")) != original
+    assert command(*run.arguments(f"{BBYOL} --adopt")) == original
+    evaluate.main(["compare", str(run.out), "--out", str(tmp_path)])
+    table = (tmp_path / "comparison.csv").read_text("utf-8")
+    assert ",9,evaluate.py," in table and ",original," in table
+
+
+@slow
+def test_a_model_is_refused_by_code_that_would_answer_differently(run):
+    run(BBYOL)
+    command = edited_copy(run, ("ssl_harness/networks.py", "nn.ReLU(inplace=True)", "nn.GELU()"))
+    command("predict", run.data, "--model", run.out)
+    assert "has changed since this model was trained" in command.done.stderr

@@ -12,7 +12,7 @@ from crosssiam import stratified_folds
 from ssl_harness import probing
 from ssl_harness.networks import build_encoder
 from ssl_harness.options.experiments import EXPERIMENTS
-from ssl_harness.options.presets import PROGRAMMES
+from ssl_harness.options.presets import PRESETS
 from ssl_harness.randomness import generator_for
 
 
@@ -53,7 +53,7 @@ EXPECTED = {  # its methods; and a key of its rows, with the values that it take
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(n, marks=() if n in PROGRAMMES["quick-cpu"] else pytest.mark.slow)
+        pytest.param(n, marks=() if n in PRESETS["quick-cpu"].experiments else pytest.mark.slow)
         for n in EXPERIMENTS
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import ROOT, steps_taken, values
 
+import evaluate
 from ssl_harness import build_encoder, networks
 from ssl_harness.errors import UserError
 from ssl_harness.options import experiments, methods
@@ -35,7 +36,7 @@ def follow(run, tmp_path, monkeypatch):
         (tmp_path / f"{name}.py").write_text(code.replace(old, new), "utf-8")
         sys.modules.pop(name, None)
         importlib.invalidate_caches()
-        home = networks if table == "ENCODERS" else methods
+        home = networks if table == "ENCODERS" else evaluate
         rows = eval(f"{{{row}}}", vars(home) | {name: importlib.import_module(name)})
         monkeypatch.setitem(getattr(home, table), *rows.popitem())
         return command.replace("--data shapes", "")
@@ -58,8 +59,7 @@ def test_each_example_runs_and_is_safe_to_edit(run, follow, monkeypatch, name, o
     assert len({row["method"].removesuffix(" ENS") for row in first}) == 2
     assert values(run(follow(name, old, new), *more)) != values(first)
     steps = steps_taken(monkeypatch)
-    assert run(follow(name, "from ", "# a comment\nfrom "), *more) == first and not steps
-    assert "note:" not in run.printed
+    assert run(follow(name, "from ", "# a comment\nfrom "), *more, "--adopt") == first and not steps
 
 
 def test_a_new_sampler_is_given_the_temperature(run, follow):

@@ -8,13 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import load, write_folder
+from helpers import load, plan_of, write_folder
 from PIL import Image
 
 from ssl_harness.data.sources import Sources
 from ssl_harness.errors import UserError
-from ssl_harness.options.cli import parse
-from ssl_harness.work.plan import make_plan
 
 JUNK = [".DS_Store", "._a.jpg", "Thumbs.db", ".ipynb_checkpoints/a.png", "__MACOSX/a/b.png"]
 
@@ -24,7 +22,7 @@ def tree(splits=("train", "test"), classes=("cat", "dog"), each=3):
 
 
 def contents(images):
-    pairs = zip(images.pixels, images.y, strict=True)
+    pairs = zip(images.x, images.y, strict=True)
     return sorted((images.classes[label], pixels.numpy().tobytes()) for pixels, label in pairs)
 
 
@@ -82,7 +80,7 @@ def test_an_unlabelled_split_is_pre_trained_on_when_asked_and_test_images_never(
     assert "a: 5 pre-training images" in run.printed
     write_folder(tmp_path / "b", tree([""], each=10))
     both = run.arguments("p1 --data", tmp_path / "b", "--pretrain-data", tmp_path / "b")
-    inputs = make_plan(parse(both)).jobs[0].inputs
+    inputs = plan_of(both).jobs[0]
     assert len(inputs.unlabelled) == 16 and not {*inputs.unlabelled.files} & {*inputs.test.files}
 
 
@@ -182,8 +180,8 @@ def test_what_lies_beside_two_splits_is_skipped_with_a_note(tmp_path, stray):
 def test_a_test_split_with_no_labels_is_what_ood_scores(run, tmp_path, inside, splits):
     loose, source = [f"test/{inside}{i}.png" for i in range(3)], tmp_path / "photos"
     write_folder(source, [*tree(splits, each=5), *loose])
-    plan = make_plan(parse(run.arguments("p1 --data", source, "--ood", source)))
-    inputs = plan.jobs[0].inputs
+    plan = plan_of(run.arguments("p1 --data", source, "--ood", source))
+    inputs = plan.jobs[0]
     assert inputs.ood[0].files == loose and not {*loose} & {*inputs.test.files}
     assert f"skipped the test split: {loose[0]} has no label" in "".join(plan.sources.notes)
 
@@ -210,7 +208,8 @@ def test_our_own_output_is_never_data(run, tmp_path, monkeypatch, out):
     write_folder(tmp_path / "photos", tree([""], ("cat", "figures", "reports"), 10))
     monkeypatch.chdir(tmp_path / "photos")
     clean = [images.key for images in load(".")[:2]]
-    run("p1 --methods Random --data .", out=Path(out))
+    for seed in 0, 1:
+        run(f"p1 --methods Random --seeds {seed} --data .", out=Path(out))
     write_folder(Path(out), ["figures/pairs.png", "reports/0001/figures/pairs.png"])
     for folder, table, picture in ("a", "predictions", "certainty"), ("b", *["comparison"] * 2):
         write_folder(Path(folder), [f"{picture}.png"])

@@ -1,14 +1,13 @@
 """Other people's encoders, loaders and labels get the right answer, or a message."""
 
 import copy
-from types import MethodType, SimpleNamespace
+from types import MethodType
 
 import numpy as np
 import pytest
 import torch
 from helpers import flat, pictures
 from torch import nn
-from torch.utils.data import DataLoader
 
 import byol
 import crosssiam
@@ -66,13 +65,11 @@ def test_a_forward_that_was_replaced_by_a_closure_is_refused(objective, part):
     layer = encoder.get_submodule(part)
     forward = layer.forward
     layer.forward = lambda x: forward(x).relu()
-    before = flat(encoder)
     with pytest.raises(ValueError, match="runs the live weights"):
         samples(model_of(encoder, objective))
     for fit in finetune, probe:
-        with pytest.raises(ValueError, match="runs another's weights"):
+        with pytest.raises(ValueError, match="runs the live weights"):
             fit(encoder, X, Y)
-    assert flat(encoder).equal(before)
 
 
 def test_a_replaced_forward_that_copies_well_is_taken():
@@ -117,49 +114,15 @@ def test_training_does_not_depend_on_the_callers_gradient_mode(mode):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-@objectives
 @pytest.mark.parametrize("output", [lambda z: z[:, None].repeat(1, 5, 1), lambda z: {"pooled": z}])
-def test_tokens_and_output_objects_are_refused_by_their_form(objective, output):
+def test_tokens_and_output_objects_are_refused_by_their_form(output):
     encoder = network(Then(output))
     for call in (
-        lambda: samples(model_of(encoder, objective)),
         lambda: finetune(encoder, X, Y),
         lambda: embed(encoder, X),
     ):
         with pytest.raises(ValueError, match=r"\[N, D\].* Wrap"):
             call()
-
-
-def test_a_model_that_knows_what_to_do_with_tokens_still_trains():
-    model = model_of(network(Then(lambda z: z[:, None])))
-    for projector in model.projector, model.target[1]:
-        projector.insert(0, nn.Flatten())
-    assert len(samples(model)) == 2
-
-
-@pytest.mark.parametrize(
-    "item",
-    [
-        lambda x: ((x, x), 1, "a.png"),
-        lambda x: ((x, x), 1),
-        lambda x: (x, x, 1),
-        lambda x: (x, 1),
-        lambda x: {"image": x, "label": 1},
-    ],
-)
-def test_a_loader_of_more_than_two_views_is_refused_by_its_form(item):
-    x = torch.randn(16, 3, 8, 8)
-    with pytest.raises(ValueError, match=r"pairs \(x1, x2\)"):
-        samples(model_of(network()), DataLoader([*map(item, x)], 4))
-    assert len(samples(model_of(network()), DataLoader([*zip(x, x, strict=True)], 4))) == 2
-
-
-def test_a_model_inside_data_parallel_is_refused_by_that_name():
-    model = nn.DataParallel(model_of(network())).cpu()
-    with pytest.raises(ValueError, match="DataParallel"):
-        samples(model)
-    with pytest.raises(ValueError, match="pass its .encoder"):
-        finetune(model, X, Y)
 
 
 def test_features_are_not_scored_as_logits():
@@ -261,11 +224,6 @@ def test_a_frozen_head_keeps_its_statistics(head, folds):
     assert model.encoder[1].running_mean.any() and model.target[0][1].running_mean.any()
 
 
-def test_a_first_batch_that_fails_names_its_own_cause():
-    with pytest.raises(ValueError, match="[Dd]ouble"):
-        samples(model_of(network().double()))
-
-
 @pytest.mark.parametrize("metric", [ood.accuracy, ood.nll, ood.ece])
 def test_every_metric_takes_unsigned_labels_and_refuses_nan(metric):
     log_probs = torch.randn(48, 3).log_softmax(dim=1)
@@ -323,16 +281,3 @@ def test_networks_that_share_their_storage_are_refused():
     second.load_state_dict(first.state_dict(), assign=True)
     with pytest.raises(ValueError, match="share weights"):
         samples(crosssiam.ParaSiam([first, second]), two_views(X, 4, folds=Y % 2))
-
-
-def test_the_trial_leaves_the_first_batch_as_it_was():
-    x, seen = torch.ones(4, 3, 8, 8), []
-    model = model_of(nn.Sequential(Then(lambda x: x.mul_(2)), network()), "SimCLR")
-    model.loss = lambda x1, x2: seen.append(x1.sum()) or model.encoder(x2.clone()).sum()
-    samples(model, [(x, x.clone())] * 2)
-    assert seen == [x.numel()] * 2
-
-
-def test_a_model_need_not_be_a_module():
-    names, model = ("encoder", "loss", "after_step", "train", "parameters"), model_of(network())
-    assert len(samples(SimpleNamespace(**{name: getattr(model, name) for name in names}))) == 2

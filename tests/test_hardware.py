@@ -5,12 +5,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, pictures
+from helpers import CPU, parse, pictures
 
 from ssl_harness import build_encoder, finetune, networks
+from ssl_harness import device as hardware
 from ssl_harness.errors import UserError
-from ssl_harness.options import hardware
-from ssl_harness.options.cli import parse
 from ssl_harness.precision import autocast_dtype
 
 
@@ -53,7 +52,7 @@ def test_the_best_device_is_picked(card, monkeypatch, cuda, mps, best):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
     with torch.backends.cudnn.flags(benchmark=False):
-        assert hardware.pick_device(None).type == best
+        assert hardware.choose_device(None)[0].type == best
         assert torch.backends.cudnn.benchmark == bool(cuda)
     assert (networks.memory_format(torch.device(best)) == torch.channels_last) == (best != "mps")
 
@@ -87,6 +86,7 @@ def hardware_lines(arguments):
 
 def test_absent_cuda_explains_the_install(run, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
     assert "On Windows" in run.fails("--device cuda")
 
 

@@ -7,13 +7,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import steps_taken, values, write_folder, write_npz
+from helpers import plan_of, steps_taken, values, write_folder, write_npz
 
 from ssl_harness import build_encoder
-from ssl_harness.data.datasets import IMAGENET_10
-from ssl_harness.options.cli import parse
+from ssl_harness.data.downloads import IMAGENET_10
 from ssl_harness.report import writer
-from ssl_harness.work.plan import make_plan
 
 FILES = "report.md", "report.html", "results.json", "predictions.csv", "encoder.pt", "model.pt"
 METHODS = {"p1": ["Random", "BYOL", "BBYOL"], "p2": ["CrossSiam"], "scale-model": ["BBYOL"]}
@@ -105,13 +103,13 @@ def test_published_numbers_stand_only_beside_the_papers_own_data(
 ):
     monkeypatch.chdir(tmp_path)
     write_npz(tmp_path / "cifar10.npz")
-    plan = make_plan(parse(f"p2 --preset paper --dry-run --device cpu --data {data}".split()))
-    name = plan.jobs[0].inputs.train.name
+    plan = plan_of(f"p2 --preset paper --dry-run --device cpu --data {data}".split())
+    name = plan.jobs[0].train.name
     who = {"experiment": "p2", "method": "CrossSiam", "data": name, "seed": 0, "folds": 2}
     row = who | {"members": 1, "fold": 0, "metric": "linear_accuracy", "value": 0.5}
     piece = who | {"rows": [row], "curves": [], "pretrain_data": name, "settings": {"samples": 4}}
-    report = writer.Report(plan, [piece], None)
-    text = "".join([*report._answers()[0], *report.section("p2", name, [piece])])
+    report = writer.Report(plan, [piece])
+    text = str([*report.answers(), *report.section([piece])])
     assert ("published" in text, "no reproduction" in text) == (is_theirs, not is_theirs)
 
 
@@ -126,7 +124,7 @@ def test_the_real_share_of_the_labels_is_shown(run):
 def test_too_few_images_choose_no_epoch_unless_asked_and_then_with_a_warning(run):
     for preset in "quick-cpu", "quick-gpu", "speedrun", "study":
         line = f"p1 --preset {preset} --device cpu --data shapes --train-limit 50 --dry-run"
-        assert make_plan(parse(line.split())).jobs[0].settings.holdout == 0
+        assert plan_of(line.split()).jobs[0].settings.holdout == 0
     run("p1 --methods Random")
     assert "held-out" not in run.printed
     run("p1 --methods Random --holdout 0.25")
@@ -143,24 +141,21 @@ def test_a_cycle_that_is_too_short_for_noise_gets_a_warning_in_the_report(run):
 def test_the_advice_on_a_damaged_marker_works(run, monkeypatch):
     expected, marker = run("p1 --methods BBYOL"), run.out / "work/store.json"
     marker.write_bytes(b"{")
-    assert f"{marker} is damaged. Delete that file" in run.fails("p1 --methods BBYOL")
+    assert f"cannot read {marker}" in run.fails("p1 --methods BBYOL")
     marker.unlink()
     steps = steps_taken(monkeypatch)
     assert values(run("p1 --methods BBYOL")) == values(expected) and not steps
 
 
-def test_only_what_we_wrote_is_deleted_or_replaced(run):
-    mine = ["reports/2024/figures/a.png", "reports/0001/notes.txt", "figures/a.png"]
-    for name in (*mine, "figures/pairs.png", "report.html", "model.pt"):
+def test_whatever_would_be_replaced_first_moves_to_reports(run):
+    replaced = "figures/pairs.png", "report.md", "report.html", "model.pt"
+    for name in (*replaced, *(kept := ("reports/0001/notes.txt", "figures/a.png"))):
         (run.out / name).parent.mkdir(parents=True, exist_ok=True)
         (run.out / name).write_bytes(b"mine")
-    run("p1 --methods BBYOL")
-    assert (run.out / "reports/0002/report.md").exists()
-    (run.out / "predictions.csv").write_bytes(b"mine")
-    (run.out / "figures/p1-training-toy.png").write_bytes(b"mine")
+    run("p1 --methods BBYOL"), run("p1 --methods BBYOL")  # the second replaces nothing
+    first = left_in(run.out)
     run("p2 --methods CrossSiam --tau 0.5")
-    mine += ["figures/pairs-yours.png", "report-yours.html", "model-yours.pt"]
-    mine += ["predictions-yours.csv", "figures/p1-training-toy.png"]
-    assert [name for name in mine if (run.out / name).read_bytes() != b"mine"] == []
-    assert not (run.out / "figures/p1-entropy-toy.png").exists()
-    assert len([*run.out.rglob("*-yours*")]) == 4
+    for name in (*kept, *(f"reports/0002/{name}" for name in replaced)):
+        assert (run.out / name).read_bytes() == b"mine"
+    assert left_in(run.out / "reports/0003") == first and not (run.out / "reports/0004").exists()
+    assert [*run.out.rglob("p1-entropy*")] == [run.out / "reports/0003/figures/p1-entropy-toy.png"]

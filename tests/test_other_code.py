@@ -115,11 +115,6 @@ def test_feature_maps_are_refused(shape):
             loss(*[x] * count)
 
 
-def test_a_row_for_each_token_is_still_a_row():
-    p, z = torch.randn(2, 4, 5, 3)
-    assert byol.regression_loss(p, z)[1].equal(byol.regression_loss(p[1], z[1]))
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_weights_are_refused(dtype):
     model = network().to(dtype)
@@ -207,9 +202,8 @@ def test_sample_speaks_up_when_it_would_not_sample():
             list(csghmc.sample(model, csghmc.CSGHMC(model.parameters(), 0.1, 8, K), views))
     with pytest.raises(ValueError, match="whole number"):
         next(csghmc.sample(model, csghmc.CSGHMC(model.parameters(), 0.1, 8, 2.5), views))
-    twins = crosssiam.CrossSiam([model, model])
     with pytest.raises(ValueError, match="share weights"):
-        next(csghmc.sample(twins, csghmc.CyclicSGD(twins.parameters(), 0.1, 8), views))
+        crosssiam.CrossSiam([model, model])
 
 
 def test_marginalize_takes_a_list_of_members_but_not_their_probabilities():

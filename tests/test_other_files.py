@@ -1,11 +1,9 @@
 """No command overwrites what it did not write, drops an input unnamed, or trusts a stored file."""
 
 import csv
-import json
 import os
 import shutil
 import zipfile
-from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -14,10 +12,10 @@ from helpers import load, pictures, write_folder, write_npz
 from PIL import Image
 
 import evaluate
+from ssl_harness import device as hardware
 from ssl_harness import load_model, networks, prediction
-from ssl_harness.commands import _runner
 from ssl_harness.errors import UserError
-from ssl_harness.options import cli, hardware
+from ssl_harness.options import cli
 from ssl_harness.work import watch
 
 NAMES = ["cat", "dog", "fox"]
@@ -86,23 +84,13 @@ def test_palette_images_get_the_answers_of_their_files(command, tmp_path):
         ("compare out", "comparison.png"),
     ],
 )
-def test_an_edited_output_is_kept_and_an_unedited_one_is_replaced(command, tmp_path, line, name):
+def test_an_output_that_differs_is_kept(command, tmp_path, line, name):
     command(line), command(line)
-    assert not [*tmp_path.glob("answers/*yours*")]
+    assert not (tmp_path / "answers/reports").exists()
     path = tmp_path / "answers" / name
     path.write_bytes(mine := path.read_bytes().replace(b"\r\n", b",mine\r\n") + b"more")
-    assert "is kept as" in command(line.removesuffix(" --embeddings"))
-    assert path.with_stem(f"{path.stem}-yours").read_bytes() == mine
-
-
-@pytest.mark.parametrize("name", ["encoder", "model"])
-def test_a_run_keeps_exported_weights_that_the_user_has_changed(run, name):
-    run("p1 --methods BBYOL"), run("p1 --methods BBYOL --tau 0.5")
-    assert not [*run.out.glob("*yours*")]
-    path = run.out / f"{name}.pt"
-    torch.save(torch.load(path) | {"mine": 1}, path)
-    run("p1 --methods BBYOL")
-    assert "mine" in torch.load(run.out / f"{name}-yours.pt") and "mine" not in torch.load(path)
+    command(line.removesuffix(" --embeddings"))
+    assert (tmp_path / "answers/reports/0001" / name).read_bytes() == mine
 
 
 @pytest.mark.filterwarnings("ignore:Duplicate name")
@@ -145,7 +133,7 @@ def test_deflate64_is_not_blamed_on_an_image(tmp_path):
     with zipfile.ZipFile(tmp_path / "big.zip", "w") as archive:
         archive.writestr("cat/0.png", "packed")
         archive.filelist[0].compress_type = 9
-    with pytest.raises(UserError, match="Unpack the zip"):
+    with pytest.raises(UserError, match="unpack it"):
         load(tmp_path / "big.zip")
 
 
@@ -187,28 +175,13 @@ def test_a_models_limits_are_checked_before_anything_is_built(command, monkeypat
     content = torch.load("out/model.pt")
     torch.save(content | {part: content[part] | change}, "out/model.pt")
     monkeypatch.setattr(networks, "ENCODERS", {})
-    assert "model.pt is damaged" in command("predict new", status=2)
-
-
-@pytest.mark.parametrize("pattern", ["store.json", "versions.json", "results-*/*.json"])
-def test_a_record_that_lacks_a_key_is_named(command, run, pattern):
-    (path,) = run.out.glob(f"work/{pattern}")
-    whole = json.loads(path.read_bytes())
-    optional = {"versioned", "attempt", "given", "inputs", "notes"}  # release 1.0 had none of these
-    optional |= {"code"} if "rows" in whole else set()
-    deep = "rows.value", "rows.metric", "curves.kind", "settings.samples", "environment.device"
-    for key, content in without_one_key(whole):
-        if key in deep or ("." not in key and key not in optional):
-            path.write_text(json.dumps(content), "utf-8")
-            assert f"{path.name} is damaged" in run.fails("p1 --methods Random"), key
-            if pattern != "store.json":
-                assert f"{path.name} is damaged" in command("compare out", status=2), key
+    assert "model.pt (its sizes are out of range)" in command("predict new", status=2)
 
 
 def test_a_watch_file_without_its_last_newline_gets_a_row_of_its_own(tmp_path):
-    watch.append(path := tmp_path / "watch.csv", [1] * 12)
+    watch.append(path := tmp_path / "watch.csv", ["1"] * 12)
     path.write_bytes(path.read_bytes().rstrip())
-    watch.append(path, [2] * 12)
+    watch.append(path, ["2"] * 12)
     assert path.read_text("utf-8-sig").split()[1:] == [",".join(n * 12) for n in "12"]
 
 
@@ -241,16 +214,6 @@ def test_hints_do_not_depend_on_the_colours_of_the_help(run, monkeypatch):
     assert "Did you mean '--epochs'?" in run.fails("--epoch 2")
 
 
-@pytest.mark.parametrize("needed, free", [(3.3, 100), (3.3, 1), (0.1, 100)])
-def test_a_large_run_first_says_what_it_keeps(run, monkeypatch, needed, free):
-    monkeypatch.setattr(_runner, "_disk_needed", lambda _: needed * 1e9)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(free * 1e9))
-    run("p1 --methods Random")
-    before = run.printed.partition("[1/1")[0]
-    assert ("keeps about 3.3 GB" in before) == (needed > 1)
-    assert ("may fill up" in before) == (needed > free)
-
-
 @pytest.mark.parametrize(
     "edit",
     [
@@ -261,7 +224,6 @@ def test_a_large_run_first_says_what_it_keeps(run, monkeypatch, needed, free):
         lambda c: c["preprocessing"].update(size=64),
         lambda c: c["preprocessing"].update(size=1),
         lambda c: c["members"][1]["head"]["bias"].fill_(torch.nan),
-        lambda c: c["unfamiliar"].update(test=None),
         lambda c: c["check"].update(logits=torch.zeros(5, 7)),
         lambda c: c["classes"].append("owl"),
     ],

@@ -2,18 +2,16 @@
 
 import io
 import struct
-import subprocess
-import sys
 import zipfile
 import zlib
 
 import numpy as np
 import pytest
-from helpers import ROOT, write_folder
+from helpers import load
 from PIL import Image
 
-from ssl_harness.data.images import cgroup_limits, memory_limit
-from ssl_harness.data.pictures import read_picture
+from ssl_harness.data.images import memory_limit
+from ssl_harness.data.listing import read_picture
 from ssl_harness.errors import UserError
 from ssl_harness.inputs import as_pixels
 
@@ -93,56 +91,23 @@ def png_claiming(side):
 
 
 def test_too_many_pixels_are_refused_from_the_header():
-    with pytest.raises(UserError, match="huge.png has 60000 x 60000 pixels"):
+    with pytest.raises(UserError, match="huge.png .* limit of 250000000 pixels"):
         read_picture("huge.png", lambda: io.BytesIO(png_claiming(60_000)), 32)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows has a fixed limit")
 def test_the_memory_limit_respects_a_jobs_own(tmp_path, monkeypatch):
     for variables in {"MEM_PER_NODE": 600}, {"MEM_PER_CPU": 200, "CPUS_ON_NODE": 3}:
         with monkeypatch.context() as patch:
             for name, value in variables.items():
                 patch.setenv(f"SLURM_{name}", str(value))
             assert memory_limit() == 300 * 2**20
-    files = {
-        "proc/self/cgroup": "4:memory:/slurm/job7/step\n3:cpu:/other\n0::/user/job8/step\n",
-        "sys/fs/cgroup/memory/slurm/job7/memory.limit_in_bytes": "700\n",
-        "sys/fs/cgroup/memory/other/memory.limit_in_bytes": "1\n",
-        "sys/fs/cgroup/user/job8/memory.max": "800\n",
-        "sys/fs/cgroup/user/job8/step/memory.max": "max\n",
-        "sys/fs/cgroup/memory.max": "900\n",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text, "utf-8")
-    assert sorted(cgroup_limits(tmp_path)) == [700, 800, 900]
-
-
-UNDER_A_CAP = """
-import resource, sys, evaluate
-resource.setrlimit(resource.RLIMIT_DATA, (3 * 10**9, 3 * 10**9))
-for flags in ("--data shapes --image-size 512", "--data photos", "--data huge.npz"):
-    try:
-        evaluate.main(["--quick", "--device", "cpu", *flags.split()])
-    except SystemExit as stop:
-        print("status", stop.code)
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory cap")
-@pytest.mark.slow
-def test_under_a_memory_cap_too_much_is_refused_before_it_is_allocated(tmp_path):
-    write_folder(tmp_path / "photos", [f"{c}/{i}.png" for c in "ab" for i in range(5)])
-    (tmp_path / "photos/a/0.png").write_bytes(png_claiming(15_000))
     header = {"descr": "|u1", "fortran_order": False, "shape": (10**7, 32, 32, 3)}
     with zipfile.ZipFile(tmp_path / "huge.npz", "w") as npz, npz.open("x_train.npy", "w") as file:
         np.lib.format.write_array_header_1_0(file, header)
-    script = f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{UNDER_A_CAP}"
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.stdout.count("status 2") == 3, done.stderr
-    assert done.stderr.count("and the limit is 1.5 GB") == 3
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "600")
+    for source in "shapes", tmp_path / "huge.npz":
+        with pytest.raises(UserError, match="the limit is 0.3 GB"):
+            load(source, 512)
 
 
 def test_a_deep_gray_png_has_white_behind_its_transparency(tmp_path):

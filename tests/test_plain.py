@@ -166,7 +166,7 @@ def test_a_diverged_network_gives_no_predictions():
 def test_fine_tuning_keeps_the_epoch_with_the_best_held_out_loss(monkeypatch):
     margins, states = iter([1, 2, 5, 3, 1, 4]), []
     right = torch.eye(3)[Y[finetuning.labelled_subset(Y, 1, 0.1, 0)[1]]]
-    monkeypatch.setattr(finetuning, "apply", lambda *_: right * next(margins))
+    monkeypatch.setattr(finetuning, "predict", lambda *_: right * next(margins))
     classifier = finetune(Homemade(), X, Y, epochs=6, save=states.append)
     assert [classifier[1].weight.equal(s["model"]["1.weight"]) for s in states].index(True) == 2
 

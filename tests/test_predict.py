@@ -16,10 +16,10 @@ import evaluate
 import ood
 from ssl_harness import build_encoder, embed, load_model, networks
 from ssl_harness.commands import predict as command
-from ssl_harness.data import _familiar, batches
+from ssl_harness.data import batches
+from ssl_harness.data import model as stored_model
 from ssl_harness.errors import UserError
 from ssl_harness.finetuning import labelled_subset
-from ssl_harness.work.stored import Work
 
 CLASSES = ["=1+1", "train", "猫"]
 NUMBERS = "confidence", "entropy", "mutual_information"
@@ -190,8 +190,6 @@ def test_mistakes_are_named_and_replace_nothing(predict, tmp_path):
     other.write_bytes(b"no")
     assert "damaged" in predict(new, model=other)
     assert "does not exist" in predict(tmp_path / "nowhere")
-    (tmp_path / "predictions.csv").write_bytes(b"mine")
-    assert "would be replaced" in predict(new, out=tmp_path)
     assert len(predict(new, out=new / "answers")) == len(predict(new, out=new / "answers")) == 24
 
 
@@ -199,11 +197,11 @@ def test_mistakes_are_named_and_replace_nothing(predict, tmp_path):
 def test_the_threshold_is_fixed_on_images_that_no_member_was_fitted_to(
     run, monkeypatch, labels, kind
 ):
-    monkeypatch.setattr(_familiar, "KNOWN", 50)
+    monkeypatch.setattr(stored_model, "KNOWN", 50)
     write_npz(run.data, n=300)
     run(f"p1 --methods BBYOL --labels {labels}")
     model, arrays = load_model(run.out), np.load(run.data)
-    used = {*_familiar._shuffled(300)[0].tolist()}
+    used = {*stored_model.known_and_others(300)[0].tolist()}
     used |= {*labelled_subset(torch.tensor(arrays["y_train"]), labels, 0, 0)[0].tolist()}
     n = 300 - len(used) or 12
     assert model.unfamiliar["fixed_on"] == f"{n} held-out {kind} images"
@@ -231,13 +229,13 @@ def test_probes_of_folds_and_an_encoder_of_ones_own_are_models_too(run, monkeypa
 
 def test_a_model_that_would_predict_otherwise_is_not_left_behind(run, monkeypatch):
     run("p1 --methods BBYOL")
-    finetune = Work.finetune
+    finetune = evaluate.finetune
 
-    def with_another_layer(work, encoder, *rest):
+    def with_another_layer(encoder, *rest, **named):
         encoder.append(torch.nn.Sigmoid())
-        return finetune(work, encoder, *rest)
+        return finetune(encoder, *rest, **named)
 
-    monkeypatch.setattr(Work, "finetune", with_another_layer)
+    monkeypatch.setattr(evaluate, "finetune", with_another_layer)
     run("p1 --methods BBYOL")
     assert "there is no model.pt" in run.printed
     with pytest.raises(UserError, match="does not exist"):

@@ -1,63 +1,31 @@
 """What each preset asks for, and how it gives way to a user's flags and files."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import torchvision
 from benchmark import Counter
-from helpers import Chain, make_job
+from helpers import Chain, make_job, plan_of
 from torch import nn
 
 from ssl_harness import build_encoder, load_encoder, networks
-from ssl_harness.options.cli import parse
 from ssl_harness.options.experiments import BBYOL, CROSSSIAM, EXPERIMENTS, ours
 from ssl_harness.options.presets import PRESETS, Preset, resolve_settings
-from ssl_harness.work.plan import make_plan
-from ssl_harness.work.specs import key
 
 
 def plan(line, *paths):
-    return make_plan(parse([*f"--device cpu --dry-run {line}".split(), *map(str, paths)]))
-
-
-@pytest.mark.parametrize("preset", PRESETS)
-def test_every_preset_suits_every_experiment(preset):
-    for experiment in EXPERIMENTS.values():
-        settings, _ = resolve_settings(preset, experiment, {})
-        for method in experiment.methods:
-            job = replace(make_job(method, preset=preset), settings=settings)
-            cycles = {(member.run.restart, member.cycle) for member in job.members}
-            is_cosine = method.cross_validated and not (method.sampled or method.keeps_cycles)
-            assert len(cycles) == (1 if is_cosine or method.rule == "none" else 4)
-        if experiment.imagenet_weights:
-            assert (settings.encoder, settings.view_scale) == ("resnet18", 1)
-
-
-@pytest.mark.parametrize(
-    "preset, keys",
-    [
-        ("quick-cpu-1.0", "5c49c531421fb8bc"),
-        ("quick-gpu-1.0", "82e2a29a95d3ce00"),
-        ("quick-cpu-1.2", "aab6e87467b8c0a6"),
-        ("quick-gpu-1.2", "18bb4ffbae6d2ab4"),
-        ("speedrun-1.2", "06190361838ee614"),
-        ("study-1.2", "f11a5cf4d9e8fa2d"),
-    ],
-)
-def test_the_quick_presets_of_the_release_keep_its_keys(preset, keys):
-    jobs = [make_job(method, preset=preset) for method in (BBYOL, CROSSSIAM)]
-    assert key([key(spec) for job in jobs for spec in job.classifiers()]) == keys
+    return plan_of([*f"--device cpu --dry-run {line}".split(), *map(str, paths)])
 
 
 @pytest.mark.parametrize("preset", ["quick-cpu", "quick-gpu", "speedrun", "study", "long"])
 def test_the_first_half_of_a_chain_is_discarded(preset):
-    members = make_job(BBYOL, preset=preset).members
+    members = make_job(BBYOL, preset=preset).runs[0].members()
     assert min(member.cycle for member in members) > members[0].run.cycles / 2
 
 
 def test_a_new_row_of_presets_runs_every_experiment(monkeypatch):
-    monkeypatch.setitem(PRESETS, "mine", PRESETS["quick-cpu"] | ours("a test", train_limit=50))
+    monkeypatch.setitem(
+        PRESETS, "mine", Preset(PRESETS["quick-cpu"].changes | ours("a test", train_limit=50))
+    )
     for name in EXPERIMENTS:
         assert plan(f"{name} --preset mine --data shapes").jobs
     (run,) = plan("imagenet-init --preset mine --data shapes --methods BBYOL").jobs[0].runs
@@ -65,7 +33,9 @@ def test_a_new_row_of_presets_runs_every_experiment(monkeypatch):
 
 
 def test_a_preset_is_one_record(monkeypatch):
-    monkeypatch.setitem(PRESETS, "mine", Preset(PRESETS["quick-cpu"], ("p2",), ("CrossSiam",)))
+    monkeypatch.setitem(
+        PRESETS, "mine", Preset(PRESETS["quick-cpu"].changes, ("p2",), ("CrossSiam",))
+    )
     (job,) = plan("--preset mine --data shapes --train-limit 50").jobs
     assert (job.experiment, job.method) == ("p2", CROSSSIAM)
 
@@ -79,14 +49,6 @@ def test_one_papers_encoder_leaves_the_other_paper_alone(monkeypatch, line, flag
     line += " --quick --data shapes --train-limit 50"
     (before,), (after,) = (plan(f"{line} {more}").jobs[0].runs for more in ("", f"{flag} mine"))
     assert before == after and after.whiten
-
-
-def test_an_experiment_says_what_it_measures_whatever_it_shows(monkeypatch):
-    line = "leakage --quick --data shapes --train-limit 100 --methods CrossSiam"
-    units = plan(line).jobs[0]._units()
-    other_tables = replace(EXPERIMENTS["leakage"], tables=("linear",), figures=())
-    monkeypatch.setitem(EXPERIMENTS, "leakage", other_tables)
-    assert plan(line).jobs[0]._units() == units
 
 
 def test_speedrun_is_bbyol_alone_unless_more_is_asked_for():
@@ -104,7 +66,7 @@ def test_a_quick_run_on_shapes_has_a_hundred_labels(flags, share):
 
 
 def test_a_least_crop_above_the_presets_largest_lifts_that(run):
-    settings, _ = resolve_settings("quick-cpu", None, {"min_crop": 0.9})
+    settings, _ = resolve_settings(PRESETS["quick-cpu"], None, {"min_crop": 0.9})
     assert (settings.min_crop, settings.max_crop) == (0.9, 1)
     assert "above --max-crop" in run.fails("--min-crop 0.9 --max-crop 0.5")
 

@@ -2,27 +2,22 @@
 
 import pytest
 import torch
-from helpers import CPU, Chain, flat, make_job, values
+from helpers import Chain, flat, make_job, values
 
-from evaluate import sample_encoders
 from ssl_harness.options.experiments import BBYOL, BYOL, CROSSSIAM, ENSEMBLE, MATCHED, RANDOM, SNAP
 from ssl_harness.randomness import batches
-from ssl_harness.work.journal import due_after
-from ssl_harness.work.lab import Lab
-from ssl_harness.work.store import Store
-from ssl_harness.work.stored import Work
+from ssl_harness.work.chain import due_after, new_networks
 
 
-def test_snapshots_are_saved_at_the_ends_of_the_last_cycles_and_differ(tmp_path):
-    job, store = make_job(BBYOL, epochs=6, cycle_epochs=2), Store(tmp_path)
-    encoders = sample_encoders(Work(Lab(store, CPU), job), job.runs[0], job.inputs.train.x)
-    history = store.load(store.path(job.runs[0]))
+def test_snapshots_are_saved_at_the_ends_of_the_last_cycles_and_differ(run):
+    run("p1 --methods BBYOL --epochs 6 --cycle-epochs 2")
+    (history,) = (torch.load(path)["content"] for path in run.saved("pretraining-*"))
     assert history["samples"] == [12, 18]
     assert history["rate"][::6] == [0.2] * 3 and history["rate"][11] == min(history["rate"])
-    states = [store.load_encoder(member) for member in job.runs[0].members()]
+    states = [*map(torch.load, sorted(run.saved("cycle*")))]  # each cycle's back1, back2 and end
     assert len(torch.stack([state["conv1.weight"] for state in states]).unique(dim=0)) == 6
-    assert [int(s["bn1.num_batches_tracked"]) // 2 for s in states] == [18, 12, 17, 11, 16, 10]
-    assert [int(encoder.bn1.num_batches_tracked) // 2 for encoder in encoders] == [18, 12]
+    assert [int(s["bn1.num_batches_tracked"]) // 2 for s in states] == [11, 10, 12, 17, 16, 18]
+    torch.testing.assert_close(torch.load(run.out / "encoder.pt"), states[-1])
 
 
 def test_the_twelve_members_of_the_paper_preset_are_epoch_ends():
@@ -45,7 +40,7 @@ def test_step_matched_sgd_takes_the_samplers_first_step_but_for_the_prior():
 def test_methods_share_their_start_their_views_and_their_budget():
     chains = [Chain(make_job(method)) for method in (BYOL, SNAP, BBYOL)]
     job = make_job(RANDOM)
-    untrained = flat(Work(Lab(None, CPU), job).networks(job.runs[0], job.inputs.train.x)[0].encoder)
+    untrained = flat(new_networks(job, job.runs[0], job.train.x, None)[0][0])
     first, second = (next(chains[0].views.epoch(epoch))[0] for epoch in (0, 1))
     for chain in chains:
         assert flat(chain.encoder).equal(untrained) and len(chain.views) == 6
@@ -59,7 +54,7 @@ def test_the_loop_shows_a_network_nothing_of_its_own_fold(k):
     def network_0_after_a_step(replaced):
         job = make_job(CROSSSIAM, folds=k, whiten=False)  # or its teachers start from that fold
         if replaced is not None:
-            job.inputs.train.pixels[replaced::k] //= 2
+            job.train.x[replaced::k] //= 2
         chain = Chain(job)
         chain.train()
         return torch.cat([value.flatten() for value in chain.encoder.state_dict().values()])

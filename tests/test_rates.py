@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from helpers import pictures, steps_taken, values
+from helpers import parse, pictures, steps_taken, values
 
 from ssl_harness import build_encoder, choose_rate, finetune, finetuning
-from ssl_harness.options.cli import parse
-from ssl_harness.options.presets import _RATES
+from ssl_harness.options.presets import PRESETS
 
 
 def test_the_rate_is_neither_one_that_learns_nothing_nor_one_that_diverges():
@@ -49,8 +48,8 @@ def test_given_weights_get_the_rule_unless_a_rate_or_the_papers_preset_is_named(
 
     def rates(line):
         request = parse([*line.split(), "--weights", str(tmp_path / "start.pt")])
-        return request._settings("p1")[0].finetune_rates
+        return request.settings("p1")[0].finetune_rates
 
-    assert rates("--quick") == rates("--preset long") == _RATES
-    for line in "--preset long --finetune-lr 0.1", "--preset paper", "--preset quick-cpu-1.2":
+    assert rates("--quick") == rates("--preset long") == PRESETS["long"].rates_for_weights != ()
+    for line in "--preset long --finetune-lr 0.1", "--preset paper":
         assert rates(line) == (0,)

@@ -6,15 +6,12 @@ import re
 from html.parser import HTMLParser
 
 import pytest
-import torch
 from helpers import write_npz
-from matplotlib.figure import Figure
 from PIL import Image
 
-from ssl_harness import progress
-from ssl_harness.report import _posterior_plot, figures, galleries, words
-from ssl_harness.report.tables import align, build_table, contrast_table
-from ssl_harness.work._samples import posterior_map
+from ssl_harness.report import figures, galleries
+from ssl_harness.report.page import LOOK_FOR, pages
+from ssl_harness.report.tables import build_table, contrast_table
 
 
 def rows_of(method, by_seed, metric="linear_accuracy", **keys):
@@ -44,10 +41,6 @@ def test_a_published_number_is_labelled_and_needs_the_papers_data():
     assert len(build_table("linear", rows_of("CrossSiam", [[0.5]], data="toy"), 4, True).cells) == 2
 
 
-def test_columns_line_up_around_wide_characters():
-    assert align([["猫猫", "1"], ["cat", "22"]]) == ["猫猫   1", "cat   22"]
-
-
 def test_names_stay_text_in_markdown_and_in_a_spreadsheet(run, tmp_path):
     data = write_npz(tmp_path / "$a_b$ [c].npz", classes=["=1+1", 'a,"b"|<b>', "猫"])
     run("p1 --methods Random --data", data, "--ood", data)
@@ -60,16 +53,11 @@ def test_names_stay_text_in_markdown_and_in_a_spreadsheet(run, tmp_path):
 
 
 def test_no_name_adds_a_cell_or_a_tag():
-    table = build_table("linear", rows_of("a|<b>\nc", [[0.5]]), 4, False).markdown()
-    assert table.splitlines()[2] == r"| a\|&lt;b&gt; c | 2 | 50.0 |"
-
-
-def test_progress_in_a_log_is_a_few_plain_lines(monkeypatch, capsys):
-    clock = iter(range(10**5))
-    monkeypatch.setattr(progress.time, "monotonic", lambda: next(clock))
-    assert sum(1 for _ in progress.progress(range(3600), "training", 3600)) == 3600
-    lines = capsys.readouterr().err.split("\n")
-    assert lines[0] == "  training: 1%, 59:40 left" and len(lines) < 30
+    table = build_table("linear", rows_of("a|<b>\nc", [[0.5]]), 4, False)
+    assert (
+        pages([("table", table.cells)], {})["report.md"].decode().splitlines()[2]
+        == r"| a\|&lt;b&gt; c | 2 | 50.0 |"
+    )
 
 
 class Page(HTMLParser):
@@ -93,10 +81,10 @@ def test_every_figure_is_drawn_once_with_its_sentence_and_the_html_stands_alone(
     run(f"{line} --methods BBYOL CrossSiam --data", data, draw=True)
     report, page = (run.out / "report.md").read_text("utf-8"), Page(run.out / "report.html")
     links = re.findall(r"\]\((figures/.*?)\)", report)
-    assert len({*links}) == len(links) == len(words.LOOK_FOR) == len(figures.FIGURES) + 3
-    opening = ["probes", "neighbours", "posterior", "diversity", "leakage"]
+    assert len({*links}) == len(links) == len(LOOK_FOR) == len(figures.FIGURES) + 3
+    opening = ["probes", "neighbours", "diversity", "leakage"]
     assert all(kind in link for kind, link in zip(opening, links, strict=False))
-    assert report.index(links[4]) < report.index("| method")
+    assert report.index(links[3]) < report.index("| method")
     for link in links:
         with Image.open(run.out / link) as image:
             assert image.convert("L").entropy() > 0.2
@@ -104,7 +92,7 @@ def test_every_figure_is_drawn_once_with_its_sentence_and_the_html_stands_alone(
     embedded = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
     pngs = [base64.b64decode(text.removeprefix("data:image/png;base64,")) for text in embedded]
     assert pngs == [(run.out / link).read_bytes() for link in links]
-    assert {*words.LOOK_FOR.values(), f"leakage on {name}"} <= {*page.text}
+    assert {*LOOK_FOR.values(), f"leakage on {name}"} <= {*page.text}
     assert not {tag for tag, _ in page.tags} & {"script", "i", "link", "a"}
     assert not any("onload" in attributes for _, attributes in page.tags)
     assert any("'<script>' 16" in text for text in page.text)
@@ -125,7 +113,7 @@ def test_a_part_of_an_experiment_draws_what_it_can(run, monkeypatch, line):
         monkeypatch.setattr(galleries, slow, lambda *_, **__: None)
     run(line, draw=True)
     drawn = " ".join(path.name for path in run.out.glob("figures/*"))
-    assert ("posterior" in drawn) == ("Random" not in line and "--samples" not in line)
+    assert ("diversity" in drawn) == ("Random" not in line and "--samples" not in line)
     assert "entropy" in drawn
 
 
@@ -137,20 +125,3 @@ def test_the_settings_are_folded_away_and_no_note_is_repeated_or_about_absent_ro
         assert "Step-matched" not in shown
     printed = " ".join(run.printed.split())
     assert printed.count("no reproduction") == printed.count("Each probe has") == 1
-
-
-def test_the_map_numbers_its_samples_from_the_earliest():
-    ax, cloud = Figure().subplots(), torch.tensor([[3.0, 0], [2, 0], [1, 0]])  # the latest first
-    _posterior_plot.draw_cloud(ax, cloud, torch.zeros(2, 2, 3).numpy(), torch.ones(2), "C0")
-    assert {text.get_text(): text.get_position()[0] for text in ax.texts} == {
-        "1": 1,
-        "2": 2,
-        "3": 3,
-    }
-
-
-def test_drift_is_1_for_a_settled_chain_and_3_on_a_line():
-    centres, noise = torch.randn(200, 50), torch.randn(4, 200, 50)
-    line = torch.arange(4.0)[:, None, None] * noise[0]
-    assert posterior_map(centres + noise)["drift"] == pytest.approx(1, abs=0.03)
-    assert posterior_map(centres + line)["drift"] == pytest.approx(3)

@@ -4,12 +4,11 @@ import itertools
 
 import pytest
 import torch
-from helpers import make_job, values
+from helpers import make_job, plan_of, values
 
 from csghmc import CSGHMC, cyclical_lr
 from ssl_harness import embed, load_encoder, load_images
-from ssl_harness.comparing import align, cka
-from ssl_harness.options.cli import parse
+from ssl_harness.comparing import cka
 from ssl_harness.options.experiments import (
     BBYOL,
     BCROSSSIAM,
@@ -18,35 +17,48 @@ from ssl_harness.options.experiments import (
     MATCHED_CROSSSIAM,
 )
 from ssl_harness.options.presets import PRESETS, resolve_settings
-from ssl_harness.work._findings import Findings
-from ssl_harness.work._noise import PAPERS_VARIANCE, cycle_variance, noisy_spans
-from ssl_harness.work._samples import posterior_map
-from ssl_harness.work.plan import make_plan
+from ssl_harness.work.extras import PAPERS_VARIANCE, trace
+
+
+def traced(job, n, K):
+    rate = [cyclical_lr(step, K, 0.2) for step in range(2 * K)]
+    trace(job, [1.0] * 2 * K, rate, [K, 2 * K], job.runs[0], K, n)
+    return job.curves[0]
+
+
+def test_a_thinned_trace_keeps_each_restart_and_marks_the_last_fifth_as_noisy():
+    curve = traced(make_job(BBYOL), 48, 1000)
+    sizes = dict(zip(curve["step"], curve["step_size"], strict=True))
+    assert len(sizes) < 200 and sizes[1000] < 1e-4 and sizes[1001] == pytest.approx(0.2)
+    assert curve["noisy"] == [[800, 1000], [1800, 2000]]
+    assert traced(make_job(MATCHED), 48, 10)["noisy"] == []
 
 
 def test_a_free_weight_wanders_as_far_as_the_formula_says():
-    run, n, K = make_job(BBYOL, preset="paper").runs[0], 10**6, 100
+    run, n, K = (job := make_job(BBYOL, preset="paper")).runs[0], 10**6, 100
     theta = torch.zeros(200_000, requires_grad=True)
     sampler = CSGHMC([theta], run.lr, n, K, run.momentum, run.temperature, run.explore)
     theta.grad = torch.zeros_like(theta)
     for _ in range(K + 75):  # a cycle, and the time for its last momentum to be spent
         sampler.step()
-    assert theta.var().item() == pytest.approx(cycle_variance(run, n, K), rel=0.01)
+    assert theta.var().item() == pytest.approx(
+        traced(job, n, K)["noise"] * PAPERS_VARIANCE, rel=0.01
+    )
 
 
 @pytest.mark.parametrize(
     "preset, share",
-    [("paper", 1), ("quick-cpu", 1 / 12.5), ("study-1.0", 1 / 25), ("quick-gpu-1.0", 1 / 50)],
+    [("paper", 1), ("quick-cpu", 1 / 12.5), ("long", 1 / 5), ("quick-gpu", 1 / 50)],
 )
 def test_each_presets_share_of_the_papers_noise(preset, share):
     job = make_job(BBYOL, preset=preset)
     n, K = 2000 * job.settings.batch_size, 2000 * job.settings.cycle_epochs
-    assert cycle_variance(job.runs[0], n, K) / PAPERS_VARIANCE == pytest.approx(share, rel=0.01)
+    assert traced(job, n, K)["noise"] == pytest.approx(share, rel=0.01)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_scale_model_has_the_papers_noise_and_prior_in_every_preset(preset):
-    s, _ = resolve_settings(preset, EXPERIMENTS["scale-model"], {})
+    s, _ = resolve_settings(PRESETS[preset], EXPERIMENTS["scale-model"], {})
     pull = s.lr * s.cycle_epochs / s.batch_size / (0.2 * 50 / 256)
     assert pull == pytest.approx(0.35 if "speedrun" in preset else 1, rel=0.03)
     assert s.temperature == 0.1 and s.pretrain_limit // s.batch_size >= s.min_steps
@@ -54,7 +66,7 @@ def test_the_scale_model_has_the_papers_noise_and_prior_in_every_preset(preset):
 
 def test_the_scale_model_pre_trains_on_few_images_and_fine_tunes_on_all():
     line = "scale-model --quick --data shapes --device cpu --dry-run --train-limit 1500"
-    inputs = make_plan(parse(line.split())).jobs[0].inputs
+    inputs = plan_of(line.split()).jobs[0]
     assert (len(inputs.unlabelled), len(inputs.train)) == (1000, 1500)
 
 
@@ -65,20 +77,6 @@ def test_the_report_states_the_share_that_the_run_really_had(run):
     said = f"0 for BBYOL T=0, {share / 10:.0%} for BBYOL T=0.01, {share:.0f}x for BBYOL,"
     for text in (" ".join(run.printed.split()), (run.out / "report.html").read_text("utf-8")):
         assert said in text and "No method here adds noise" in text
-
-
-def test_the_noise_is_marked_in_the_last_fifth_of_each_cycle():
-    assert noisy_spans(make_job(BBYOL).runs[0], 10) == [[8, 10], [18, 20]]
-    assert noisy_spans(make_job(MATCHED).runs[0], 10) == []
-
-
-def test_the_map_shows_no_cloud_for_a_rotation_and_a_known_one_for_noise():
-    x = torch.randn(500, 4) * torch.tensor([3, 2, 1, 0.5])
-    turns = [torch.linalg.qr(torch.randn(4, 4)).Q for _ in range(4)]
-    still = posterior_map(align([x @ turn for turn in turns]))
-    assert still["radius"] < 1e-5 and torch.tensor(still["points"]).std(dim=0).max() < 1e-4
-    noisy = [(x + 0.1 * x.std() * torch.randn_like(x)) @ turn for turn in turns]
-    assert posterior_map(align(noisy))["radius"] == pytest.approx(0.1, rel=0.05)
 
 
 def test_the_samples_distances_are_those_of_the_stored_encoders(run):
@@ -111,10 +109,3 @@ def test_bcrosssiams_control_differs_only_in_the_noise_and_the_prior():
     sampled, control = (make_job(m).runs[0] for m in (BCROSSSIAM, MATCHED_CROSSSIAM))
     differ = {name for name, value in vars(control).items() if vars(sampled)[name] != value}
     assert differ == {"rule", "lr", "temperature", "explore"} and sampled.lr == 2 * control.lr
-
-
-def test_a_thinned_trace_keeps_the_steps_around_each_restart():
-    found, rate = Findings(make_job(BBYOL)), [cyclical_lr(step, 200, 0.2) for step in range(2000)]
-    found.trace({"loss": [1.0] * 2000, "rate": rate, "samples": [1400, 2000]})
-    sizes = dict(zip(found.curves[0]["step"], found.curves[0]["step_size"], strict=True))
-    assert len(sizes) < 200 and sizes[1400] < 1e-4 and sizes[201] == pytest.approx(0.1)

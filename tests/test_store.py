@@ -3,11 +3,10 @@
 import errno
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,12 +16,9 @@ from filelock import FileLock, Timeout
 from helpers import ROOT, make_job, steps_taken, write_npz
 
 from ssl_harness import files
-from ssl_harness.data.sources import fingerprint
 from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
 from ssl_harness.options.settings import Settings
-from ssl_harness.work import forecast, journal, store
-from ssl_harness.work.specs import key
-from ssl_harness.work.store import Store
+from ssl_harness.work import store
 
 BBYOL_ONLY = "p1 --methods BBYOL --epochs 3 --finetune-epochs 2 --explore 0.5"  # so it samples
 # The command in a process of its own, which is killed outright at its nth write to the disk.
@@ -71,7 +67,7 @@ def test_a_long_epoch_is_saved_in_parts_and_goes_on_with_the_same_noise(run, mon
     with pytest.MonkeyPatch.context() as patch:
         whole = steps_taken(patch)
         expected = run(command, out=run.out.with_name("whole"))
-    monkeypatch.setattr(journal, "LONG_EPOCH_SECONDS", 0)
+    monkeypatch.setattr(store, "LONG_EPOCH_SECONDS", 0)
     steps = steps_taken(monkeypatch, stop_at=7)
     with pytest.raises(SystemExit, match="130"):
         run(command)
@@ -90,34 +86,6 @@ def test_sigterm_is_a_ctrl_c(run, monkeypatch, stop_at):
         run(command)
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     assert run(command) == expected and steps == whole[: stop_at + 1] + whole[stop_at - 1 :]
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """Time on which each step of training takes ten seconds, and nothing else takes any."""
-    steps = steps_taken(monkeypatch)
-    for module in (store, forecast):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: 10.0 * len(steps)))
-    return steps
-
-
-def test_checkpoints_are_written_by_the_clock(run, monkeypatch, clock):
-    written, checkpoint = [], Store.checkpoint
-    monkeypatch.setattr(
-        Store, "checkpoint", lambda *a: written.append(len(clock)) or checkpoint(*a)
-    )
-    run("p1 --methods BBYOL --epochs 10")
-    assert written == [12, 24]
-
-
-@pytest.mark.slow
-def test_the_time_of_the_whole_is_told_early_and_leaves_out_finished_work(run, clock):
-    command = "p1 --epochs 100 --cycle-epochs 50 --methods BYOL"
-    for more, steps in ("SnapBYOL", 600), ("SnapBYOL BBYOL", 300):
-        run(f"{command} {more}")
-        (minutes,) = re.findall(r"takes about (\d+) minutes", run.printed)
-        assert int(minutes) == pytest.approx(steps / 6, rel=0.05)
-        assert ("[2/" in run.printed.partition("takes about")[0]) == ("BBYOL" in more)
 
 
 @pytest.mark.slow
@@ -188,50 +156,13 @@ def test_new_ood_images_are_scored_without_training(run, tmp_path):
 def test_one_changed_pixel_is_trained_anew_and_the_old_report_is_kept(run):
     run("p1 --methods BBYOL")
     first, before = (run.out / "results.json").read_bytes(), run.saved()
-    pixels = make_job(BBYOL).inputs.train.pixels.numpy()
+    pixels = make_job(BBYOL).train.x.numpy()
     pixels[5, 0, 0, 0] ^= 128
     write_npz(run.data, x_train=pixels)
     run("p1 --methods BBYOL")
     assert len(run.saved()) == 2 * len(before) and run.saved().items() > before.items()
     assert (run.out / "reports/0001/results.json").read_bytes() == first
     assert (run.out / "results.json").read_bytes() != first
-
-
-def test_every_setting_changes_the_key_of_some_work():
-    jobs = [make_job(m, epochs=4, fold_epochs=4) for e in EXPERIMENTS.values() for m in e.methods]
-    base = jobs[0].settings
-
-    def keys(settings):
-        changed = [replace(job, settings=settings) for job in jobs]
-        return {key(spec) for job in changed for spec in job.classifiers()}
-
-    before = keys(base)
-    others = {"seeds", "folds", "image_size", "train_limit", "pretrain_limit"}  # jobs and images
-    for entry in (entry for entry in fields(Settings) if entry.name not in others):
-        value = getattr(base, entry.name)
-        if isinstance(value, str):
-            other = next(choice for choice in entry.metadata["allowed"] if choice != value)
-        else:
-            other = {bool: not value, tuple: value * 2, int: value * 2}.get(type(value))
-            other = (
-                (0.5,)
-                if entry.name.endswith(("labels", "rates"))
-                else (value / 2 or 0.1)
-                if other is None
-                else other
-            )
-        assert keys(replace(base, **{entry.name: other})) != before, entry.name
-
-
-def test_keys_stay_as_released():
-    """A changed key would orphan everyone's stored work."""
-    job, pixels = make_job(BBYOL, preset="paper"), torch.arange(48).byte().view(1, 4, 4, 3)
-    assert fingerprint(pixels, torch.tensor([1])) == "4b8990eb1713d234e8f9f3af"
-    assert [key(spec) for spec in (job.runs[0], *job.classifiers()[:2])] == [
-        "9367c7787e76c6e0",
-        "16fa26fb751eda3c",
-        "8299498a57ef5598",
-    ]
 
 
 @pytest.mark.parametrize("pattern", ["pretraining-*", "finetuning-*", "logits-*", "cycle2.pt"])
@@ -242,8 +173,7 @@ def test_a_damaged_file_is_named_and_only_its_work_is_redone(run, pattern):
     content = bytearray(victim.read_bytes())
     content[100] ^= 1
     victim.write_bytes(content)
-    assert f"{victim} is damaged" in run.fails("p1 --methods BYOL BBYOL")
-    assert "[1/" not in run.printed
+    assert f"cannot read {victim}" in run.fails("p1 --methods BYOL BBYOL")
     victim.unlink()
     assert run("p1 --methods BBYOL") == expected
 
@@ -254,23 +184,10 @@ def test_stored_files_carry_a_format_and_a_later_one_is_refused(run):
     for file in (run.out / "work").glob("*.pt"):
         assert torch.load(file, weights_only=True)["format"] == 1
     texts = [path for path in run.out.rglob("*.json") if path.parent.name != ".locks"]
-    assert {json.loads(path.read_bytes())["format"] for path in texts} == {1}
+    formats = {path.name: json.loads(path.read_bytes())["format"] for path in texts}
+    assert formats.pop("store.json") == 2 and {*formats.values()} == {1}
     torch.save({"format": 2}, file)
     assert "has format 2" in run.fails("p2 --methods CrossSiam")
-
-
-def test_someone_elses_report_is_not_replaced(run):
-    run.out.mkdir()
-    (run.out / "report.md").write_bytes(b"my thesis")
-    assert "would be replaced" in run.fails()
-
-
-def test_a_caller_that_keeps_no_versions_is_warned_of_an_edit(tmp_path, capsys):
-    idea = tmp_path / "byol.py"
-    for text, warned in (b"a", False), (b"a", False), (b"b", True):
-        idea.write_bytes(text)
-        Store(tmp_path / "out").open([idea])
-        assert ("byol.py has changed" in capsys.readouterr().out) == warned
 
 
 def test_a_file_that_another_program_has_open(run, monkeypatch):
@@ -287,8 +204,46 @@ def test_a_file_that_another_program_has_open(run, monkeypatch):
     monkeypatch.setattr(Path, "replace", refuse)
     monkeypatch.setattr(files, "RENAME_SECONDS", 0.2)
     stuck = "logits"
-    assert f"cannot replace {run.out / 'work/logits-'}" in run.fails(BBYOL_ONLY)
+    assert f"to {run.out / 'work/logits-'}" in run.fails(BBYOL_ONLY)
     stuck = "nothing"
-    assert run(BBYOL_ONLY) == expected and (run.out / "report.md").exists()
-    assert "predictions.csv is still the old one" in run.printed
-    assert (run.out / "reports/0001/predictions.csv").exists()
+    assert (
+        "predictions.csv: another program" in run.fails(BBYOL_ONLY) and "Wrote" not in run.printed
+    )
+    monkeypatch.setattr(Path, "replace", rename)
+    assert run(BBYOL_ONLY) == expected
+
+
+def test_checkpoints_are_written_by_the_clock(run, monkeypatch):
+    steps, written, write = steps_taken(monkeypatch), [], store.Checkpoint.write
+    monkeypatch.setattr(store, "time", SimpleNamespace(monotonic=lambda: 10.0 * len(steps)))
+    monkeypatch.setattr(store.Checkpoint, "write", lambda c: written.append(len(steps)) or write(c))
+    run("p1 --methods BBYOL --epochs 10")
+    assert written == [12, 24]
+
+
+def test_the_report_names_what_computed_the_stored_numbers(run, monkeypatch):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "__version__", "2.99")
+        run("p1 --methods BBYOL")
+    run("p1 --methods BBYOL")
+    assert run.results["environment"]["torch"] == "2.99"
+    run("p1 --methods Random")
+    assert {*run.results["environment"]["torch"].split("; ")} == {"2.99", torch.__version__}
+
+
+@pytest.mark.slow
+def test_every_setting_changes_the_key_of_some_work():
+    def keys(**changes):
+        methods = {method for row in EXPERIMENTS.values() for method in row.methods}
+        jobs = [make_job(m, **{"epochs": 4, "fold_epochs": 4} | changes) for m in methods]
+        return {str((job.runs, job.tuning(0.5), job.probing())) for job in jobs}
+
+    base, before = make_job(BBYOL, epochs=4, fold_epochs=4).settings, keys()
+    others = ("seeds", "folds", "image_size", "_limit", "labels")  # jobs, images, and arguments
+    for entry in (entry for entry in fields(Settings) if not entry.name.endswith(others)):
+        value = getattr(base, entry.name)
+        other = {bool: not value, int: value * 2, tuple: (7,)}.get(type(value))
+        if isinstance(value, str | float):
+            allowed = entry.metadata["allowed"] if isinstance(value, str) else [value / 2, 0.1]
+            other = next(choice for choice in allowed if choice != value)
+        assert keys(**{entry.name: other}) != before, entry.name

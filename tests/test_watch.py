@@ -1,9 +1,7 @@
 """What a user sees of a pre-training while it runs."""
 
 import csv
-import io
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,8 +9,8 @@ import torch
 from helpers import steps_taken, write_npz
 from torch import nn
 
-from ssl_harness import networks, progress
-from ssl_harness.work import lab, watch
+from ssl_harness import networks
+from ssl_harness.work import chain, watch
 
 BBYOL = "p1 --methods BBYOL --epochs 4 --cycle-epochs 2 --explore 0.5"
 
@@ -79,7 +77,7 @@ def test_a_collapse_of_the_features_or_of_the_projections_shows_at_once(run, mon
         run(BBYOL, "--seeds", 1)
     assert re.search(r"cycle 1/2: .* spread 0.00, .* \(collapsed\)", run.printed)
     monkeypatch.setattr(
-        lab, "mlp", lambda *widths: networks.mlp(*widths).append(nn.Threshold(9, 1))
+        chain, "mlp", lambda *widths: networks.mlp(*widths).append(nn.Threshold(9, 1))
     )
     run(BBYOL, "--seeds", 2)
     assert re.search(r"cycle 1/2: .* spread 0.[1-9].* projections 0.00 \(collapsed\)", run.printed)
@@ -98,23 +96,3 @@ def test_a_file_that_is_held_open_or_is_not_ours_costs_only_its_lines(run, monke
 
     monkeypatch.setattr(Path, "open", refuse)
     assert run(BBYOL, "--seeds", 1) and "this line is missing" in run.printed
-
-
-@pytest.mark.parametrize("terminal", [True, False])
-def test_the_bar_and_the_log_show_the_loss_the_cycle_and_its_stage(run, monkeypatch, terminal):
-    screen, bar = io.StringIO(), progress.tqdm
-    screen.isatty = lambda: terminal
-    monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(progress, "STATUS_SECONDS", 0)
-    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
-    if terminal:
-        at_once = {"delay": 0, "mininterval": 0, "miniters": 1}
-        monkeypatch.setattr(progress, "tqdm", lambda *a, **named: bar(*a, **named | at_once))
-    run(BBYOL)
-    shown = re.findall(r"loss \d\.\d{3}, cycle (\d)/2, (\w+)", screen.getvalue())
-    stages = [(cycle, stage) for cycle in "12" for stage in ("exploring", "sampling")]
-    if terminal:
-        assert [*dict.fromkeys(shown)] == stages
-    else:  # a log shows only a few steps, each on a line of its own
-        order = [stages.index(stage) for stage in shown]
-        assert order[0] == 0 and order == sorted(order) and "\r" not in screen.getvalue()

@@ -1,17 +1,16 @@
 """--weights and load_encoder: files as other code saves them."""
 
 import argparse
-import json
 
 import pytest
 import torch
+from helpers import parse, plan_of
+from safetensors.torch import save_file
 from torch import nn
 
 from ssl_harness import build_encoder, load_encoder
-from ssl_harness.data.weights import DTYPES, read_weights
+from ssl_harness.data.weights import read_weights
 from ssl_harness.errors import UserError
-from ssl_harness.options.cli import parse
-from ssl_harness.work.plan import make_plan
 
 
 def test_a_renamed_key_is_named(run, tmp_path):
@@ -33,26 +32,13 @@ def test_a_weights_file_runs_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def write_safetensors(path, state, types):
-    header, data = {"__metadata__": {}}, b""
-    for name, value in state.items():
-        raw = value.flatten().view(torch.uint8).numpy().tobytes()
-        ends = [len(data), len(data := data + raw)]
-        header[name] = {"dtype": types[name], "shape": [*value.shape], "data_offsets": ends}
-    text = json.dumps(header).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
-    return path
-
-
-def test_safetensors_of_every_type(tmp_path):
-    state = {name: torch.arange(6).view(2, 3).to(dtype) for name, dtype in DTYPES.items()}
-    state |= {"empty": torch.zeros(0, 2), "scalar": torch.tensor(3.0)}
-    types = {name: name if name in DTYPES else "F32" for name in state}
-    assert {"F64", "I32", "BOOL"} <= types.keys()
-    path = write_safetensors(tmp_path / "w.safetensors", state, types)
-    torch.testing.assert_close(read_weights(path), state)
-    with pytest.raises(UserError, match="'I8' has the type F8_E4M3"):
-        read_weights(write_safetensors(path, state, types | {"I8": "F8_E4M3"}))
+def test_safetensors_are_read_and_half_of_one_is_named(tmp_path):
+    state, path = build_encoder("small", (4, 8)).state_dict(), tmp_path / "w.safetensors"
+    save_file(state, path)
+    torch.testing.assert_close(load_encoder(path).state_dict(), state)
+    path.write_bytes(path.read_bytes()[:999])
+    with pytest.raises(UserError, match="w.safetensors"):
+        load_encoder(path)
 
 
 def prefixed(prefix, state):
@@ -60,8 +46,8 @@ def prefixed(prefix, state):
 
 
 def start_of(run, path, line="p1"):
-    plan = make_plan(parse(run.arguments(line, "--weights", path)))
-    return plan.weights, plan.jobs[0].runs[0].encoder, " ".join(plan.sources.notes)
+    plan = plan_of(run.arguments(line, "--weights", path))
+    return plan.jobs[0].weights, plan.jobs[0].runs[0].encoder, " ".join(plan.sources.notes)
 
 
 CHECKPOINTS = {  # the prefix of the encoder `a` -> a checkpoint with it, and with another, `b`

@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, Chain, make_job, pictures
+from helpers import Chain, make_job, pictures
 from literal import normalised
 from torch import nn
 
 from ssl_harness import build_encoder, finetune, load_encoder, whiten
 from ssl_harness.options.experiments import BBYOL, BSIMCLR, CROSSSIAM, PARASIAM, RANDOM
 from ssl_harness.whitening import EPSILON, first_convolution
-from ssl_harness.work.lab import Lab, build_networks
+from ssl_harness.work.chain import new_networks
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_blank_images_give_finite_filters_and_other_first_layers_are_refused(x):
 @pytest.mark.parametrize("method", [BBYOL, BSIMCLR, CROSSSIAM], ids=lambda method: method.name)
 def test_neither_the_sampler_nor_fine_tuning_moves_it(method):
     job = make_job(method, whiten=True, explore=0.0)
-    chain, train = Chain(job), job.inputs.train
+    chain, train = Chain(job), job.train
     before = [weight.clone() for weight in chain.encoder.parameters()]
     chain.train(chain.views.epoch(0))
     for trained in chain.encoder, finetune(chain.encoder, train.x, train.y, epochs=1)[0]:
@@ -70,18 +70,18 @@ def test_neither_the_sampler_nor_fine_tuning_moves_it(method):
 
 def test_a_networks_whitening_never_sees_its_validation_fold():
     job, folds = make_job(PARASIAM, folds=3, whiten=True), torch.arange(48) // 16
-    x = job.inputs.train.x
+    x = job.train.x
     other = torch.where((folds == 1).view(-1, 1, 1, 1), x // 2, x)
-    both = [build_networks(Lab(None, CPU), job.runs[0], images, folds) for images in (x, other)]
-    same = [a.encoder[0].weight.equal(b.encoder[0].weight) for a, b in zip(*both, strict=True)]
+    both = [new_networks(job, job.runs[0], images, folds) for images in (x, other)]
+    same = [a[0][0].weight.equal(b[0][0].weight) for a, b in zip(*both, strict=True)]
     assert same == [False, True, False]
 
 
 def test_random_is_the_whitened_start_of_every_method_and_is_filed_under_its_images():
     jobs = [make_job(method, whiten=True) for method in (RANDOM, BBYOL)]
-    x = jobs[0].inputs.train.x
-    untrained, start = (build_networks(Lab(None, CPU), job.runs[0], x, None)[0] for job in jobs)
-    torch.testing.assert_close(untrained.encoder.state_dict(), start.encoder.state_dict())
+    x = jobs[0].train.x
+    untrained, start = (new_networks(job, job.runs[0], x, None)[0] for job in jobs)
+    torch.testing.assert_close(untrained[0].state_dict(), start[0].state_dict())
     assert jobs[0].runs[0].images == "toy" and not make_job(RANDOM, whiten=False).runs[0].images
 
 

@@ -9,21 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
 
-from ..data.images import Images
 from ..errors import UserError, unknown
-from ..files import as_text, write_atomically
+from ..files import as_csv, as_text, publish
 from ..options.cli import Parser, user_path
-from ..options.experiments import EXPERIMENTS
 from ..options.settings import Settings, flag
 from ..report import figures, tables
-from ..report.pieces import rename
-from ..report.predictions import as_csv
-from ..report.publishing import _replacing
+from ..report.results import rename
 from ..report.tables import METRICS, Row, by_seed, mean_and_error, one_line, select
-from ..work.jobs import Inputs, Job
 from ..work.specs import key
 from ..work.store import Payload, read_json
 
@@ -43,38 +37,15 @@ def build_parser() -> Parser:
     return parser
 
 
-def is_used(setting: str, has_folds: bool) -> bool:
-    """Seeds, labels and k have columns of their own, and each paper reads only its own settings."""
-    others = ("encoder", "finetune_", "holdout") if has_folds else ("fold_", "same_start")
-    return not setting.startswith(("seeds", "labels", "probe_labels", "folds", *others))
-
-
-def _read_by(piece: Payload, values: Payload) -> set[str]:
-    """The settings that are asked for when a job's units of work are made."""
-    asked = set[str]()
-
-    class Watched(Settings):
-        def __getattribute__(self, name: str) -> Any:
-            asked.add(name)
-            return super().__getattribute__(name)
-
-    try:
-        (method,) = EXPERIMENTS[piece["experiment"]].chosen([piece["method"]])
-        settings, none = Watched(**values), Images("", "", torch.empty(0))
-        asked.clear()
-        inputs = Inputs(none, none, none)
-        Job(piece["experiment"], method, 0, settings, inputs, piece.get("folds", 1))._units()
-    except (KeyError, ValueError, UserError):  # the tables no longer have one of its rows
-        return {*values}
-    return asked | {"image_size", "train_limit", "pretrain_limit"}  # these choose its images
-
-
 def setup_of(piece: Payload, group: str) -> dict[str, Any]:
-    """All that a job's numbers depend on, apart from its seed and what names its lines."""
+    """All that a job's numbers may depend on, apart from its seed and what names its lines."""
     stored = {name: tuple(v) if isinstance(v, list) else v for name, v in piece["settings"].items()}
+    unused: tuple[str, ...] = (
+        ("encoder", "finetune_", "holdout") if "folds" in piece else ("fold_", "same_start")
+    )
+    unused += ("seeds", "labels", "probe_labels", "folds")  # these have columns of their own
     settings = vars(Settings()) | stored  # version 1.0 had fewer
-    read = {name for name in _read_by(piece, settings) if is_used(name, "folds" in piece)}
-    setup = {flag(name): value for name, value in settings.items() if name in read}
+    setup = {flag(name): value for name, value in settings.items() if not name.startswith(unused)}
     ood, weights = (select(piece.get("given", ()), flag=name) for name in ("--ood", "--weights"))
     setup["--ood"] = tuple(source["name"] for source in ood)
     setup["--pretrain-data"] = (piece["pretrain_data"],) * (piece["pretrain_data"] != piece["data"])
@@ -85,32 +56,37 @@ def setup_of(piece: Payload, group: str) -> dict[str, Any]:
     return setup
 
 
-def _in_words(code: tuple, edits: Payload, versions: list[tuple]) -> str:
+def in_words(piece: Payload, versions: list[tuple]) -> str:
     """The edited files. A second edit of the same files is numbered, by the `versions` so far."""
-    files = ", ".join(sorted({file for _, label in code for file in edits.get(label, {}).values()}))
+    files, code = ", ".join(piece.get("edited", ())) or "edited", piece.get("code")
     versions += [(files, code)] * ((files, code) not in versions)
-    number = [other for same, other in versions if same == files].index(code) + 1
-    return f"{files or 'edited'}{f' ({number})' * (number > 1)}" if code else "original"
+    number = (
+        [other for same, other in versions if other and same == files].index(code) if code else 0
+    )
+    return files + f" ({number + 1})" * bool(number) if code else "original"
 
 
-def lines_in(folder: Path, versions: list[tuple] | None = None) -> Iterator[Line]:
-    paths = sorted(folder.glob("work/results-*/*.json"))
-    if not paths:
+def lines_in(folder: Path, versions: list[tuple]) -> Iterator[Line]:
+    if not (paths := sorted(folder.glob("work/results-*/*.json"))):
         raise UserError(
             f"{folder} is not the --out of a run, or no job has finished there. Name each run's "
             "own folder, such as runs/quick-cpu."
         )
-    variants: dict[tuple, list[Row]] = defaultdict(list)
-    record, versions = folder / "work/versions.json", [] if versions is None else versions
-    edits = read_json(record).get("edits", {}) if record.exists() else {}
     names_in: dict[Path, list] = {}  # a source that was renamed between seeds gets one name
+    jobs: dict[str, tuple[Payload, Payload]] = {}
     for path, piece in sorted(((p, read_json(p)) for p in paths), key=lambda x: x[1]["rank"]):
         if "given" in piece:
             rename(piece, names_in.setdefault(path.parent, piece["given"]))
-        setup = setup_of(piece, path.parent.name) | {"run": str(folder)}
-        setup["code"] = _in_words((*piece.get("code", {}).items(),), edits, versions)
+        setup = setup_of(piece, path.parent.name) | {"code": in_words(piece, versions)}
+        # A job that had the same encoder and numbers under two settings has not used those.
+        _, other = jobs.get(
+            same := key([piece["encoder"], piece["rows"], setup["code"]]), (0, setup)
+        )
+        jobs[same] = piece, {name: v for name, v in setup.items() if other.get(name) == v}
+    variants: dict[tuple, list[Row]] = defaultdict(list)
+    for piece, setup in jobs.values():
         whose = piece["experiment"], piece["data"], piece["settings"]["samples"]
-        variants[*whose, *setup.items()] += piece["rows"]
+        variants[*whose, ("run", str(folder)), *setup.items()] += piece["rows"]
     for (experiment, data, samples, *pairs), rows in variants.items():
         for index, line in tables.lines_of(rows, samples).items():
             names = experiment, data, *tables.label(index, line)
@@ -119,7 +95,7 @@ def lines_in(folder: Path, versions: list[tuple] | None = None) -> Iterator[Line
 
 def differs(lines: list[Line], name: str, among: Sequence[str]) -> bool:
     """Do any two lines that agree in the columns `among` differ in this one?"""
-    groups = tables._grouped((cells for cells, _ in lines), *among).values()
+    groups = tables.grouped((cells for cells, _ in lines), *among).values()
     return any(len({cells.get(name) for cells in group} - {None}) > 1 for group in groups)
 
 
@@ -219,8 +195,10 @@ def main(argv: Sequence[str]) -> int:
     print("Values are means over the seeds, with standard errors where there are several.")
 
     draw = partial(plot, lines=lines, across=across, columns=columns)
-    with _replacing(sheet := args.out / "comparison.csv", picture := args.out / "comparison.png"):
-        write_atomically(sheet, as_csv(map(as_text, line) for line in table))
-        write_atomically(picture, figures.render(draw, "The runs compared"))
+    sheet, picture = (
+        as_csv(map(as_text, x) for x in table),
+        figures.render(draw, "The runs compared"),
+    )
+    publish(args.out, {"comparison.csv": sheet, "comparison.png": picture})
     print(f"Wrote comparison.csv and comparison.png to {args.out}")
     return 0

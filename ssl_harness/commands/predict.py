@@ -13,18 +13,16 @@ import torch
 from torch import Tensor
 
 from ..data.batches import Batch
-from ..data.folders import depth_warning, some
+from ..data.folders import depth_warning
 from ..data.model import Model, Predictions, load_model
-from ..errors import UserError
-from ..files import rename, write_atomically
+from ..device import choose_device
+from ..errors import UserError, some
+from ..files import as_csv, publish
 from ..inputs import NEARLY_BLACK
 from ..options.cli import Parser, user_path
-from ..options.hardware import pick_device
-from ..released._upgrade import _warn_if_unchecked
 from ..report import figures
+from ..report.export import COLUMNS, lines_of
 from ..report.galleries import caption, gallery
-from ..report.predictions import COLUMNS, as_csv, lines_of
-from ..report.publishing import _replacing
 from ..report.tables import one_line
 
 HEADING, SHOWN = (*COLUMNS, "unfamiliar"), 8
@@ -124,7 +122,7 @@ def classify(model: Model, source: Path, tally: Tally, embeddings: IO[bytes] | N
     for batch in model.batches(source):
         for cause in batch.skipped:
             print(f"warning: skipped: {cause}")
-        for cause in batch._others:
+        for cause in batch.others:
             print(f"note: skipped {cause}")
         tally.skipped += len(batch.skipped)
         if batch.files:
@@ -139,37 +137,17 @@ def classify(model: Model, source: Path, tally: Tally, embeddings: IO[bytes] | N
         raise UserError(f"{source} holds no image that can be read.")
 
 
-def check_out(out: Path) -> None:
-    """Only an earlier prediction's files may be replaced."""
-    if out.is_file():
-        raise UserError(f"--out {out} is a file. Name a folder.")
-    table = out / "predictions.csv"
-    if not table.exists() or ",".join(HEADING).encode() not in table.read_bytes()[:200]:
-        for name in table.name, "certainty.png", "embeddings.npy":
-            if (out / name).exists():
-                raise UserError(f"{out / name} would be replaced. Choose another --out.")
-
-
 def main(argv: Sequence[str]) -> int:
     args = build_parser().parse_args(argv)
-    model, out = load_model(args.model, pick_device(args.device)), args.out
-    if not args.source.exists():
-        raise UserError(f"{args.source} does not exist.")
-    check_out(out)
-    _warn_if_unchecked(args.model / "model.pt" if args.model.is_dir() else args.model)
+    model = load_model(args.model, choose_device(args.device)[0])
     print(f"{model.method}: {len(model.members)} members, {len(model.classes)} classes")
-    tally, features = Tally(model), out / "embeddings.npy"
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="._", dir=out) as scratch:
-        with open(Path(scratch, features.name), "wb") as file:
-            table = as_csv(classify(model, args.source, tally, file if args.embeddings else None))
-        with _replacing(out / "predictions.csv", out / "certainty.png", features):
-            features.unlink(missing_ok=True)  # or its rows would not be the table's
-            write_atomically(out / "predictions.csv", table)
-            write_atomically(out / "certainty.png", tally.sheet())
-            if args.embeddings:
-                rename(Path(scratch, features.name), features)
-    print(*tally.summary(), sep="\n")
-    names = "predictions.csv, certainty.png" + (", embeddings.npy" if args.embeddings else "")
-    print(f"Wrote {names} to {out}")
+    tally, files = Tally(model), dict[str, bytes | Path]()
+    args.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="._", dir=args.out) as scratch:
+        with open(features := Path(scratch, "embeddings.npy"), "wb") as file:
+            lines = classify(model, args.source, tally, file if args.embeddings else None)
+            files["predictions.csv"], files["certainty.png"] = as_csv(lines), tally.sheet()
+        files |= {features.name: features} if args.embeddings else {}
+        publish(args.out, files, [features.name])  # old features would not be the table's
+    print(*tally.summary(), f"Wrote {', '.join(files)} to {args.out}", sep="\n")
     return 0

@@ -11,11 +11,10 @@ from typing import IO
 import numpy as np
 import torch
 
-from ..errors import UserError
+from ..errors import UserError, blamed_on
 from ..inputs import array_reader, channels_last, plain_labels, white_level
-from .images import Collection, Split, require_memory
-from .layouts import SPLIT_WORDS
-from .pictures import blamed_on
+from .folders import SPLIT_WORDS
+from .images import Note, Split, Splits, require_memory
 
 IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data"}
 LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
@@ -29,24 +28,45 @@ def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 class Archive:
-    """An .npz whose headers are checked before anything is allocated, and never unpickled."""
+    """An .npz whose headers are checked before anything is allocated, and never unpickled.
+
+    `keys` gives the name for each (split, "x" or "y"): x_train, train_images, trainY, and so on.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path, self.headers = path, {}
-        message = "{name} is damaged, half downloaded or no .npz ({cause})."
-        with blamed_on(str(path), message), zipfile.ZipFile(path) as archive:
+        self.path, self.headers, self.keys = path, {}, dict[tuple[str, str], str]()
+        with blamed_on(path, "Is it only half downloaded?"), zipfile.ZipFile(path) as archive:
             for name in (name for name in archive.namelist() if name.endswith(".npy")):
                 with archive.open(name) as file:
                     shape, _, dtype = read_header(file)
                 self.headers[name.removesuffix(".npy")] = shape, dtype
+        for key in self.headers:
+            words = re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower())
+            splits = [SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS]
+            rest = {word for word in words if word not in SPLIT_WORDS}
+            is_images = rest <= IMAGE_WORDS or len(self.headers) == 1
+            if (is_images or rest <= LABEL_WORDS) and len(splits) < 2:
+                slot = (splits[0] if splits else "train"), ("x" if is_images else "y")
+                if self.keys.setdefault(slot, key) != key:
+                    raise UserError(f"{path}: '{self.keys[slot]}' and '{key}' claim the same role.")
+        self.splits = [split for split, role in self.keys if role == "x"]
+        if not self.splits:
+            raise UserError(
+                f"{path} has no images under a known key, only {list(self.headers)}. "
+                "Use x_train, y_train, x_test and y_test."
+            )
+        plain = [key for key, (_, dtype) in self.headers.items() if not dtype.hasobject]
+        self.names_key = next((key for key in CLASS_KEYS if key in plain), "")
+        used = [key for (split, _), key in self.keys.items() if split in self.splits]
+        unused = ", ".join(key for key in self.headers if key not in (*used, self.names_key))
+        self.skipped = [f"the arrays {unused}"] if unused else []
 
     def __getitem__(self, key: str) -> np.ndarray:
         (shape, dtype), where = self.headers[key], f"{self.path}: '{key}'"
         if dtype.hasobject:
             raise UserError(f"{where} holds pickled objects, which are unsafe. Save plain arrays.")
         require_memory(math.prod(shape) * dtype.itemsize, where, "Save fewer or smaller images.")
-        message = "{name} is damaged ({cause})."
-        with blamed_on(where, message), np.load(self.path, allow_pickle=False) as archive:
+        with blamed_on(where), np.load(self.path, allow_pickle=False) as archive:
             return archive[key]
 
     def chunks(self, key: str, rows: int) -> Iterator[np.ndarray]:
@@ -63,90 +83,53 @@ class Archive:
                 content = bytearray(file.read(math.prod(part) * dtype.itemsize))
                 yield np.frombuffer(content, dtype).reshape(part)
 
+    def labels(self, split: str) -> list:
+        """One for each of the split's images."""
+        x, y = self.keys.get((split, "x")), self.keys[split, "y"]
+        labels = plain_labels(self[y], f"{self.path}: '{y}'").tolist()
+        if x and (n := (*self.headers[x][0], 0)[0]) != len(labels):
+            raise UserError(f"{self.path}: '{x}' has {n} images, but '{y}' {len(labels)} labels.")
+        return labels
 
-def find_keys(archive: Archive) -> dict[tuple[str, str], str]:
-    """(split, "x" or "y") -> key: x_train, X_test, train_images, trainY, labels, and so on."""
-    keys: dict[tuple[str, str], str] = {}
-    for key in archive.headers:
-        words = re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower())
-        splits = [SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS]
-        rest = {word for word in words if word not in SPLIT_WORDS}
-        is_images = rest <= IMAGE_WORDS or len(archive.headers) == 1
-        if not (is_images or rest <= LABEL_WORDS) or len(splits) > 1:
-            continue
-        slot = (splits[0] if splits else "train"), ("x" if is_images else "y")
-        if slot in keys:
-            raise UserError(f"{archive.path}: '{keys[slot]}' and '{key}' claim the same role.")
-        keys[slot] = key
-    if not any(role == "x" for _, role in keys):
-        raise UserError(
-            f"{archive.path} has no images under a known key, only {list(archive.headers)}. "
-            "Use x_train, y_train, x_test and y_test."
-        )
-    return keys
+    def class_names(self, values: list, trained: Mapping | None = None) -> list[str]:
+        """Names for the sorted label values: one for each, or else by position in the list.
 
-
-def _labels(archive: Archive, keys: dict[tuple[str, str], str], split: str) -> list:
-    """One for each of the split's images."""
-    x, y = keys.get((split, "x")), keys[split, "y"]
-    labels = plain_labels(archive[y], f"{archive.path}: '{y}'").tolist()
-    if x and (n := (*archive.headers[x][0], 0)[0]) != len(labels):
-        raise UserError(f"{archive.path}: '{x}' has {n} images, but '{y}' {len(labels)} labels.")
-    return labels
-
-
-def _names_key(archive: Archive) -> str:
-    plain = [key for key, (_, dtype) in archive.headers.items() if not dtype.hasobject]
-    return next((key for key in CLASS_KEYS if key in plain), "")
-
-
-def class_names(archive: Archive, values: list, trained: Mapping | None = None) -> list[str]:
-    """Names for the sorted label values: one for each, or else by position in the list.
-
-    If the list is the one that a model was `trained` with, each value keeps the name that it had.
-    """
-    if not (key := _names_key(archive)) or isinstance(values[0], str):
-        return [str(value) for value in values]
-    listed = archive[key].ravel().tolist()
-    names = [n.decode("utf-8", "replace") if isinstance(n, bytes) else str(n) for n in listed]
-    if len(names) == len(values):
-        return names
-    if trained and names == [*trained.values()] and {*values} <= {*trained}:
-        return [trained[value] for value in values]
-    if values[0] >= 0 and values[-1] < len(names):
+        If the list is the one that a model was `trained` with, each value keeps the name it had.
+        """
+        if not self.names_key or isinstance(values[0], str):
+            return [str(value) for value in values]
+        listed = self[self.names_key].ravel().tolist()
+        names = [n.decode("utf-8", "replace") if isinstance(n, bytes) else str(n) for n in listed]
+        if len(names) == len(values):
+            return names
+        if trained and names == [*trained.values()] and {*values} <= {*trained}:
+            return [trained[value] for value in values]
+        if values[0] < 0 or values[-1] >= len(names):
+            counts = f"{len(names)} names for {len(values)} classes"
+            raise UserError(f"{self.path}: '{self.names_key}' has {counts}.")
         if values[0] > 0:  # they could also count from 1
-            print(f"warning: {archive.path}: we count its labels from 0, so 1 means {names[1]!r}.")
+            print(f"warning: {self.path}: we count its labels from 0, so 1 means {names[1]!r}.")
         return [names[value] for value in values]
-    raise UserError(f"{archive.path}: '{key}' has {len(names)} names for {len(values)} classes.")
+
+    def open(self, split: str, labelled: bool) -> Split:
+        key = self.keys[split, "x"]
+        x = channels_last(self[key], where := f"{self.path}: '{key}'")
+        files, read = (
+            [f"{key}[{i}]" for i in range(len(x))],
+            partial(array_reader, x, white_level(x, where)),
+        )
+        if not (labelled and {(split, "y"), ("train", "y")} <= self.keys.keys()):
+            return Split(files, lambda: min(x.shape[1:3]), read)
+        y, values = self.labels(split), sorted(set(self.labels("train")))
+        if strangers := sorted(set(y) - set(values)):
+            raise UserError(f"{where} has the class {strangers[0]!r}, which the train split lacks.")
+        index = {value: i for i, value in enumerate(values)}
+        labels, classes = torch.tensor([index[value] for value in y]), self.class_names(values)
+        return Split(files, lambda: min(x.shape[1:3]), read, labels, classes, values)
 
 
-def open_split(
-    archive: Archive, keys: dict[tuple[str, str], str], split: str, labelled: bool
-) -> Split:
-    key = keys[split, "x"]
-    where = f"{archive.path}: '{key}'"
-    x = channels_last(archive[key], where)
-    read = partial(array_reader, x, white_level(x, where))
-    files, side = [f"{key}[{i}]" for i in range(len(x))], min(x.shape[1:3])
-    if not (labelled and (split, "y") in keys and ("train", "y") in keys):
-        return Split(files, side, read)
-    y, values = _labels(archive, keys, split), sorted(set(_labels(archive, keys, "train")))
-    index = {value: i for i, value in enumerate(values)}
-    if strangers := sorted(set(y) - set(values)):
-        raise UserError(f"{where} has the class {strangers[0]!r}, which the train split lacks.")
-    labels = torch.tensor([index[value] for value in y])
-    return Split(files, side, read, labels, class_names(archive, values), values)
-
-
-def _unused(archive: Archive, keys: dict[tuple[str, str], str]) -> list[str]:
-    used = [key for (split, _), key in keys.items() if (split, "x") in keys]
-    return [key for key in archive.headers if key not in (*used, _names_key(archive))]
-
-
-def read_npz(path: Path) -> Collection:
+def read_npz(path: Path, note: Note) -> Splits:
     archive = Archive(path)
-    keys = find_keys(archive)
-    found = Collection({s: partial(open_split, archive, keys, s) for s, r in keys if r == "x"})
-    if skipped := _unused(archive, keys):
-        found.notes.append(f"skipped the arrays {', '.join(skipped)}")
-    return found
+    for text in archive.skipped:
+        note(f"skipped {text}")
+    return {split: partial(archive.open, split) for split in archive.splits}

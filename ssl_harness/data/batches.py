@@ -1,6 +1,7 @@
 """Any number of images, a batch at a time, for a trained model. No layout is asked of them."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,11 +16,9 @@ from torch import Tensor
 from ..errors import UserError
 from ..inputs import array_reader, channels_last, white_level
 from ..progress import progress
-from . import arrays
-from ._listing import _ARCHIVES, Listing, _sort_out, list_source, only_pictures, open_file
-from .folders import some
-from .layouts import Parts, split_named
-from .pictures import read_picture
+from .arrays import Archive
+from .folders import split_named
+from .listing import ARCHIVES, Listing, Opener, Parts, opener_of, read_picture
 
 BATCH = 256
 
@@ -31,7 +30,7 @@ class Batch:
     sets: list[str]  # the split that each lies in, or ""
     labels: list[str]  # the model's class that each is filed under, or ""
     skipped: list[str]  # why each file that is missing from this batch could not be read
-    _others: Sequence[str] = ()  # a word on the files that are no images
+    others: Sequence[str] = ()  # a word on the files that are no images
 
 
 def batches_of(path: Path, size: int, classes: Sequence[str], values: Any = ()) -> Iterator[Batch]:
@@ -40,7 +39,7 @@ def batches_of(path: Path, size: int, classes: Sequence[str], values: Any = ()) 
         raise UserError(f"{path} does not exist.")
     if path.is_file() and path.suffix.lower() == ".npz":
         return from_arrays(path, size, classes, values)
-    if path.is_file() and path.suffix.lower() in {*_ARCHIVES} - {".zip"}:
+    if path.is_file() and path.suffix.lower() != ".zip" and re.fullmatch(ARCHIVES, path.name):
         raise UserError(f"{path} is not an image, a folder, a .zip or an .npz.")
     return from_files(path, size, classes)
 
@@ -57,18 +56,15 @@ def meaning(path: Parts, classes: set[str]) -> tuple[str, str]:
 
 
 def from_files(path: Path, size: int, classes: Sequence[str]) -> Iterator[Batch]:
-    left: list[str] = []
-    pictures: Listing = {(path.name,): partial(open_file, path)}
+    listing, pictures = Listing(), dict[Parts, Opener]({(path.name,): opener_of(path)})
     if path.is_dir() or path.suffix.lower() == ".zip":
-        pictures = only_pictures(list_source(path, left), left)
-    skipped, others = _sort_out(left)
-    said = [f"{len(others)} entries that are not images: {some(others)}"] * bool(others)
+        pictures = listing.add(path).pictures()
+    skipped, said = listing.lost, listing.on_others()
     paths, known = [*pictures], set(classes)
     outer = len(os.path.commonprefix([parts[:-1] for parts in paths]))  # folders around them all
     is_wrapper = len({meaning(parts[outer:], known)[1] for parts in paths} - {""}) > 1
     outer *= is_wrapper and bool(known.intersection(paths[0][:outer]))  # and named like a class
-    starts = range(0, len(paths) or bool(left), BATCH)
-    for start in progress(starts, "predicting", len(starts)):
+    for start in progress(range(0, len(paths) or 1, BATCH), "predicting"):
         read = {}
         for parts in paths[start : start + BATCH]:
             try:
@@ -82,17 +78,14 @@ def from_files(path: Path, size: int, classes: Sequence[str]) -> Iterator[Batch]
 
 
 def from_arrays(path: Path, size: int, classes: Sequence[str], known: Any = ()) -> Iterator[Batch]:
-    archive = arrays.Archive(path)
-    keys = arrays.find_keys(archive)
-    ys = {split: arrays._labels(archive, keys, split) for split, role in keys if role == "y"}
+    archive = Archive(path)
+    ys = {split: archive.labels(split) for split, role in archive.keys if role == "y"}
     values = sorted({value for y in ys.values() for value in y}, key=lambda v: (str(type(v)), v))
-    trained = dict(zip(known, classes, strict=False))
-    names = arrays.class_names(archive, values, trained) if values else []
+    names = archive.class_names(values, dict(zip(known, classes, strict=False))) if values else []
     name_of = {value: name for value, name in zip(values, names, strict=True) if name in classes}
-    splits = [split for split, role in keys if role == "x"]
-    said = [f"the arrays {', '.join(left)}"] if (left := arrays._unused(archive, keys)) else []
+    splits, said = archive.splits, archive.skipped
     for split in splits:
-        key = keys[split, "x"]
+        key = archive.keys[split, "x"]
         where, labels = f"{path}: '{key}'", (name_of.get(y, "") for y in ys.get(split, ()))
         chunks = partial(archive.chunks, key, BATCH)
         ends = [(x.min(), x.max()) for x in (channels_last(x, where) for x in chunks())]

@@ -1,96 +1,157 @@
-"""Reads a folder of images, or a zip archive of one, into its splits and classes."""
+"""What the paths in a folder of images mean: which are splits, and which are classes."""
 
+import re
 import statistics
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import UserError, unknown
+from ..errors import UserError, blamed_on, some, unknown
 from ..progress import progress
-from ._listing import Listing, _sort_out, list_source, only_pictures
-from .images import Collection, Split
-from .layouts import Tree, doubtful_classes, find_classes, find_splits, too_deep
-from .pictures import blamed_on, opened, read_picture, refuse_unreadable
+from .images import Note, Split, Splits
+from .listing import UNREADABLE, Listing, Opener, Parts, opened, read_picture
+
+Tree = dict[Parts, Parts]  # each image's full path -> what is left of it below this level
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("unlabeled", "unlabelled"), "unlabelled"),
+}
+NEVER_A_CLASS = SPLIT_WORDS.keys() - {"train"}
+RARELY_A_CLASS = {*NEVER_A_CLASS, "images", "imgs", "mask", "masks", "labels", "annotations"}
 
 
-def keep_pictures(source: str, listing: Listing, skipped: list[str]) -> Listing:
-    pictures = only_pictures(listing, skipped)
-    if not pictures:
-        raise UserError(f"{source} holds no images. {some(_sort_out(skipped)[0])}".strip())
-    for parts in pictures:
-        refuse_unreadable(f"{source}/{'/'.join(parts)}")
-    return pictures
+def split_named(name: str) -> str | None:
+    """'Train', 'seg_train', 'trainSet' and 'train2017' all name the training split."""
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words = [re.sub(r"(set|data|images)$", "", word) for word in words]
+    kinds = {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}
+    return kinds.pop() if len(kinds) == 1 else None
 
 
-def tiny_imagenet_val(source: str, listing: Listing, val: Tree) -> Tree:
+def branches(tree: Tree) -> tuple[dict[str, Tree], list[Parts]]:
+    """The subfolders at this level, and the images that lie loose beside them."""
+    folders: dict[str, Tree] = defaultdict(dict)
+    for path, rest in tree.items():
+        if len(rest) > 1:  # macOS spells accents its own way
+            folders[unicodedata.normalize("NFC", rest[0])][path] = rest[1:]
+    return dict(sorted(folders.items())), [path for path, rest in tree.items() if len(rest) == 1]
+
+
+def is_nested(tree: Tree) -> bool:
+    return any(len(rest) > 1 for rest in tree.values())
+
+
+def unwrap(tree: Tree, classes: Collection[str] = ()) -> Tree:
+    """Step into a lone folder of folders, such as unzipping leaves."""
+    folders, loose = branches(tree)
+    if loose or len(folders) != 1:
+        return tree
+    ((name, inner),) = folders.items()
+    return unwrap(inner, classes) if is_nested(inner) and name not in classes else tree
+
+
+def find_splits(source: str, paths: Collection[Parts], labelled: bool) -> dict[str, Tree]:
+    """The images of each split. With no splits, all are "train".
+
+    A training split and one more settle the layout, and whatever lies beside them is left out.
+    """
+    tree = unwrap({path: path for path in paths})
+    folders, loose = branches(tree)
+    kinds = {name: kind for name in folders if (kind := split_named(name))}
+    exact = {kind for name, kind in kinds.items() if name.lower() in SPLIT_WORDS}
+    if len(set(kinds.values())) > 1:  # train/ wins over train_aug/
+        kinds = {n: k for n, k in kinds.items() if n.lower() in SPLIT_WORDS or k not in exact}
+    elif len(kinds) > 1 and not any(is_nested(folders[name]) for name in kinds):
+        kinds = {}  # classes, such as freight_train/ and passenger_train/
+    others = [name for name in folders if name not in kinds]
+    nested = [name for name in kinds if is_nested(folders[name])]
+    plain = {SPLIT_WORDS.get(name.lower()) for name in kinds} - {None}
+    no_class = any(name.lower() in NEVER_A_CLASS for name in kinds)
+    if not kinds or (others and not nested and not no_class and len(plain) < 2):  # bus/, train/
+        return {"train": tree}
+    is_settled = "train" in kinds.values() and len(set(kinds.values())) > 1
+    if (others or loose) and not is_settled:
+        if not labelled and len(set(kinds.values())) < 2:
+            return {"train": tree}
+        stray = f"the folder '{others[0]}'" if others else f"the image '{'/'.join(loose[0])}'"
+        raise UserError(
+            f"{source}: '{(nested or list(kinds))[0]}' looks like a split, but {stray} beside it "
+            "belongs to no split. Move it into one, or away; or, if these are classes, rename them."
+        )
+    for name, kind in kinds.items():
+        twin = next(other for other in kinds if kinds[other] == kind)
+        if twin != name:
+            raise UserError(
+                f"{source}: both '{twin}' and '{name}' look like the {kind} split. Call one of "
+                f"them '{kind}', and the other something else."
+            )
+    return {kind: folders[name] for name, kind in kinds.items()}
+
+
+def find_classes(source: str, tree: Tree, known: Collection[str] = ()) -> dict[Parts, str] | None:
+    """Each image's class, which is its top folder in the split; None if the split is flat."""
+    folders, loose = branches(unwrap(tree, known))
+    if not folders:
+        return None
+    if loose:
+        raise UserError(
+            f"{source}: '{'/'.join(loose[0])}' lies beside the class folders, so it has no class. "
+            "Move it into one, or away."
+        )
+    for name, inner in folders.items():
+        if inside := [folder for folder in branches(inner)[0] if folder.lower() in SPLIT_WORDS]:
+            raise UserError(
+                f"{source}: '{name}' would be a class, but holds the split '{inside[0]}'. "
+                "Put the splits outside the classes: train/CLASS/ and test/CLASS/."
+            )
+    return {path: name for name, inner in folders.items() for path in inner}
+
+
+def tiny_imagenet_val(source: str, files: dict[Parts, Opener], val: Tree) -> Tree:
     """Tiny-ImageNet's val/ is flat, with the classes in a table. Treat it as class folders."""
-    tables = [parts for parts in listing if parts[-1] == "val_annotations.txt"]
-    if not tables:
-        return val
-    with blamed_on(f"{source}/{'/'.join(tables[0])}"), listing[tables[0]]() as file:
-        lines = [line.split() for line in file.read().decode("utf-8", "replace").splitlines()]
-    class_of = {line[0]: line[1] for line in lines if len(line) > 1}
-    for path in val:
-        if path[-1] not in class_of:
-            raise UserError(f"{source}: val_annotations.txt gives no class for '{path[-1]}'.")
-    return {path: (class_of[path[-1]], path[-1]) for path in val}
+    for table in (parts for parts in files if parts[-1] == "val_annotations.txt"):
+        with blamed_on(f"{source}/{'/'.join(table)}"), files[table]() as file:
+            class_of = dict(line.split()[:2] for line in file.read().decode().splitlines() if line)
+            return {path: (class_of[path[-1]], path[-1]) for path in val}
+    return val
 
 
 def open_split(
-    source: str,
-    pictures: Listing,
-    tree: Tree,
-    classes: list[str],
-    labelled: bool,
-    measure: bool = True,
+    source: str, pictures: dict[Parts, Opener], tree: Tree, classes: list[str], labelled: bool
 ) -> Split:
-    """To `measure` the images' typical side, it reads every header. Without that, the side is 0."""
     class_of = find_classes(source, tree, classes) if labelled else None
     names = sorted(set(class_of.values())) if class_of else []
     if len(names) == 1 and names[0] not in classes:
         class_of = None  # a lone folder such as test/images/ or test/unknown/ is not a class
+    elif strangers := sorted({*names} - {*classes}):
+        hint = unknown("class", strangers[0], classes[:1000])
+        raise UserError(f"{source} has a class that its train split lacks: {hint}")
     paths = sorted(tree, key=lambda path: (class_of[path] if class_of else "", path))
-    labels = None
-    if class_of:
-        index = {name: i for i, name in enumerate(classes)}
-        if strangers := [name for name in names if name not in index]:
-            hint = unknown("class", strangers[0], classes[:1000])
-            raise UserError(f"{source} has a class that its train split lacks: {hint}")
-        labels = torch.tensor([index[class_of[path]] for path in paths])
-    files, sides = ["/".join(path) for path in paths], []
-    for i in progress(range(len(paths)), "checking images", len(paths)) if measure else ():
-        with opened(f"{source}/{files[i]}", pictures[paths[i]]) as image:
-            sides.append(min(image.size))
+    files, number = ["/".join(path) for path in paths], {name: i for i, name in enumerate(classes)}
+
+    def side() -> int:
+        sides = []
+        for i in progress(range(len(paths)), "checking images"):
+            with opened(f"{source}/{files[i]}", pictures[paths[i]]) as image:
+                sides.append(min(image.size))
+        return statistics.median_low(sides)
 
     def read(index: Tensor, size: int) -> Tensor:
         pixels = np.empty((len(index), size, size, 3), np.uint8)
-        for row, i in enumerate(progress(index.tolist(), "loading images", len(index))):
+        for row, i in enumerate(progress(index.tolist(), "loading images")):
             pixels[row] = read_picture(f"{source}/{files[i]}", pictures[paths[i]], size)
         return torch.from_numpy(pixels)
 
-    side = statistics.median_low(sides or [0])
-    return Split(files, side, read, labels, classes if class_of else ())
-
-
-def some(names: Iterable[str], most: int = 3) -> str:
-    names = [*dict.fromkeys(names)]
-    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
-
-
-def layout_notes(pictures: Listing, trees: dict[str, Tree], classes: list[str]) -> Iterator[str]:
-    """What the layout leaves out, and what it takes although it did not expect it."""
-    if left := [path for path in pictures if not any(path in tree for tree in trees.values())]:
-        homes = ("/".join(path[:-1]) + "/" if path[1:] else path[0] for path in left)
-        yield f"skipped {len(left)} images that belong to no split: {some(homes)}"
-    if len(classes) > 1 and (doubtful := doubtful_classes(trees["train"])):
-        yield f"warning: these folders are taken as classes, and may not be: {some(doubtful)}"
-    if deeper := sum((too_deep(tree, classes) for tree in trees.values()), Counter[str]()):
-        yield depth_warning(deeper)
+    if not class_of:
+        return Split(files, side, read)
+    return Split(files, side, read, torch.tensor([number[class_of[p]] for p in paths]), classes)
 
 
 def depth_warning(counts: Counter[str]) -> str:
@@ -102,26 +163,29 @@ def depth_warning(counts: Counter[str]) -> str:
     )
 
 
-def read_listing(
-    source: str, listing: Listing, skipped: list[str], labelled: bool, measure: bool = True
-) -> Collection:
-    pictures = keep_pictures(source, listing, skipped)
+def read_folder(source: str, listing: Listing, labelled: bool, note: Note) -> Splits:
+    if not (pictures := listing.pictures()):
+        raise UserError(f"{source} holds no images. {some(listing.lost)}".strip())
+    for name in (name for name in map("/".join, pictures) if re.fullmatch(UNREADABLE, name)):
+        raise UserError(f"cannot read {source}/{name}. Convert it to JPEG or PNG.")
     trees = find_splits(source, pictures, labelled)
     if "val" in trees:
-        trees["val"] = tiny_imagenet_val(source, listing, trees["val"])
+        trees["val"] = tiny_imagenet_val(source, listing.files, trees["val"])
     class_of = find_classes(source, trees["train"]) if labelled and "train" in trees else None
     classes = sorted(set(class_of.values())) if class_of else []
-    opener = partial(open_split, source, pictures, measure=measure)
-    found = Collection({kind: partial(opener, tree, classes) for kind, tree in trees.items()})
-    found.notes += layout_notes(pictures, trees, classes)
-    lost, others = _sort_out(skipped)
-    found.notes += [f"warning: skipped {len(lost)} entries: {some(lost)}"] * bool(lost)
-    if count := len(skipped) - len(lost):
-        listed = some(others or skipped)
-        found.notes.append(f"skipped {count} entries that are not images: {listed}")
-    return found
 
-
-def read_folder(path: Path, labelled: bool, measure: bool = True) -> Collection:
-    skipped: list[str] = []
-    return read_listing(str(path), list_source(path, skipped), skipped, labelled, measure)
+    if left := [path for path in pictures if not any(path in tree for tree in trees.values())]:
+        homes = ("/".join(path[:-1]) + "/" if path[1:] else path[0] for path in left)
+        note(f"skipped {len(left)} images that belong to no split: {some(homes)}")
+    folders = branches(unwrap(trees["train"]))[0] if len(classes) > 1 else {}
+    parents = {n for n, inner in folders.items() if len(folders.keys() & branches(inner)[0]) > 1}
+    if doubtful := sorted(parents | {name for name in folders if name.lower() in RARELY_A_CLASS}):
+        note(f"warning: these folders are taken as classes, and may not be: {some(doubtful)}")
+    inside = [["/".join(r[1:-1]) for r in unwrap(t, classes).values()] for t in trees.values()]
+    if deeper := Counter(name for names in inside if any(names) for name in names):
+        note(depth_warning(deeper))
+    if listing.lost:
+        note(f"warning: skipped {len(listing.lost)} entries: {some(listing.lost)}")
+    for text in listing.on_others():
+        note(f"skipped {text}")
+    return {kind: partial(open_split, source, pictures, t, classes) for kind, t in trees.items()}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..inputs import array_reader
 from ..randomness import generator_for
-from .images import Collection, Split
+from .images import Split, Splits
 
 SIDE = 32
 Shape = Callable[[Tensor, Tensor], Tensor]  # is the point (x, y) inside? x is never negative
@@ -67,13 +67,10 @@ def open_split(shapes: dict[str, Shape], split: str, n: int, labelled: bool) -> 
         return array_reader(torch.cat(painted).numpy(), 255, index, size)
 
     files = [f"{split}/{name}/{i}" for name in shapes for i in range(each)]
-    return Split(files, SIDE, read, torch.arange(n) // each, list(shapes))
+    return Split(files, lambda: SIDE, read, torch.arange(n) // each, list(shapes))
 
 
-def read_shapes() -> Collection:
-    sizes = {"train": 10_000, "test": 2_000}
-    return Collection({split: partial(open_split, SEEN, split, n) for split, n in sizes.items()})
-
-
-def read_unseen_shapes() -> Collection:
-    return Collection({"test": partial(open_split, UNSEEN, "test", 2_000)})
+BUILT_IN: dict[str, Splits] = {
+    "shapes": {s: partial(open_split, SEEN, s, n) for s, n in (("train", 10_000), ("test", 2_000))},
+    "unseen-shapes": {"test": partial(open_split, UNSEEN, "test", 2_000)},
+}

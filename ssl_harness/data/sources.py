@@ -1,26 +1,36 @@
 """From a name or a path to images: which split serves which purpose, at what size, how many."""
 
-import hashlib
+import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..errors import UserError, unknown
+from ..errors import UserError, some, unknown
 from ..inputs import NEARLY_BLACK
 from ..randomness import generator_for, split_by_class
 from .arrays import read_npz
-from .datasets import NAMED, download_of, is_present, read_named
-from .downloads import Download
-from .folders import read_folder, some
-from .images import Collection, Images, Split, require_memory
-from .shapes import read_shapes, read_unseen_shapes
+from .downloads import NAMED, Download, download_of, is_here, read_named
+from .folders import read_folder
+from .images import Images, Split, Splits, fingerprint, require_memory
+from .listing import Listing
+from .shapes import BUILT_IN
 
-BUILT_IN = {"shapes": read_shapes, "unseen-shapes": read_unseen_shapes}
-LARGEST_OWN_SIZE, TEST_SHARE = 96, 0.2
+DATA_DIR, LARGEST_OWN_SIZE, TEST_SHARE = "~/.cache/bayesiam", 96, 0.2
 IN_A_TABLE = "If the labels are in a CSV file, see 'Labels in a table' in docs/own-images.md."
+AS_ARGUMENTS = {
+    "--train-limit 0": "limit=0",
+    "--train-limit": "limit",
+    "--image-size": "size",
+    "as --pretrain-data or --ood": "through load_unlabelled",
+    "is also --pretrain-data": "is given to load_unlabelled",
+    "--data": "load_images",
+    "--imagenet DIR": "a folder of its ten classes",
+}
 
 
 def resolve(source: str) -> str:
@@ -42,14 +52,6 @@ def resolve(source: str) -> str:
 
 def is_local(source: str) -> bool:
     return source not in NAMED and source not in BUILT_IN
-
-
-def fingerprint(pixels: Tensor, labels: Tensor | None) -> str:
-    digest = hashlib.sha256(str(tuple(pixels.shape)).encode())
-    for part in (pixels, labels):
-        if part is not None:
-            digest.update(part.contiguous().numpy().data)
-    return digest.hexdigest()[:24]
 
 
 def census(train: Images) -> str:
@@ -93,30 +95,28 @@ class Sources:
             self.names[source] = name
         return self.names[source]
 
-    def collection(self, source: str, labelled: bool, measure: bool = True) -> Collection:
-        if source in BUILT_IN:
-            return BUILT_IN[source]()
-        if source in NAMED:
-            found = read_named(source, self.data_dir, self.imagenet, labelled)
-        elif Path(source).is_file() and source.lower().endswith(".npz"):
-            found = read_npz(Path(source))
-        else:
-            found = read_folder(Path(source), labelled, measure)
-        for text in found.notes if source != "tiny-imagenet" else ():  # its layout is known
+    def splits(self, source: str, labelled: bool) -> Splits:
+        def note(text: str) -> None:
             self.note(f"{self.name(source)}: {text}")
-        return found
+
+        if source in BUILT_IN:
+            return BUILT_IN[source]
+        if source in NAMED:
+            return read_named(source, self.data_dir, self.imagenet, labelled, note)
+        if Path(source).is_file() and source.lower().endswith(".npz"):
+            return read_npz(Path(source), note)
+        return read_folder(source, Listing().add(Path(source)), labelled, note)
 
     def pinned(self, source: str, split: str, size: int, limit: int) -> Images | None:
         """The stand-in for a data set that is known by name, with the key that it loads under."""
-        download = download_of(source, split) if source in NAMED else None
-        if download is None:
+        if not (download := download_of(source, split)):
             return None
-        self.downloads[download] = is_present(source, split, self.data_dir)
-        facts = NAMED[source]
-        n, size = min(facts.sizes[split], limit or 10**9), size or facts.side
-        pixels = torch.empty(n, size, size, 3, dtype=torch.uint8, device="meta")
-        classes = [str(label) for label in range(facts.classes)]
-        return Images(self.name(source), f"{source}/{split}/{n}/{size}", pixels, None, classes)
+        self.downloads[download] = is_here(source, download, self.data_dir)
+        side, classes, sizes = NAMED[source]
+        n, size = min(sizes[split], limit or 10**9), size or side
+        x = torch.empty(n, size, size, 3, dtype=torch.uint8, device="meta")
+        names = [*map(str, range(classes))]
+        return Images(self.name(source), f"{source}/{split}/{n}/{size}", x, None, names)
 
     def read(self, source: str, split: Split, index: Tensor, size: int, limit: int = 0) -> Images:
         name, labels = self.name(source), split.labels
@@ -124,7 +124,7 @@ class Sources:
             self.note(f"{name}: using about {limit} of {n} images; --train-limit 0 uses all")
             strata = torch.zeros(n) if labels is None else labels[index]
             index = index[split_by_class(strata, limit / n, generator_for("limit"))[0]]
-        held = sum(images.pixels.nbytes for group in self.loaded.values() for images in group)
+        held = sum(images.x.nbytes for group in self.loaded.values() for images in group)
         what = f"with {len(index)} of {name} at {size} x {size}, the images"
         needed = len(index) * size * size * 3
         require_memory(held + needed, what, "Lower --image-size or --train-limit.")
@@ -136,7 +136,7 @@ class Sources:
                 f"{brightest} of 255. If they use part of their type's range, rescale them."
             )
         key = fingerprint(pixels, labels)
-        return Images(name, key, pixels, labels, split.classes, files, split._values)
+        return Images(name, key, pixels, labels, split.classes, files, split.values)
 
     def labelled(self, source: str, size: int, limit: int) -> tuple[Images, ...]:
         """The training and the test images of --data. A size of 0 keeps their own, up to 96."""
@@ -147,7 +147,7 @@ class Sources:
                 train, test = pins[0], pins[1]
             else:
                 train, test = map(rekey, self.read_labelled(source, size, limit), pins)
-            side = train.pixels.shape[1]
+            side = train.x.shape[1]
             self.note(
                 f"{train.name}: {len(train)} train images, {len(test)} test images, "
                 f"{len(train.classes)} classes, at {side} x {side} pixels"
@@ -160,10 +160,10 @@ class Sources:
 
     def check_test(self, train: Images, test: Images) -> None:
         """Say what would make a test score mislead. `train` may be any images that are learned."""
-        if train.pixels.is_meta or test.pixels.is_meta:
+        if train.x.is_meta or test.x.is_meta:
             return
-        seen = {hash(image.tobytes()) for image in train.pixels.numpy()}
-        twins = [i for i, image in enumerate(test.pixels.numpy()) if hash(image.tobytes()) in seen]
+        seen = {hash(image.tobytes()) for image in train.x.numpy()}
+        twins = [i for i, image in enumerate(test.x.numpy()) if hash(image.tobytes()) in seen]
         if twins:
             self.note(
                 f"warning: {test.name}: {len(twins)} of its {len(test)} test images, such as "
@@ -176,8 +176,7 @@ class Sources:
             )
 
     def read_labelled(self, source: str, size: int, limit: int) -> tuple[Images, Images]:
-        name, found = self.name(source), self.collection(source, True, not size)
-        splits = found.splits
+        name, splits = self.name(source), self.splits(source, True)
         if "unlabelled" in splits and is_local(source):
             self.with_unlabelled.add(source)
             self.note(f"{name}: its unlabelled split is used only if it is also --pretrain-data")
@@ -185,7 +184,8 @@ class Sources:
             raise UserError(f"{source} has no train split, only {' and '.join(splits)}.")
         train = splits["train"](True)
         if train.labels is None:
-            seen = [f"found the splits {' and '.join(splits)}"] * (len(splits) > 1) + found.notes
+            seen = [f"found the splits {' and '.join(splits)}"] * (len(splits) > 1)
+            seen += [text.partition(": ")[2] for text in self.notes if text.startswith(f"{name}: ")]
             raise UserError(
                 f"{source} has no labels ({'; '.join([f'none for {train.files[0]}', *seen])}). "
                 "--data needs a folder for each class, or an .npz with y_train. Unlabelled images "
@@ -194,7 +194,7 @@ class Sources:
         if len(train.classes) < 2:
             only = train.classes[0]
             raise UserError(f"{source} has one class, '{only}'; --data needs two. {IN_A_TABLE}")
-        size = size or max(8, min(train.side, LARGEST_OWN_SIZE))
+        size = size or max(8, min(train.side(), LARGEST_OWN_SIZE))
         used, fit, test, held = "", torch.arange(len(train.files)), train, None
         for kind in (kind for kind in ("test", "val") if kind in splits):
             if used:
@@ -220,17 +220,15 @@ class Sources:
         if slot not in self.loaded:
             order = ["unlabelled", "train", "val", "test"]
             order = ["test", "val", "train", "unlabelled"] if purpose == "OOD" else order
-            listed = [kind for kind in order if source in NAMED and kind in NAMED[source].sizes]
+            listed = [kind for kind in order if source in NAMED and kind in NAMED[source][2]]
             pin = self.pinned(source, listed[0], size, limit) if listed else None
             if self.dry and pin:
                 images, kind, others = pin, listed[0], True
             else:
-                splits = self.collection(source, False, not size).splits
-                if source == "tiny-imagenet":
-                    splits.pop("test", None)  # its val/ is the test set here too
+                splits = self.splits(source, False)
                 kind, others = next(kind for kind in order if kind in splits), len(splits) > 1
                 split = replace(splits[kind](False), labels=None)
-                size = size or max(8, min(split.side, LARGEST_OWN_SIZE))
+                size = size or max(8, min(split.side(), LARGEST_OWN_SIZE))
                 images = self.read(source, split, torch.arange(len(split.files)), size, limit)
             which = f" (its {kind} split only)" if others else ""
             built_in = ", built in" if source in BUILT_IN else ""
@@ -241,3 +239,44 @@ class Sources:
 
 def rekey(images: Images, pin: Images | None) -> Images:
     return replace(images, key=pin.key) if pin else images
+
+
+def load_images(
+    source: str | Path, size: int = 0, limit: int = 0, data_dir: str | Path = DATA_DIR
+) -> tuple[Images, Images]:
+    """The training and the test images of a data set's name, a folder, a .zip or an .npz.
+
+    Each has `x`, uint8 [N, S, S, 3], `y`, int64 [N], and the names of its `classes`. A `size` of 0
+    keeps the images' own, up to 96. `limit` caps the training images. A named data set is
+    downloaded to `data_dir` once.
+    """
+    with _sources(data_dir) as sources:
+        train, test = sources.labelled(resolve(str(source)), size, limit)
+    return train, test
+
+
+def load_unlabelled(
+    source: str | Path,
+    size: int = 0,
+    limit: int = 0,
+    data_dir: str | Path = DATA_DIR,
+    ood: bool = False,
+) -> Images:
+    """Images that need no labels: a source's pre-training images, or with `ood` its test images."""
+    purpose = "OOD" if ood else "pre-training"
+    with _sources(data_dir) as sources:
+        return sources.unlabelled(resolve(str(source)), purpose, size, limit)
+
+
+@contextmanager
+def _sources(data_dir: str | Path) -> Iterator[Sources]:
+    """What they say speaks of arguments, and not of flags."""
+
+    def reworded(text: str) -> str:
+        return re.sub("|".join(AS_ARGUMENTS), lambda flag: AS_ARGUMENTS[flag[0]], text)
+
+    try:
+        yield (sources := Sources(Path(data_dir).expanduser()))
+    except UserError as error:
+        raise type(error)(reworded(str(error))) from None
+    print(*map(reworded, sources.notes), sep="\n")

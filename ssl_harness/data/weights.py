@@ -1,6 +1,7 @@
-"""Reads a user's weights file without running anything in it, and checks it key by key."""
+"""Reads saved encoders without running anything in them, and checks them key by key."""
 
 import json
+import pickle
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,17 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ..errors import UserError, raise_if_out_of_memory
+from ..errors import UserError, blamed_on
 from ..networks import Encoder, build_encoder
 from ..whitening import freeze_if_whitened
+from .images import Note
 
-DTYPES = {
-    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
-    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
-    **{"U8": torch.uint8, "BOOL": torch.bool},
-}
+SAMPLES = Path(__file__).with_name("samples.npz")  # format 1; it records how they were made
 SAVE_IT = (
     "If you trust the file, open it with torch.load(FILE, weights_only=False), and torch.save only "
     "the tensors of the encoder that you want."
@@ -28,20 +27,6 @@ State = dict[str, Tensor]
 FIRST_LAYERS = ("conv0.weight",), ("conv1.weight", "layer1.0.conv1.weight")  # small; a ResNet
 # What the prefix of a moving average has in it.
 A_TARGET = r"target|momentum|teacher|(^|[._])(ema|k|key)([._]|$)"
-
-
-def read_safetensors(content: bytes) -> State:
-    """The format: a header's length in 8 bytes, the header in JSON, then the raw values."""
-    start = 8 + int.from_bytes(content[:8], "little")
-    state = {}
-    for name, entry in json.loads(content[8:start]).items():
-        if name != "__metadata__":
-            if entry["dtype"] not in DTYPES:
-                raise UserError(f"'{name}' has the type {entry['dtype']}. Save it as float32.")
-            first, last = entry["data_offsets"]
-            raw = torch.tensor(np.frombuffer(content[start + first : start + last], np.uint8))
-            state[name] = raw.view(DTYPES[entry["dtype"]]).view(entry["shape"])
-    return state
 
 
 def tensors_in(content: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -56,24 +41,18 @@ def tensors_in(content: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
 def read_weights(path: Path) -> State:
     if not path.is_file():
         raise UserError(f"the weights file {path} does not exist.")
-    try:
-        if path.suffix.lower() == ".safetensors":
-            content = read_safetensors(path.read_bytes())
-        else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
-    except Exception as error:  # a broken file raises errors of many kinds
-        raise_if_out_of_memory(error)
-        if pickled := re.search(r"GLOBAL ([\w.]+)", str(error)):
+    with blamed_on(path, "It is damaged, or is not a plain state dict of tensors."):
+        try:
+            is_safe = path.suffix.lower() == ".safetensors"
+            content = load_file(path) if is_safe else torch.load(path, "cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            if not (pickled := re.search(r"GLOBAL ([\w.]+)", str(error))):
+                raise ValueError("no torch file") from None
             raise UserError(
                 f"{path} is not a plain state dict: it holds the object {pickled[1]}, and loading "
                 f"that could run code. {SAVE_IT}"
             ) from None
-        content = None
-    if not (state := dict(tensors_in(content))):
-        raise UserError(f"{path} is damaged, or is not a plain state dict of tensors.")
-    return state
+    return dict(tensors_in(content))
 
 
 def under(prefix: str, state: State) -> State:
@@ -100,12 +79,6 @@ def _named(state: State, name: str) -> State:
     layers = {"0.": "conv1", "1.": "bn1"} | {p: f"layer{i}" for i, p in enumerate(stages, 1)}
     named = {f"{layers[p]}.{key}": value for p in layers for key, value in under(p, state).items()}
     return named if stages else {}
-
-
-def _assumed(state: State, name: str) -> list[str]:
-    """A state dict holds no strides and no pooling, and small stems differ in just those."""
-    stem = "a 3x3 stem of stride 1, with no max-pool"
-    return [f"{name}: we assume {stem}"] * (kind_of(state)[0] == "resnet18-cifar")
 
 
 def find_encoder(state: State, name: str, own: nn.Module | None = None) -> tuple[State, str]:
@@ -161,12 +134,43 @@ def kind_of(state: State) -> tuple[str, tuple[int, ...]]:
     return "small" if "bn0.weight" in state else "pooled", widths
 
 
+def weights_for(path: Path, encoder: nn.Module, note: Note) -> State:
+    """The encoder's state dict, from wherever in the file it lies."""
+    state, prefix = find_encoder(read_weights(path), str(path), encoder)
+    if prefix:
+        note(f"{path.name}: took the encoder under '{prefix}'")
+    if kind_of(state)[0] == "resnet18-cifar":  # a state dict holds no strides and no pooling
+        note(f"{path.name}: we assume a 3x3 stem of stride 1, with no max-pool")
+    try:
+        return check_weights(state, encoder, str(path))
+    except UserError as error:
+        if kind_of(state) == kind_of(encoder.state_dict()):
+            raise
+        raise UserError(f"{error} Without --encoder and --widths, the file decides.") from None
+
+
 def load_encoder(path: str | Path) -> Encoder:
     """A saved encoder of any of our kinds, on the CPU and in eval mode."""
-    state, _ = find_encoder(read_weights(Path(path)), str(path))
-    encoder = build_encoder(*kind_of(state))
-    encoder.load_state_dict(check_weights(state, encoder, str(path)))
-    for note in _assumed(state, str(path)):
-        print(f"note: {note}")
+    encoder = build_encoder(*kind_of(find_encoder(read_weights(Path(path)), str(path))[0]))
+    encoder.load_state_dict(weights_for(Path(path), encoder, lambda text: print(f"note: {text}")))
     freeze_if_whitened(encoder)
     return encoder.eval()
+
+
+def load_samples() -> list[Encoder]:
+    """Encoders of 32-pixel images, pre-trained on CIFAR-10 (Krizhevsky, 2009) without its labels.
+
+    They are the ends of the last four cycles of `--preset long` at seed 0, the earliest first.
+    """
+    with np.load(SAMPLES) as file, torch.random.fork_rng([]):
+        about = json.loads(str(file["about"]))
+        encoders = [build_encoder(about["encoder"], tuple(about["widths"])) for _ in range(4)]
+        for name in encoders[0].state_dict():
+            values = file[name]  # [samples, ...]
+            if f"{name}.unit" in file:  # whole units: the first sample, and then each one's change
+                values = values.cumsum(axis=0) * file[f"{name}.unit"]
+            for encoder, value in zip(encoders, torch.tensor(values), strict=True):
+                encoder.state_dict()[name].copy_(value)
+    for encoder in encoders:
+        freeze_if_whitened(encoder.place(torch.device("cpu")).eval())
+    return encoders

@@ -2,20 +2,20 @@
 
 import argparse
 import re
-import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
-from ..data.loading import DATA_DIR
+from ..data.sources import DATA_DIR
 from ..data.weights import find_encoder, kind_of, read_weights
+from ..device import choose_device, describe_device
 from ..errors import UserError, unknown
 from .experiments import EXPERIMENTS
-from .hardware import choose_device, describe_device
-from .presets import PRESETS, Preset, _preset, resolve_settings
+from .methods import Wiring
+from .presets import PRESETS, Preset, resolve_settings
 from .settings import Settings, check, flag
 
 ABOUT = """Bayesian self-supervised learning (P1) and CrossSiam (P2). Start with --quick.
@@ -29,10 +29,12 @@ runs side by side. Each has its own --help."""
 
 @dataclass(frozen=True)
 class Request:
+    wiring: Wiring
     experiments: list[str]
     preset: str
     overrides: dict[str, Any]
     device: torch.device
+    device_note: str
     out: Path
     data: str | None
     pretrain_data: str | None
@@ -42,21 +44,22 @@ class Request:
     imagenet: Path | None
     weights: Path | None
     dry_run: bool
-    retrain: bool = False
-    adopt: bool = False
-    device_note: str = ""
-    jobs: int = 0  # how many run at once; with 0, the command chooses
+    retrain: bool
+    adopt: bool
+    jobs: int  # how many run at once; with 0, the command chooses
 
     @property
-    def _record(self) -> Preset:
-        return _preset(self.preset)
+    def row(self) -> Preset:
+        return PRESETS[self.preset]
 
-    def _settings(self, experiment: str | None = None) -> tuple[Settings, dict[str, str]]:
+    def settings(self, experiment: str | None = None) -> tuple[Settings, dict[str, str]]:
+        """Their values, and where each comes from."""
         row = EXPERIMENTS[experiment] if experiment else None
-        return resolve_settings(self.preset, row, self.overrides)
+        has_folds = bool(row and self.wiring.has_folds(row.methods[0]))
+        return resolve_settings(self.row, row, self.overrides, has_folds)
 
     def headline(self) -> str:
-        named = self.data or ("the papers'" if self._record.papers_data else "cifar10")
+        named = self.data or ("the papers'" if self.row.papers_data else "cifar10")
         line = f"Bayesiam on {describe_device(self.device)}; preset {self.preset}; data {named}"
         return line + (f"\nnote: {self.device_note}" if self.device_note else "")
 
@@ -87,10 +90,10 @@ def build_parser() -> Parser:
     add("--ood", metavar="SOURCE", nargs="+", action="extend", default=[], help="foreign images")
     add("--out", metavar="DIR", type=user_path, help="where all is saved (default: runs/PRESET)")
     add("--device", help="cuda, cuda:N, mps or cpu (default: the best there is)")
-    add("--dry-run", action="store_true", help="list the work, downloads and disk; train nothing")
+    add("--dry-run", action="store_true", help="list the jobs and downloads; train nothing")
     add("--methods", metavar="NAME", nargs="+", default=[], help="only these, or OBJECTIVE+RULE")
     add("--retrain", action="store_true", help="do the work again, even if it is stored")
-    add("--adopt", action="store_true", help="reuse the stored work after a harmless edit")
+    add("--adopt", action="store_true", help="reuse stored work, although you have edited its code")
     at_once = "run N jobs at once, with a thread each (default: 1, or all cores in a quick CPU run)"
     add("--jobs", metavar="N", type=int, default=0, help=at_once)
     cache = DATA_DIR
@@ -112,17 +115,17 @@ def build_parser() -> Parser:
     return parser
 
 
-def encoder_for(
-    weights: Path, preset: str, experiments: list[str], overrides: dict[str, Any]
-) -> dict[str, Any]:
-    """The settings that name the file's encoder, unless the preset's is that one already."""
-    state, _ = find_encoder(read_weights(weights), str(weights))
-    encoder, widths = kind_of(state)
-    for name in experiments:
-        s, _ = resolve_settings(preset, EXPERIMENTS[name], overrides)
-        if encoder != re.sub("-shallow$|-fast$", "", s.encoder) or widths not in ((), s.widths):
-            return {"encoder": encoder} | ({"widths": widths} if widths else {})
-    return {}
+def for_weights(request: Request, weights: Path) -> dict[str, Any]:
+    """The settings that --weights implies: the file's encoder, and rates to choose from."""
+    implied, rates = dict[str, Any](), request.row.rates_for_weights
+    if rates and "finetune_lr" not in request.overrides:
+        implied["finetune_rates"] = rates
+    if "encoder" not in request.overrides:
+        encoder, widths = kind_of(find_encoder(read_weights(weights), str(weights))[0])
+        for s, _ in map(request.settings, request.experiments):
+            if encoder != re.sub("-shallow$|-fast$", "", s.encoder) or widths not in ((), s.widths):
+                implied |= {"encoder": encoder} | ({"widths": widths} if widths else {})
+    return implied
 
 
 def refuse_stray_word(word: str, argv: list[str], parser: Parser) -> NoReturn:
@@ -138,8 +141,8 @@ def refuse_stray_word(word: str, argv: list[str], parser: Parser) -> NoReturn:
     raise UserError(message)
 
 
-def parse(argv: Sequence[str] | None = None) -> Request:
-    argv, parser = list(sys.argv[1:] if argv is None else argv), build_parser()
+def parse(argv: Sequence[str], wiring: Wiring) -> Request:
+    argv, parser = list(argv), build_parser()
     args, extra = parser.parse_known_intermixed_args(argv or ["--help"])
     if extra:
         raise unknown("option", extra[0].split("=")[0], parser._option_string_actions)
@@ -151,31 +154,27 @@ def parse(argv: Sequence[str] | None = None) -> Request:
     if not args.quick and args.preset not in PRESETS:
         raise unknown("preset", args.preset, PRESETS)
     check("--jobs", args.jobs, "[0, 1000]")
-    device, device_note = choose_device(args.device)
-    preset = args.preset or ("quick-cpu" if device.type == "cpu" else "quick-gpu")
+    args.device, args.device_note = choose_device(args.device)
+    args.preset = args.preset or ("quick-cpu" if args.device.type == "cpu" else "quick-gpu")
+    args.out, preset = args.out or Path("runs", args.preset), PRESETS[args.preset]
+    args.methods = args.methods or ([] if args.experiments else [*preset.methods])
+    args.experiments = [*dict.fromkeys(args.experiments or preset.experiments)]
+    args.wiring, args.overrides = wiring, {}
+    for name in (entry.name for entry in fields(Settings)):
+        if isinstance(value := getattr(args, name), list):
+            value = tuple(value if name == "widths" else sorted(set(value)))
+        args.overrides |= {} if value is None else {name: value}
+    request = Request(**{entry.name: getattr(args, entry.name) for entry in fields(Request)})
 
-    settings = {f.name: getattr(args, f.name) for f in fields(Settings)}
-    overrides = {name: value for name, value in settings.items() if value is not None}
-    for name, value in overrides.items():
-        if isinstance(value, list):
-            overrides[name] = tuple(value if name == "widths" else sorted(set(value)))
-    resolve_settings(preset, None, overrides)  # checks every value
-
-    record = _preset(preset)
-    args.methods = args.methods or ([] if args.experiments else [*record.methods])
-    experiments = list(dict.fromkeys(args.experiments or record.experiments))
-    if args.weights and "encoder" not in overrides:
-        overrides = encoder_for(args.weights, preset, experiments, overrides) | overrides
-    if args.weights and record.rates_for_weights and "finetune_lr" not in overrides:
-        overrides = {"finetune_rates": record.rates_for_weights} | overrides
-    known = [method.name for name in experiments for method in EXPERIMENTS[name].methods]
-    for name in args.methods:
-        if not any(EXPERIMENTS[experiment].chosen([name]) for experiment in experiments):
+    tables = [EXPERIMENTS[name].methods for name in request.experiments]
+    for name, methods in zip(request.experiments, tables, strict=True):
+        settings, _ = request.settings(name)  # this checks every value, before images are loaded
+        if not wiring.has_folds(methods[0]):
+            settings.cycles()
+    for name in request.methods:
+        if not any(wiring.chosen(methods, [name]) for methods in tables):
             if "+" in name:
                 raise UserError(f"'{name}' belongs to the other paper's experiments.")
-            raise unknown("method", name, known)
-    given = {f.name: getattr(args, f.name) for f in fields(Request) if f.name in args}
-    given |= {"experiments": experiments, "preset": preset, "overrides": overrides}
-    given |= {"device": device, "device_note": device_note}
-    given["out"] = args.out or Path("runs", preset)
-    return Request(**given)
+            raise unknown("method", name, [method.name for methods in tables for method in methods])
+    implied = for_weights(request, request.weights) if request.weights else {}
+    return replace(request, overrides=implied | request.overrides)

@@ -4,12 +4,11 @@ An experiment is a list of methods, with the settings in which it differs, what 
 tables and figures that it reports.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from .methods import Method, crossed
+from .methods import Method
 
 Changes = dict[str, tuple[Any, str]]  # setting -> its value, and where that comes from
 
@@ -27,21 +26,9 @@ class Experiment:
     pretrain_data: str = "stl10"  # at paper settings
     imagenet_weights: bool = False
     on_a_cpu: Changes = field(default_factory=dict)  # further changes in the preset quick-cpu
-    # Beyond every ensemble's scores: "distances" between folds, the "membership" test, which keeps
-    # half of the images from training unless it is "full-size", and the samples' "diversity" or
-    # their "posterior" map.
+    # Beyond every ensemble's scores: "distances" between folds, the samples' "diversity", and the
+    # "membership" test, which keeps half of the images from training unless it is "full-size".
     measures: tuple[str, ...] = ()
-
-    def _measures(self, name: str) -> bool:
-        """Rows that were written before `measures` existed ask by a table or a figure."""
-        return name in (*self.measures, *self.tables, *self.figures)
-
-    def chosen(self, names: Sequence[str]) -> list[Method]:
-        """All its methods, or those that are named, with any OBJECTIVE+RULE that suits it."""
-        own = {method.name: method.check() for method in self.methods}
-        added = [crossed(name) for name in dict.fromkeys(names) if "+" in name and name not in own]
-        suited = [m for m in added if m.cross_validated == self.methods[0].cross_validated]
-        return [method for name, method in own.items() if not names or name in names] + suited
 
 
 # Each method: its name, its objective, its update rule, and the setting that holds its rate.
@@ -98,10 +85,9 @@ EXPERIMENTS = {
         "A tour of P1: pre-train, fine-tune each snapshot, average, detect OOD images",
         (RANDOM, BYOL, SNAP, BBYOL, MATCHED, BSIMCLR),
         ("overview",),
-        ("posterior", "training", "entropy"),
+        ("training", "entropy"),
         (("BBYOL", "BYOL"), ("BBYOL", "Step-matched SGD"), ("BBYOL ENS", "BBYOL")),
         ood=("svhn",),
-        measures=("posterior",),
     ),
     "p2": _OF_P2(
         "A tour of P2: ParaSiam and CrossSiam with two folds",
@@ -204,7 +190,7 @@ EXPERIMENTS = {
         "The sampler at P1's strength: few images, and cycles with as much noise as the paper's",
         (RANDOM, BYOL, SNAP, ENSEMBLE, MATCHED, TEMPERATURES[0], BBYOL),
         ("overview", "diversity"),
-        ("posterior", "diversity", "training", "entropy"),
+        ("diversity", "training", "entropy"),
         (
             *(("BBYOL", rival) for rival in ("BYOL", "Step-matched SGD", "BBYOL T=0")),
             *((f"{name} ENS", name) for name in ("BBYOL", "Step-matched SGD")),
@@ -216,7 +202,7 @@ EXPERIMENTS = {
         | ours("few images, so that long cycles are cheap", pretrain_limit=1000, epochs=100),
         ood=("svhn",),
         on_a_cpu=ours("sized for five minutes", epochs=80),
-        measures=("posterior", "diversity"),
+        measures=("diversity",),
     ),
     "leakage": leakage(
         "P2's open question: a membership test of the validation fold",

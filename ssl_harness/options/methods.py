@@ -1,16 +1,12 @@
-"""The objectives and the update rules. A method crosses one with the other.
+"""A method crosses an objective with an update rule. The tables of both are in evaluate.py."""
 
-To add an objective or a rule, add a row to its table: see docs/extending.md.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..errors import unknown
-from ..released.wiring import BUILD as _OURS
 
 
 @dataclass(frozen=True)
@@ -31,26 +27,11 @@ class Rule:
     step: float = 1.0  # ... and a step is this many times the rate
 
 
-# Ours are built in evaluate.py, so `_OURS[name]` only marks a row as one of those.
-OBJECTIVES = {
-    "BYOL": Objective(_OURS["BYOL"], settings=("tau",)),
-    "SimCLR": Objective(_OURS["SimCLR"], settings=("simclr_temperature",), per_cycle=1),
-    "ParaSiam": Objective(_OURS["ParaSiam"], settings=("tau",), cross_validated=True),
-    "CrossSiam": Objective(_OURS["CrossSiam"], settings=("tau",), cross_validated=True),
-}
-
-RULES = {
-    "sgd": Rule(_OURS["sgd"], sampler=False, cyclical=False),
-    "cyclic": Rule(_OURS["cyclic"], sampler=False),
-    "csghmc": Rule(_OURS["csghmc"], step=0.5),
-}
-
-
 @dataclass(frozen=True)
 class Method:
     name: str
-    objective: str  # a row of OBJECTIVES
-    rule: str  # a row of RULES, or "none" for the untrained encoder
+    objective: str  # a row of OBJECTIVES, or "Random" for the untrained encoder
+    rule: str  # a row of RULES
     lr: str = ""  # the setting that holds its rate, if not `lr` (with folds, `fold_lr`) ...
     scale: float = 1.0  # ... and a factor on that
     temperature: float | None = None  # if not the setting's
@@ -58,24 +39,33 @@ class Method:
     dense: bool = False  # all the snapshots of each cycle are evaluated as well
     keeps_cycles: bool = False  # with folds, it has a sampler's cycles and snapshots, even as SGD
 
-    @property
-    def cross_validated(self) -> bool:
-        return self.objective in OBJECTIVES and OBJECTIVES[self.objective].cross_validated
 
-    @property
-    def sampled(self) -> bool:
-        return self.rule in RULES and RULES[self.rule].sampler
+@dataclass(frozen=True)
+class Wiring:
+    """What evaluate.py hands to the command: its tables, and its functions of a job."""
 
-    def check(self) -> "Method":
-        if (self.objective, self.rule) != ("Random", "none"):
-            if self.objective not in OBJECTIVES:
-                raise unknown("objective", self.objective, OBJECTIVES)
-            if self.rule not in RULES:
-                raise unknown("update rule", self.rule, RULES)
-        return self
+    objectives: dict[str, Objective]
+    rules: dict[str, Rule]
+    pretrain: Callable
+    p1: Callable
+    p2: Callable
 
+    def has_folds(self, method: Method) -> bool:
+        if method.objective == "Random":
+            return False
+        if method.objective not in self.objectives:
+            raise unknown("objective", method.objective, self.objectives)
+        if method.rule not in self.rules:
+            raise unknown("update rule", method.rule, self.rules)
+        return self.objectives[method.objective].cross_validated
 
-def crossed(name: str) -> Method:
-    """A method that is in no table, from a name such as 'SimCLR+csghmc'."""
-    objective, _, rule = name.rpartition("+")
-    return Method(name, objective, rule).check()
+    def chosen(self, methods: Sequence[Method], names: Sequence[str]) -> list[Method]:
+        """All of an experiment's methods, or the named ones with any OBJECTIVE+RULE that suits."""
+        own = [method for method in methods if not names or method.name in names]
+        for name in dict.fromkeys(names):
+            objective, _, rule = name.rpartition("+")
+            is_new = objective and name not in (method.name for method in methods)
+            crossed = Method(name, objective, rule)
+            if is_new and self.has_folds(crossed) == self.has_folds(methods[0]):
+                own.append(crossed)
+        return own

@@ -1,6 +1,6 @@
 """The presets: how each differs from the papers' settings and why, and what it runs on."""
 
-from dataclasses import InitVar, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
 
@@ -50,11 +50,11 @@ ON_A_CPU = RESNET | ours(
 )
 
 
-@dataclass(eq=False, repr=False)
-class Preset(Changes):
-    """A dictionary of changes to the papers' settings, with what a command does by default."""
+@dataclass(frozen=True)
+class Preset:
+    """Changes to the papers' settings, and what a command does by default."""
 
-    changes: InitVar[Changes]
+    changes: Changes
     experiments: tuple[str, ...] = TOUR  # if the command names none ...
     methods: tuple[str, ...] = ()  # ... and then only these methods
     from_imagenet: Changes = field(default_factory=lambda: NO_SHORTCUTS | RESNET)
@@ -66,14 +66,11 @@ class Preset(Changes):
     in_parallel: bool = False  # on a CPU, the command chooses --jobs by itself
     rates_for_weights: tuple[float, ...] = _RATES  # --finetune-rates, for the unknown --weights
 
-    def __post_init__(self, changes: Changes) -> None:
-        self.update(changes)
-
 
 _QUICK = partial(
     Preset, experiments=(*TOUR, "p2-leakage"), works_offline=True, few_shapes_labels=True
 )
-PRESETS: dict[str, Changes] = {
+PRESETS = {
     "paper": Preset(
         {}, from_imagenet={"epochs": (200, "P1 D.2")}, papers_data=True, rates_for_weights=()
     ),
@@ -127,16 +124,6 @@ PRESETS: dict[str, Changes] = {
         ood=("cifar100",),
     ),
 }
-_RECORDS = dict(PRESETS)
-
-
-def _preset(name: str) -> Preset:
-    """A row that is a plain dictionary behaves like the preset that it replaces, if any."""
-    row, like = PRESETS[name], _RECORDS.get(name)
-    if not isinstance(like, Preset):
-        like = Preset({}, works_offline=name.startswith("quick"))
-    return row if isinstance(row, Preset) else replace(like, changes=row)
-
 
 # P1, Table 2: fine-tuning rates at 100, 50, 25 and 10% of the labels. The rest are all 5e-4.
 TABLE_2 = {
@@ -154,16 +141,19 @@ def table_2_lr(pretrain_data: str, data: str, labels: float) -> float:
 
 
 def resolve_settings(
-    preset: str, experiment: Experiment | None, overrides: dict[str, Any]
+    preset: Preset,
+    experiment: Experiment | None,
+    overrides: dict[str, Any],
+    has_folds: bool = False,
 ) -> tuple[Settings, dict[str, str]]:
     """The papers, then the preset, then the experiment, then the user: the values and origins."""
     chosen: Changes = {f.name: (f.default, f.metadata["origin"]) for f in fields(Settings)}
-    record, encoders = _preset(preset), ["encoder", "fold_encoder"]
-    chosen |= record
+    chosen |= preset.changes
+    encoders = ["encoder", "fold_encoder"]
     if experiment:
-        chosen |= experiment.changes | (record.from_imagenet if experiment.imagenet_weights else {})
-        chosen |= experiment.on_a_cpu if record.on_a_cpu else {}
-        encoders = ["fold_encoder" if m.cross_validated else "encoder" for m in experiment.methods]
+        chosen |= experiment.changes | (preset.from_imagenet if experiment.imagenet_weights else {})
+        chosen |= experiment.on_a_cpu if preset.on_a_cpu else {}
+        encoders = ["fold_encoder" if has_folds else "encoder"]
     if {overrides.get(name, "small") for name in encoders} - OUR_ENCODERS:
         chosen |= NO_SHORTCUTS
     if overrides.get("min_crop", 0) >= chosen["max_crop"][0]:

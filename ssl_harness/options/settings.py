@@ -22,7 +22,7 @@ def setting(value: Any, origin: str, about: str, allowed: str | Collection[str] 
 
 POSITIVE, NATURAL = "(0, 1e30]", "[0, 1e30]"  # float32 holds these
 COUNT, SHARE = "[1, 1e9]", "[0, 1]"
-_SIDES, _WIDE = f"[0, {networks._LARGEST_IMAGE}]", f"[1, {networks._WIDEST}]"
+_SIDES, _WIDE = f"[0, {networks.LARGEST_IMAGE}]", f"[1, {networks.WIDEST}]"
 
 
 @dataclass(frozen=True)

@@ -1,67 +1,79 @@
-"""What outlives a run: the lead job's encoder.pt, and its ensemble as model.pt."""
+"""What outlives a run: the lead job's predictions.csv, encoder.pt and model.pt."""
 
 import math
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import ood
 
-from ..data._familiar import _known_features, _shuffled
-from ..data.model import Model, as_content, from_content
+from ..data.images import Images
+from ..data.model import Model, as_content, from_content, known_and_others, known_features
 from ..errors import UserError
-from ..files import as_bytes
+from ..files import as_bytes, as_csv, as_text
 from ..finetuning import labelled_subset
-from ..prediction import _chunks, embed, predict
-from ..work._findings import Findings
-from ..work.store import Store
-from .publishing import _replacing, replace_copy
+from ..prediction import chunks, embed, predict
+from ..work import stored
+from ..work.jobs import Job
 
+Names = Sequence[str]
+COLUMNS = ("set", "file", "label", "prediction", "confidence", "entropy", "mutual_information")
 MARKED = 0.05  # the share of ordinary images that the threshold is set to mark
 FEWEST_HELD, MOST_HELD = 100, 2000
 
 
-def entropy_of(members: Any, x: Tensor, device: torch.device) -> Tensor:
-    logits = torch.stack([predict(member, x, device) for member in members])
-    return ood.entropy(ood.marginalize(logits.double()))
+class Verdict(NamedTuple):
+    """An ensemble's answer for each image of a set."""
+
+    log_probs: Tensor  # [N, C]
+    entropy: Tensor  # [N]
+    information: Tensor  # [N], the mutual information
 
 
-def _threshold(model: Model, lead: Findings, device: torch.device) -> dict[str, Any]:
+def judge(members: Any, x: Tensor, predict: Any = stored.predict) -> Verdict:
+    logits = torch.stack([predict(member, x) for member in members]).double()
+    log_probs = ood.marginalize(logits)
+    return Verdict(log_probs, ood.entropy(log_probs), ood.mutual_information(logits))
+
+
+def lines_of(sets: Names, files: Names, labels: Names, verdict: Any, classes: Names) -> Iterator:
+    top, guesses = verdict.log_probs.max(dim=1)
+    numbers = torch.stack([top.exp(), verdict.entropy, verdict.information], dim=1).tolist()
+    for i, guess in enumerate(guesses.tolist()):
+        names = sets[i], files[i], labels[i], classes[guess]
+        yield [*map(as_text, names), *(f"{abs(value):.6f}" for value in numbers[i])]
+
+
+def labels_of(images: Images) -> list[str]:
+    if images.labels is None:
+        return [""] * len(images)
+    return [images.classes[label] for label in images.labels.tolist()]
+
+
+def threshold(model: Model, job: Job) -> dict[str, Any]:
     """The distance above which an image is called unfamiliar, and how many images that marks.
 
     It is fixed on training images that are not among the known ones, and that no member was
     fine-tuned on. If those are too few, the test images serve: it has no part in any score.
     """
+    train, (_, others) = job.train, known_and_others(len(job.train))
+    spare = torch.full((len(train),), job.folds == 1)
+    spare[labelled_subset(train.y, job.settings.labels[-1], 0, job.seed)[0]] = False
+    held = others[spare[others]][:MOST_HELD]
+    is_enough = len(held) >= FEWEST_HELD
 
     def distance(x: Tensor) -> Tensor:
-        return model._distance([embed(member[0], x, device) for member in model.members])
+        return model.distance([embed(member[0], x, job.device) for member in model.members])
 
-    inputs = lead.job.inputs
-    scores = [distance(images.x) for images in (inputs.test, *inputs.ood)]
-    _, order = _shuffled(len(inputs.train))
-    return {"score": "distance"} | _calibrate(lead, distance, scores, order, slack=1.0001)
-
-
-def _calibrate(
-    lead: Findings, score: Callable, scores: list[Tensor], order: Tensor, slack: float
-) -> dict[str, Any]:
-    """`scores` are those of the test and OOD images. `order` lists training images to hold out."""
-    job, train = lead.job, lead.job.inputs.train
-    spare = torch.full((len(train),), not job.method.cross_validated)
-    spare[labelled_subset(train.y, job.settings.labels[-1], 0, job.seed)[0]] = False
-    held = order[spare[order]][:MOST_HELD]
-    test, *foreign = scores
-    is_enough = len(held) >= FEWEST_HELD
-    ordinary = score(train.x[held]) if is_enough else test
-
-    n = len(ordinary)
+    test, *foreign = (distance(images.x) for images in (job.test, *job.ood))
+    n = len(ordinary := distance(train.x[held]) if is_enough else test)
     rank = min(math.ceil((1 - MARKED) * (n + 1)), n)  # a new image is as likely to take any rank
-    value = ordinary.kthvalue(rank).values.item() * slack + 1e-6  # beyond another device's rounding
-    found: dict[str, Any] = {"threshold": value, "ordinary": 1 - rank / (n + 1)}
-    found |= {"fixed_on": f"{n} held-out {'training' if is_enough else 'test'} images"}
+    value = ordinary.kthvalue(rank).values.item() * 1.0001 + 1e-6  # beyond a device's rounding
+    found = {"score": "distance", "threshold": value, "ordinary": 1 - rank / (n + 1)}
+    found["fixed_on"] = f"{n} held-out {'training' if is_enough else 'test'} images"
     if is_enough:
         found["test"] = (test > value).double().mean().item()
     if foreign:
@@ -69,33 +81,24 @@ def _calibrate(
     return found
 
 
-def write_model(path: Path, lead: Findings, device: torch.device) -> bool:
-    """Only a model that loads, and then predicts as the run did, is written."""
-    run, train = lead.job.runs[0], lead.job.inputs.train
-    known = [_known_features(member[0], train.x, device) for member in lead.members]
-    classes, size = [*map(str, train.classes)], train.x.shape[1]
-    model = Model(lead.members, classes, size, {}, lead.verdicts_of, known, train._values)
-    model.unfamiliar.update(_threshold(model, lead, device))
-    x = _chunks(lead.job.inputs.test.x)[0]  # as in the run, since a GPU rounds by the batch's size
+def exports(job: Job, verdicts: list[Verdict]) -> dict[str, Any]:
+    """Only a model that loads, and then predicts as the run did, is among them."""
+    run, train, lines = job.runs[0], job.train, [[*COLUMNS]]
+    for images, verdict in zip((job.test, *job.ood), verdicts, strict=True):
+        sets = ["test" if images is job.test else f"ood: {images.name}"] * len(images)
+        lines += lines_of(sets, images.files, labels_of(images), verdict, train.classes)
+    encoder = (job.store.root / job.samples[0].file).read_bytes()
+    files = {"predictions.csv": as_csv(lines), "encoder.pt": encoder}
+
+    known = [known_features(member[0], train.x, job.device) for member in job.members]
+    method, classes = job.where(members=len(job.members))["method"], [*map(str, train.classes)]
+    model = Model(job.members, classes, train.x.shape[1], {}, method, known, train.values)
+    model.unfamiliar.update(threshold(model, job))
     content = as_content(model, run.encoder, run.widths)
-    try:
-        again = entropy_of(from_content(content, device).members, x, device)
-        is_same = again[:16].allclose(lead.verdicts[0].entropy[: len(x)][:16], atol=0.01)
-    except UserError:
-        is_same = False
-    if is_same:
-        replace_copy(path, as_bytes(content))
-    else:
-        path.unlink(missing_ok=True)
-        cause = f"'{run.encoder}' alone does not give its predictions"
-        print(f"warning: there is no model.pt: {cause}.")
-    return is_same
-
-
-def export(store: Store, lead: Findings, device: torch.device) -> list[str]:
-    """Returns the names of the files that it wrote."""
-    encoder = store.encoder_path(lead.last_encoder or lead.job.members[0])
-    with _replacing(store.root / "encoder.pt", store.root / "model.pt"):
-        replace_copy(store.root / "encoder.pt", encoder.read_bytes())
-        has_model = lead.members and write_model(store.root / "model.pt", lead, device)
-    return ["encoder.pt", "model.pt"] if has_model else ["encoder.pt"]
+    x = chunks(job.test.x)[0]  # as in the run, since a GPU rounds by the batch's size
+    with suppress(UserError, RuntimeError, ValueError):
+        again = judge(from_content(content, job.device).members, x, predict).entropy
+        if again[:16].allclose(verdicts[0].entropy[: len(x)][:16], atol=0.01):
+            return files | {"model.pt": as_bytes(content)}
+    print(f"warning: there is no model.pt: '{run.encoder}' alone does not give its predictions.")
+    return files

@@ -1,22 +1,39 @@
-"""What all figures share: their style, panels, colours and legends."""
+"""The figures that an experiment can ask for, drawn from its saved rows and curves."""
 
 import io
 import math
 import warnings
 from collections.abc import Callable
+from statistics import fmean
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..work._findings import Row
+from ..work.extras import INFORMATION_RANGE
 from ..work.jobs import GIVEN_WEIGHTS
-from .tables import distinct, one_line, select
+from .tables import (
+    METRICS,
+    Row,
+    by_seed,
+    distinct,
+    grouped,
+    mean_and_error,
+    one_line,
+    select,
+    share_of,
+    show,
+)
 
 CJK_FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Malgun Gothic", "Arial Unicode MS")
 UNTRAINED = ("Random", GIVEN_WEIGHTS)
+SCORES = {  # a kind of curve -> the metric that ranks images by it, and what it is
+    "entropy": ("auroc", "predictive entropy"),
+    "information": ("auroc_mutual_information", "mutual information"),
+}
 
 
 def render(plot: Callable[[Figure], None], title: str) -> bytes:
@@ -69,3 +86,221 @@ def most_labels(rows: list[Row]) -> list[Row]:
     """The rows of the largest share that was fine-tuned on."""
     rows = [row for row in rows if row.get("metric") != "probe_accuracy"]
     return select(rows, labels=max(distinct(rows, "labels"), key=lambda share: share or 0))
+
+
+def plot_means(ax: Axes, rows: list[Row], across: str, **style: Any) -> None:
+    xs, factor = sorted(distinct(rows, across)), METRICS[rows[0]["metric"]][1][0]
+    points = [mean_and_error(by_seed(select(rows, **{across: x})).values()) for x in xs]
+    means, errors = factor * np.array([(mean, error or 0) for mean, error in points]).T
+    ax.errorbar(xs, means, errors if errors.any() else None, marker="o", markersize=4, **style)
+
+
+def ensemble_size(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    axes, shown = panels(figure, 2), most_labels(rows)
+    for ax, metric in zip(axes, ("accuracy", "nll"), strict=True):
+        for name in dict.fromkeys(map(family, shown)):
+            line = [row for row in select(shown, metric=metric) if family(row) == name]
+            plot_means(ax, line, "members", label=name, color=colour(line[0], rows))
+        sizes = distinct(shown, "members")
+        ax.set(xlabel="ensemble members", ylabel=METRICS[metric][0], xticks=sizes)
+    legend(figure, axes[0])
+
+
+def labels(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    axes = panels(figure, 2)
+    for ax, metric in zip(axes, ("accuracy", "nll"), strict=True):
+        for method in distinct(rows, "method"):
+            line = select(rows, metric=metric, method=method)
+            line = select(line, members=max(distinct(line, "members")))
+            dashed = "-" if line[0]["members"] > 1 else "--"
+            plot_means(ax, line, "labels", label=method, color=colour(line[0], rows), ls=dashed)
+        shares = sorted(filter(None, distinct(select(rows, metric=metric), "labels")))
+        ax.set_xticks(shares, [share_of(x, select(rows, labels=x)).split()[0] for x in shares])
+        ax.set(xlabel="share of the labels", ylabel=METRICS[metric][0])
+    legend(figure, axes[0])
+
+
+def probes(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    """Each method's last encoder, frozen and fine-tuned."""
+    counts = dict(select(curves, kind="labels")[0]["numbers"])
+    axes = panels(figure, 2, sharey=True)
+    figure.set_size_inches(9, 4)
+    rows = select(rows, members=1)
+    methods = distinct(rows, "method")
+    for ax, title, metrics in (
+        (axes[0], "frozen, with a linear probe", ("probe_accuracy", "linear_accuracy")),
+        (axes[1], "fine-tuned", ("accuracy",)),
+    ):
+        shown = [r | {"n": counts[r.get("labels", 1)]} for r in rows if r["metric"] in metrics]
+        for i, method in enumerate(methods):
+            shift = 1.04 ** (i - (len(methods) - 1) / 2)  # side by side, so that none is hidden
+            line = [row | {"n": row["n"] * shift} for row in select(shown, method=method)]
+            is_random = method == "Random"
+            name, style = (f"{method}: no pre-training", "--") if is_random else (method, "-")
+            paint, above = colour(line[0], rows), 2 + (method in UNTRAINED)
+            plot_means(ax, line, "n", label=name, color=paint, ls=style, zorder=above)
+        ticks = sorted(distinct(shown, "n"))
+        ax.set(xscale="log", xlim=(min(counts.values()) / 1.5, counts[1] * 1.5), title=title)
+        ax.set_xticks(ticks, [f"{n:,}\n{100 * n / counts[1]:.3g}%" for n in ticks])
+        ax.minorticks_off()
+        ax.grid(axis="y", color="0.9")
+        ax.set_xlabel("labelled images")
+    seeds = len(distinct(rows, "seed"))
+    spread = f"mean ± standard error of {seeds} seeds" if seeds > 1 else "one seed"
+    axes[0].set_ylabel(f"test accuracy %, {spread}")
+    legend(figure, axes[0])
+
+
+def distances(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    pairs = ("train_test", "train_val", "val_test")
+    bars = (-0.2, "", "measured", "C0"), (0.2, "floor_", "noise floor", "0.7")
+    groups = grouped(select(rows, metric="fd_train_test"), "method", "folds")
+    axes = panels(figure, len(groups), sharey=True)
+    for ax, (method, folds) in zip(axes, groups, strict=True):
+        mine = select(rows, method=method, folds=folds)
+        for shift, prefix, name, paint in bars:
+            values = [by_seed(select(mine, metric=f"{prefix}fd_{pair}")).values() for pair in pairs]
+            means, errors = np.array([(m, e or 0) for m, e in map(mean_and_error, values)]).T
+            ax.bar(np.arange(3) + shift, means, 0.4, yerr=errors, label=name, color=paint)
+        ax.set_xticks(range(3), [pair.replace("_", "-") for pair in pairs])
+        ax.set_title(f"{method}, k = {folds}")
+    axes[0].set_ylabel("Fréchet distance")
+    legend(figure, axes[0])
+
+
+def diversity(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    shown = most_labels(select(rows, metric="member_accuracy"))
+    axes = panels(figure, 2, sharey=True)
+    figure.set_size_inches(9, 3.8)
+    for (method,), (row, *_) in grouped(shown, "method").items():
+        mine = select(rows, method=method, labels=row["labels"], members=row["members"])
+        scores = grouped(mine, "metric").items()
+        mean = {metric: fmean(by_seed(found).values()) for (metric,), found in scores}
+        name = family(row) + (" (independent runs)" if method == family(row) else "")
+        heights, paint = [100 * mean["member_accuracy"], 100 * mean["accuracy"]], colour(row, rows)
+        for ax, x in zip(axes, (1 - mean["cka"], 100 - 100 * mean["agreement"]), strict=True):
+            ax.plot([x, x], heights, "o-", color=paint, markerfacecolor="white")
+            ax.plot(x, heights[1], "o", color=paint, label=name)
+    axes[0].set(xlabel="features differ: 1 − CKA", ylabel="accuracy %: ○ members, ● ensemble")
+    axes[1].set(xlabel="predictions differ: % of images")
+    legend(figure, axes[0])
+
+
+def training(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    curves = [curve for curve in select(curves, kind="training") if curve["loss"]]
+    objectives = distinct(curves, "objective")
+    *axes, rates = panels(figure, len(objectives) + 1)
+    for curve, *_ in grouped(curves, "method").values():  # each method's first seed
+        style: Any = {"color": colour(curve, rows), "linewidth": 1}
+        lines = (axes[objectives.index(curve["objective"])], "loss"), (rates, "step_size")
+        for ax, name in lines:
+            dashed = "--" if "matched" in curve["method"] else "-"
+            ax.plot(curve["step"], curve[name], dashed, label=curve["method"], **style)
+            marks = np.interp(curve["samples"], curve["step"], curve[name])
+            ax.plot(curve["samples"], marks, "o", markersize=4, **style)
+    for ax, objective in zip(axes, objectives, strict=True):
+        ax.set(xlabel="step (dots: samples)", ylabel=f"{objective} loss")
+        shade_noise(ax, select(curves, objective=objective))
+    shade_noise(rates, curves)
+    rates.set(xlabel="step (dots: samples)", ylabel="step size on the mean loss")
+    legend(figure, rates)
+
+
+def shade_noise(ax: Axes, curves: list[Row]) -> None:
+    spans: list = next((curve["noisy"] for curve in curves if curve.get("noisy")), [])
+    for i, span in enumerate(spans):
+        ax.axvspan(*span, color="gold", alpha=0.3, lw=0, label=None if i else "samplers add noise")
+
+
+def entropy(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    """The first trained method alone; then the main one's ensemble, by both kinds of doubt."""
+    curves = most_labels([curve for curve in curves if curve["kind"] in SCORES])
+    curves = select(curves, folds=curves[0].get("folds"))
+    families = sorted(dict.fromkeys(map(family, curves)), key=lambda name: name in UNTRAINED)
+    main = next((name for name in ("BBYOL", "BCrossSiam") if name in families), families[0])
+    mains = [curve for curve in curves if family(curve) == main]
+    largest = max(distinct(mains, "members"))
+    groups = [select(curves, kind="entropy", method=families[0], members=1)] * (largest > 1)
+    groups += [select(mains, kind=kind, members=largest) for kind in SCORES]
+    groups = [group for group in groups if group]
+    for ax, group in zip(panels(figure, len(groups)), groups, strict=True):
+        first = group[0]
+        metric, meaning = SCORES[first["kind"]]
+        which = {name: first.get(name) for name in ("method", "members", "labels", "folds")}
+        scores = select(rows, metric=metric, **which)
+        for name in first["counts"]:
+            counts = np.sum([c["counts"][name] for c in group if name in c["counts"]], axis=0)
+            edges = np.logspace(*INFORMATION_RANGE, len(counts) + 1)
+            if first["kind"] == "entropy":
+                edges = np.linspace(0, first["top"], len(counts) + 1)
+            ax.stairs(counts / counts.sum(), edges, fill=True, alpha=0.5, label=one_line(name))
+        aurocs = [by_seed(select(scores, ood=name)).values() for name in distinct(scores, "ood")]
+        title = first["method"] + (f" ({first['members']})" if first["members"] > 1 else "")
+        ax.set_title(title + "".join(f"\nAUROC {show(metric, values)}" for values in aurocs))
+        ax.set(xlabel=f"{meaning} (nats)", xscale="linear" if "top" in first else "log")
+        ax.xaxis.set_major_formatter("{x:g}")
+    figure.supylabel("share of the images", fontsize=9)
+    legend(figure, ax)
+
+
+def reliability(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    """Each single model and each full ensemble."""
+    groups = {}
+    for (method, k), mine in grouped(
+        most_labels(select(curves, kind="reliability")), "method", "folds"
+    ).items():
+        sizes = distinct(mine, "members")
+        for size in (size for size in sizes if size + 1 not in sizes):
+            groups[method + f" ({size})" * (size > 1) + f", k = {k}" * bool(k)] = select(
+                mine, members=size
+            )
+    axes = panels(figure, len(groups), sharex=True, sharey=True)
+    for ax, (title, (curve, *_)) in zip(axes, groups.items(), strict=True):
+        ax.plot([0, 1], [0, 1], color="0.7", linewidth=1)
+        ax.scatter(curve["x"], curve["y"], [4 + 500 * share for share in curve["share"]], alpha=0.8)
+        ax.set_title(title)
+    figure.supxlabel("confidence (first seed; a dot's area is its share of the images)")
+    figure.supylabel("accuracy")
+
+
+def leakage(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    groups = grouped(select(curves, kind="membership"), "method", "folds")
+    axes = panels(figure, len(groups), across=2, sharey=True)
+    sets = {"train": "training images", "val": "validation fold", "unseen": "unseen images"}
+    for ax, ((method, folds), mine) in zip(axes, groups.items(), strict=True):
+        mine = select(mine, seed=mine[0]["seed"])
+        for height, (name, paint) in enumerate(zip(sets, ("C3", "C1", "0.5"), strict=True)):
+            values = np.concatenate([curve[name] for curve in mine])
+            jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(values))
+            ax.scatter(values, height + jitter, s=6, color=paint, alpha=0.5, linewidth=0)
+            ax.vlines(np.median(values), height - 0.35, height + 0.35, color="black")
+            if found := select(rows, metric=f"membership_{name}", method=method, folds=folds):
+                auroc = show(found[0]["metric"], by_seed(found).values())
+                ax.text(0.01, height - 0.33, f"AUROC {auroc}", transform=ax.get_yaxis_transform())
+        ax.axvline(np.median(values), color="0.5", linewidth=0.8, linestyle="--")
+        ax.set(title=f"{method}, k = {folds}", ylim=(2.5, -0.6))
+        ax.set_yticks(range(3), sets.values())
+    figure.supxlabel("agreement between an image's views (first seed; bars: medians)", fontsize=9)
+
+
+FIGURES = {  # how to draw it, and its title
+    "training": (training, "Loss and step size"),
+    "ensemble-size": (ensemble_size, "Accuracy and NLL against ensemble size"),
+    "probes": (probes, "Accuracy against the number of labels"),
+    "labels": (labels, "Accuracy and NLL against the share of labels"),
+    "entropy": (entropy, "Entropy in and out of distribution"),
+    "reliability": (reliability, "Reliability"),
+    "distances": (distances, "Fréchet distances against their noise floor"),
+    "diversity": (diversity, "Diversity against accuracy"),
+    "leakage": (leakage, "The membership test"),
+}
+
+
+def has_data(kind: str, rows: list[Row], curves: list[Row]) -> bool:
+    """Random has no training curve, and a single sample has no others to differ from."""
+    needs = {
+        "probes": select(rows, metric="probe_accuracy") and select(curves, kind="labels"),
+        "training": any(curve.get("loss") for curve in curves),
+        "diversity": select(rows, metric="cka"),
+    }
+    return bool(needs.get(kind, kind in FIGURES))

@@ -1,7 +1,6 @@
 """The figures that show images. They are drawn from the lead job."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from ..augment import viewable
 from ..comparing import nearest
 from ..prediction import embed
 from ..randomness import generator_for
-from ..work._findings import Findings
-from ..work._samples import COMPARED, varied
-from ..work.stored import CPU, views_for
-from .predictions import labels_of
+from ..views import TwoViews
+from ..work.chain import view_settings
+from ..work.extras import varied
+from ..work.jobs import Job
+from .export import Verdict, labels_of
 from .tables import one_line
 
 QUERIES, NEIGHBOURS, SEARCHED = 6, 5, 5000
@@ -33,10 +33,12 @@ def gallery(figure: Figure, strips: dict[str, list[tuple[Any, str]]], height: fl
         axes[0].set_ylabel(name, fontsize=8)
 
 
-def pairs(figure: Figure, lead: Findings) -> None:
-    pixels = lead.job.inputs.unlabelled.pixels
+def pairs(figure: Figure, job: Job) -> None:
+    pixels = job.unlabelled.x
     pixels = pixels[torch.randperm(len(pixels), generator=generator_for("figure"))[:8]]
-    views = views_for(replace(lead.job.runs[0], epochs=1, batch_size=2), pixels, None, CPU)
+    views = TwoViews(
+        pixels, **view_settings(job.runs[0], torch.device("cpu"), epochs=1, batch_size=2)
+    )
     strips = {"image": [(image, "") for image in pixels]}
     for i, view in enumerate(next(views.pairs(pixels)), 1):
         strips[f"view {i}"] = [(image, "") for image in viewable(view)]
@@ -49,24 +51,24 @@ def caption(log_probs: torch.Tensor, classes: Sequence[str], label: str) -> str:
     return text + (f"\n(is {one_line(label)[:14]})" if label else "")
 
 
-def certainty(figure: Figure, lead: Findings) -> None:
-    inputs, strips = lead.job.inputs, {}
-    names = ["test", *(f"OOD: {one_line(images.name)[:16]}" for images in inputs.ood)]
-    sets = zip(names, (inputs.test, *inputs.ood), lead.verdicts, strict=True)
+def certainty(figure: Figure, job: Job, verdicts: list[Verdict]) -> None:
+    strips = {}
+    names = ["test", *(f"OOD: {one_line(images.name)[:16]}" for images in job.ood)]
+    sets = zip(names, (job.test, *job.ood), verdicts, strict=True)
     for name, images, verdict in sets:
         order, labels = verdict.entropy.argsort(stable=True).tolist(), labels_of(images)
         for end, chosen in ("most certain", order[:8]), ("least certain", order[::-1][:8]):
             strips[f"{name}\n{end}"] = [
-                (images.pixels[i], caption(verdict.log_probs[i], inputs.train.classes, labels[i]))
+                (images.x[i], caption(verdict.log_probs[i], job.train.classes, labels[i]))
                 for i in chosen
             ]
     gallery(figure, strips, 1.45)
 
 
-def neighbours(figure: Figure, lead: Findings, device: torch.device) -> None:
+def neighbours(figure: Figure, job: Job) -> None:
     """Test images, with the training images that lie nearest before and after pre-training."""
-    train, test = lead.job.inputs.train, lead.job.inputs.test
-    queries = varied(test, COMPARED)
+    train, test = job.train, job.test
+    queries = varied(test)
     shown = queries[:QUERIES]
     bank = torch.randperm(len(train), generator=generator_for("figure"))[:SEARCHED]
     figure.set_size_inches(9.4, 0.8 * len(shown) + 0.8)
@@ -78,9 +80,10 @@ def neighbours(figure: Figure, lead: Findings, device: torch.device) -> None:
         ax.set(xticks=[], yticks=[], frame_on=False)
         ax.set_ylabel(one_line(test.classes[int(test.y[i])])[:11], fontsize=7)
 
-    names = "before pre-training", f"after {one_line(lead.job.method.name)}"
-    for side, name, encoder in zip(sides, names, lead.before_and_after, strict=True):
-        z, z_bank = (embed(encoder, x, device) for x in (test.x[queries], train.x[bank]))
+    names = "before pre-training", f"after {one_line(job.method.name)}"
+    encoders = job.untrained, job.store.load_encoder(job.samples[0], job.untrained)
+    for side, name, encoder in zip(sides, names, encoders, strict=True):
+        z, z_bank = (embed(encoder, x, job.device) for x in (test.x[queries], train.x[bank]))
         found = bank[nearest(z, z_bank, NEIGHBOURS)]  # [queries, neighbours]
         same = train.y[found] == test.y[queries, None]
         side.suptitle(f"{name}: {same.float().mean():.0%} match, over {len(queries)} images")

@@ -1,12 +1,34 @@
-"""The parts of the report, each as Markdown and as HTML. All that they are given stays text."""
+"""The report as Markdown and as HTML, and its captions. All that it is given stays text."""
 
 import base64
-import html
-from collections.abc import Iterable, Sequence
+import re
 
-from .tables import Table, escape, one_line
+from jinja2 import Environment
 
-STYLE = """
+from .tables import one_line
+
+# A block is a kind and its parts: ("h", level, text), ("p", bold words, text), ("list", items),
+# ("table", cells), ("figure", path, title), or ("fold", title), which holds all that follows.
+MARKDOWN = """\
+{% for kind, a, b in blocks %}
+{% if kind == "h" %}{{ "#" * a }} {{ b | md }}
+{% elif kind == "p" %}{% if a %}**{{ a }}** {% endif %}{{ b | md }}
+{% elif kind == "list" %}{% for item in a %}- {{ item | md }}
+{% endfor %}
+{% elif kind == "table" %}{% for line in a %}| {{ line | map("md") | join(" | ") }} |
+{% if loop.first %}| --- |{{ " ---: |" * (line | length - 1) }}
+{% endif %}{% endfor %}
+{% elif kind == "figure" %}![{{ b | md }}]({{ a }})
+{% else %}<details><summary>{{ a }}</summary>
+{% endif %}
+
+{% endfor %}
+</details>
+"""
+HTML = """\
+<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>Bayesiam report</title><style>
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em;
        color: #222; background: white }
 h2, img, details { margin-top: 2em }
@@ -14,68 +36,66 @@ img { max-width: 100% }
 table { display: block; overflow-x: auto; border-collapse: collapse; font-size: 14px }
 th, td { padding: 0.2em 0.7em; border-bottom: 1px solid #ddd; text-align: right; white-space: pre }
 th:first-child, td:first-child { text-align: left }
+</style></head><body>
+{% for kind, a, b in blocks %}
+{% if kind == "h" %}<h{{ a }}>{{ b }}</h{{ a }}>
+{% elif kind == "p" %}<p>{% if a %}<b>{{ a }}</b> {% endif %}{{ b }}</p>
+{% elif kind == "list" %}<ul>{% for item in a %}<li>{{ item }}</li>{% endfor %}</ul>
+{% elif kind == "table" %}<table>{% for line in a %}{% set tag = "th" if loop.first else "td" %}
+<tr>{% for cell in line %}<{{ tag }}>{{ cell }}</{{ tag }}>{% endfor %}</tr>
+{% endfor %}</table>
+{% elif kind == "figure" %}<img alt="{{ b }}" src="data:image/png;base64,{{ pictures[a] }}">
+{% else %}<details><summary>{{ a }}</summary>
+{% endif %}
+{% endfor %}
+</details></body></html>
 """
+LOOK_FOR = {
+    "neighbours": "Each row shows a test image, and the training images whose features lie "
+    "nearest to it. A green frame marks its own class, which pre-training was never told. Look at "
+    "whether the neighbours share only its colours, or also what it shows.",
+    "probes": "On the left the encoder is frozen, and only a linear head learns from the labels. "
+    "On the right the whole network does. Gray is the same encoder without this run's "
+    "pre-training, so only a gap above gray is due to that.",
+    "diversity": "Members that differ usefully lie far to the right and still high up. Each line "
+    "runs from the members' mean accuracy to that of their ensemble, so its length is what "
+    "averaging gains. Independent runs show how far apart encoders can lie.",
+    "training": "The step size restarts in every cycle, and a sample is kept at a cycle's end. "
+    "Look at whether the loss jumps at a restart, and whether it rises in the shaded part, where "
+    "a sampler adds noise.",
+    "entropy": "A classifier that notices foreign images moves them to the right of the test "
+    "images. The AUROC is the chance that a foreign image lies to the right of a test image, and "
+    "50 is guessing. Mutual information counts only the members' disagreement.",
+    "leakage": "Each dot is an image. A network makes the views of an image agree by training on "
+    "it, so look at whether the validation fold lies with the unseen images, or has moved towards "
+    "the training images. ParaSiam has no path to its validation fold, so it shows chance.",
+    "ensemble-size": "Look at whether accuracy rises and NLL falls as members are added, and "
+    "whether that is more than the error bars, which need several seeds.",
+    "labels": "Pre-training should matter most where labels are few, so look at the gaps on the "
+    "left. Solid lines are ensembles.",
+    "reliability": "A calibrated classifier lies on the diagonal. Dots below it are too sure of "
+    "themselves, and dots above it too modest.",
+    "distances": "Compare each bar with the gray one beside it, which is what chance gives. Only "
+    "the part above that floor is a distance between the two sets.",
+    "pairs": "Pre-training learns to ignore whatever differs between two views. Check that each "
+    "view still shows what makes the image one of its class.",
+    "certainty": "Each image has the predicted class and its probability. Look for images that "
+    "are certain and wrong, and for foreign images that are taken for a class.",
+}
 
 
-class Block(str):
-    """Markdown, which carries the same as HTML."""
-
-    html: str
-
-
-def block(markdown: str, as_html: str) -> Block:
-    made = Block(markdown)
-    made.html = as_html
-    return made
+def escape(text: str) -> str:
+    """A name stays text in Markdown: no markup, no HTML, no mathematics, no new cell."""
+    text = re.sub(r"[\\`*_\[\]|$~#]", r"\\\g<0>", one_line(text))
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def tag(name: str, text: str) -> str:
-    return f"<{name}>{html.escape(one_line(text))}</{name}>"
-
-
-def heading(text: str, level: int = 2) -> Block:
-    return block(f"{'#' * level} {escape(text)}", tag(f"h{level}", text))
-
-
-def paragraph(text: str, lead: str = "") -> Block:
-    """`lead` comes first, in bold."""
-    if not lead:
-        return block(escape(text), tag("p", text))
-    return block(f"**{lead}** {escape(text)}", f"<p>{tag('b', lead)} {tag('span', text)}</p>")
-
-
-def bullets(items: Sequence[str]) -> Block:
-    as_html = "".join(tag("li", item) for item in items)
-    return block("\n".join(f"- {escape(item)}" for item in items), f"<ul>{as_html}</ul>")
-
-
-def table(content: Table) -> Block:
-    lines = [
-        "<tr>" + "".join(tag("td" if number else "th", cell) for cell in line) + "</tr>\n"
-        for number, line in enumerate(content.cells)
-    ]
-    return block(content.markdown(), f"<table>\n{''.join(lines)}</table>")
-
-
-def picture(path: str, png: bytes, title: str) -> Block:
-    """Markdown points to the file. The HTML holds the picture itself, so it can be sent alone."""
-    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
-    as_html = f'<img alt="{html.escape(one_line(title))}" src="{source}">'
-    return block(f"![{escape(title)}]({path})", as_html)
-
-
-def _folded(title: str, blocks: Iterable[Block]) -> Block:
-    body, start = join(blocks), f"<details>{tag('summary', title)}"
-    return block(f"{start}\n\n{body}\n\n</details>", f"{start}\n{body.html}\n</details>")
-
-
-def join(blocks: Iterable[Block]) -> Block:
-    blocks = list(blocks)
-    return block("\n\n".join(blocks), "\n".join(part.html for part in blocks))
-
-
-def document(title: str, body: Block) -> str:
-    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    head += f"{tag('title', title)}<style>{STYLE}</style>"
-    content = f"<head>{head}</head><body>\n{body.html}\n</body>"
-    return f'<!doctype html>\n<html lang="en">{content}</html>\n'
+def pages(blocks: list[tuple], figures: dict[str, bytes]) -> dict[str, bytes]:
+    """Markdown points to the figures. The HTML holds them itself, so it can be sent alone."""
+    pictures = {path: base64.b64encode(png).decode() for path, png in figures.items()}
+    given, found = {"blocks": [(*block, "")[:3] for block in blocks], "pictures": pictures}, {}
+    for name, template in ("report.md", MARKDOWN), ("report.html", HTML):
+        jinja = Environment(autoescape=template is HTML, trim_blocks=True)
+        jinja.filters["md"] = escape
+        found[name] = jinja.from_string(template).render(given).encode(errors="replace")
+    return found

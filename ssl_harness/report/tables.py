@@ -1,13 +1,11 @@
 """Rows of results as tables: means and standard errors over seeds, as text and as Markdown."""
 
-import re
 import statistics
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from .published import published
+from scipy.special import stdtrit
 
 Row = dict[str, Any]
 PERCENT, PLAIN, SMALL = (100, ".1f"), (1, ".3f"), (1, ".2e")
@@ -92,45 +90,72 @@ CONTRASTED = ("accuracy", "nll", *_AUROCS, "membership_train", "membership_val",
 INDEX = ("method", "folds", "labels", "members")
 
 
-@dataclass(frozen=True)
-class Table:
+# The papers' own figures, which stand beside ours at paper settings. None is a result of ours.
+DATA = ("cifar10", "cifar100", "imagenet10", "stl10")
+TABLES_3_AND_4 = {  # P1: accuracy in percent, then NLL, for each of DATA
+    ("imagenet-init", "BYOL"): ((93.3, 73.6, 90.2, 93.0), (0.19, 0.89, 0.32, 0.21)),
+    ("imagenet-init", "SnapBYOL"): ((93.8, 74.4, 91.9, 93.6), (0.18, 0.87, 0.25, 0.19)),
+    ("imagenet-init", "BBYOL"): ((93.6, 76.8, 94.9, 93.6), (0.18, 0.77, 0.14, 0.19)),
+    ("imagenet-init", "BYOL ENS"): ((94.1, 77.0, 91.6, 93.5), (0.16, 0.76, 0.26, 0.19)),
+    ("imagenet-init", "SnapBYOL ENS"): ((94.2, 77.5, 92.6, 93.9), (0.16, 0.75, 0.22, 0.18)),
+    ("imagenet-init", "BBYOL ENS"): ((94.3, 79.5, 95.9, 94.4), (0.16, 0.67, 0.11, 0.17)),
+    ("simclr", "SimCLR"): ((88.9, 67.5, 84.8, 86.7), (0.31, 1.09, 0.50, 0.39)),
+    ("simclr", "SnapSimCLR"): ((89.6, 69.4, 85.7, 86.7), (0.28, 1.04, 0.46, 0.38)),
+    ("simclr", "BSimCLR"): ((93.7, 75.5, 93.5, 92.8), (0.19, 0.81, 0.20, 0.21)),
+    ("simclr", "SimCLR ENS"): ((89.3, 69.1, 85.5, 86.5), (0.29, 1.03, 0.47, 0.39)),
+    ("simclr", "SnapSimCLR ENS"): ((89.9, 70.8, 86.3, 86.3), (0.27, 0.98, 0.44, 0.38)),
+    ("simclr", "BSimCLR ENS"): ((94.0, 78.4, 94.3, 93.3), (0.17, 0.71, 0.17, 0.20)),
+}
+P1_TABLE_1 = {  # AUROC in percent, for SVHN and for CIFAR-10
+    ("BYOL", 1): (84.1, 84.3),
+    ("SnapBYOL", 1): (91.6, 90.8),
+    ("BBYOL", 1): (95.3, 94.8),
+    ("BYOL ENS", 4): (93.6, 93.6),
+    ("SnapBYOL ENS", 4): (96.8, 96.5),
+    ("BBYOL ENS", 4): (98.4, 98.2),
+    ("BBYOL ENS", 12): (99.0, 99.0),
+}
+P2_METRICS = (
+    *("linear_accuracy", "fd_train_test", "fd_train_val", "fd_val_test"),
+    *("ratio_train_val", "ratio_val_test"),
+)
+P2_TABLES_1_TO_3 = {
+    ("ParaSiam", 2): (0.8799, 0.00529, 0.00497, 0.00035, 0.939, 0.066),
+    ("CrossSiam", 2): (0.9122, 0.00110, 0.00032, 0.00071, 0.289, 0.642),
+    ("ParaSiam", 5): (0.9141, 0.00196, 0.00186, 0.00064, 0.948, 0.323),
+    ("CrossSiam", 5): (0.9160, 0.00078, 0.00044, 0.00079, 0.564, 1.008),
+}
+
+
+def published(row: Row) -> float | None:
+    """The published counterpart of a row of results, in the row's units, if there is one."""
+    experiment, method, data, metric = (row[k] for k in ("experiment", "method", "data", "metric"))
+    if (experiment, method) in TABLES_3_AND_4 and data in DATA and row.get("members") in (1, 4):
+        accuracy, nll = (values[DATA.index(data)] for values in TABLES_3_AND_4[experiment, method])
+        return {"accuracy": accuracy / 100, "nll": nll}.get(metric)
+    if (experiment, data, metric) == ("ood", "cifar100", "auroc"):
+        aurocs = [percent / 100 for percent in P1_TABLE_1.get((method, row["members"]), ())]
+        return dict(zip(("svhn", "cifar10"), aurocs, strict=False)).get(row["ood"])
+    if experiment in ("crosssiam", "p2") and data == "cifar10":
+        values = P2_TABLES_1_TO_3.get((method, row["folds"]), ())
+        return dict(zip(P2_METRICS, values, strict=False)).get(metric)
+    return None
+
+
+class Table(NamedTuple):
     cells: list[list[str]]  # the first line is the heading
     note: str
-
-    def text(self) -> str:
-        return "\n".join(align(self.cells))
-
-    def markdown(self) -> str:
-        rule = ["---", *["---:"] * (len(self.cells[0]) - 1)]
-        head, *body = [map(escape, line) for line in self.cells]
-        return "\n".join(f"| {' | '.join(line)} |" for line in (head, rule, *body))
 
 
 def one_line(text: str) -> str:
     return "".join(" " if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in text)
 
 
-def escape(text: str) -> str:
-    """A name stays text in Markdown: no markup, no HTML, no mathematics, no new cell."""
-    text = re.sub(r"[\\`*_\[\]|$~#]", r"\\\g<0>", one_line(text))
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-
-
 def align(cells: list[list[str]], text_columns: int = 1) -> list[str]:
-    """Columns that line up in a terminal, where a CJK character is two wide."""
-
-    def width(text: str) -> int:
-        wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
-        return len(text) + wide - sum(map(bool, map(unicodedata.combining, text)))
-
-    cells = [[one_line(cell) for cell in line] for line in cells]
-    widths = [max(map(width, column)) for column in zip(*cells, strict=True)]
-    lines = []
-    for line in cells:
-        gaps = [" " * (full - width(cell)) for cell, full in zip(line, widths, strict=True)]
-        padded = [c + gaps[i] if i < text_columns else gaps[i] + c for i, c in enumerate(line)]
-        lines.append("  ".join(padded).rstrip())
-    return lines
+    """Columns that line up in a terminal."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    forms = [f"{{:{'<' if i < text_columns else '>'}{width}}}" for i, width in enumerate(widths)]
+    return [one_line("  ".join(forms).format(*line).rstrip()) for line in cells]
 
 
 def select(rows: Iterable[Row], **keys: Any) -> list[Row]:
@@ -141,7 +166,7 @@ def distinct(rows: Iterable[Row], name: str) -> list[Any]:
     return list(dict.fromkeys(row.get(name) for row in rows))
 
 
-def _grouped(rows: Iterable[Row], *names: str) -> dict[tuple, list[Row]]:
+def grouped(rows: Iterable[Row], *names: str) -> dict[tuple, list[Row]]:
     """The rows by their values of `names`, in the order in which those first appear."""
     groups: dict[tuple, list[Row]] = {}
     for row in rows:
@@ -151,7 +176,7 @@ def _grouped(rows: Iterable[Row], *names: str) -> dict[tuple, list[Row]]:
 
 def by_seed(rows: Iterable[Row]) -> dict[int, float]:
     """The folds of one seed are no independent repeats, so they are averaged first."""
-    seeds = _grouped(rows, "seed").items()
+    seeds = grouped(rows, "seed").items()
     return {seed: statistics.fmean(row["value"] for row in folds) for (seed,), folds in seeds}
 
 
@@ -161,10 +186,8 @@ def mean_and_error(values: Iterable[float]) -> tuple[float, float | None]:
     return statistics.fmean(values), error
 
 
-def _t_95(freedom: int) -> float:
+def t_95(freedom: int) -> float:
     """Half of a 95% interval, in standard errors."""
-    from scipy.special import stdtrit  # here, so that a command starts sooner
-
     return float(stdtrit(freedom, 0.975))
 
 
@@ -186,7 +209,7 @@ def heading(metric: str, ood: str | None, columns: list[tuple[str, str | None]])
 def lines_of(rows: list[Row], samples: int | None) -> dict[tuple, list[Row]]:
     """The rows of each line of a table, without the ensembles of fewer than `samples` members."""
     kept = [row for row in rows if "folds" in row or not 1 < row.get("members", 1) < (samples or 0)]
-    lines = _grouped(kept, *INDEX)
+    lines = grouped(kept, *INDEX)
     for index in [index for index in lines if index[1:3] == (None, None)]:
         probe = lines.pop(index)  # it uses all the labels, and joins the line with the most
         same = [i for i in lines if (i[0], i[3]) == (index[0], index[3])]
@@ -238,11 +261,11 @@ def build_table(kind: str, rows: list[Row], samples: int, beside_published: bool
     return Table(without_empty_columns(cells), " ".join([note, *notes]))
 
 
-def _probe_table(rows: list[Row]) -> Table:
+def probe_table(rows: list[Row]) -> Table:
     few = select(rows, metric="probe_accuracy")
     shares = sorted(distinct(few, "labels"))
     cells = [["method", "k", *(f"probe %, {share_of(s, select(few, labels=s))}" for s in shares)]]
-    for (method, folds), line in _grouped(few, "method", "folds").items():
+    for (method, folds), line in grouped(few, "method", "folds").items():
         found = (cell(select(line, labels=share), ("probe_accuracy", None)) for share in shares)
         cells.append([method, str(folds or ""), *found])
     return Table(without_empty_columns(cells), "Each probe has that share of the labels.")
@@ -266,5 +289,5 @@ def contrast_table(pairs: Iterable[tuple[str, str]], rows: list[Row], samples: i
                 cells.append([*label((f"{first} - {second}", *index[1:]), lines[index]), *shown])
     seeds = max(len(distinct(rows, "seed")), 2)
     note = f"Differences within each seed. With {seeds} seeds, 95% confidence needs "
-    note += f"{_t_95(seeds - 1):.1f} standard errors."
+    note += f"{t_95(seeds - 1):.1f} standard errors."
     return Table(without_empty_columns(cells), note) if len(cells) > 1 else None

@@ -1,59 +1,120 @@
 """From a request to jobs. Every input is loaded and checked here, before anything trains."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import asdict, replace
+from functools import cache, partial
 from typing import Any, TypeVar
 
-from torch import Tensor
+import torch
 from torchvision.models import ResNet18_Weights
 
-from .. import released
 from ..data.downloads import Download, Unreachable, fetch
-from ..data.images import Images
+from ..data.images import Images, fingerprint
 from ..data.sources import Sources, is_local, resolve
-from ..data.weights import _assumed, check_weights, find_encoder, kind_of, read_weights
+from ..data.weights import weights_for
 from ..errors import UserError
 from ..files import digest_of
 from ..networks import build_encoder
 from ..options.cli import Request
 from ..options.experiments import EXPERIMENTS, Experiment
-from ..options.presets import resolve_settings
 from ..options.settings import Settings
-from .jobs import SHAPES_LABELS, Inputs, Job, enough_labels, with_few_images
-from .specs import Code, key
+from ..randomness import generator_for
+from .edits import Code
+from .jobs import Job, pretrainings
+from .specs import Pretraining, key
+from .store import Store
 
 T = TypeVar("T")
-_DataSet = tuple[str, Images, Images]  # its source, its training images and its test images
-RESNET_URL = ResNet18_Weights.IMAGENET1K_V1.url
-RESNET = Download(RESNET_URL, RESNET_URL.rpartition("/")[2], None, 45)
+RESNET = Download(ResNet18_Weights.IMAGENET1K_V1.url, None, 45)
+FEWEST_LABELS, UNSEEN = 200, 500
+SHAPES_LABELS = 100  # with many more, even an untrained encoder learns the built-in shapes
 
 
-@dataclass(frozen=True)
 class Plan:
-    request: Request
-    jobs: list[Job]
-    sources: Sources
-    weights: dict[str, Tensor] | None
-    group: str  # commands with the same settings and the same images share this, and a report
-    is_current: Callable[[dict[str, Any]], bool] | None = None  # did this code make a finding?
-    given: list[dict[str, str]] = field(default_factory=list)  # each source's flag, name, contents
-    released_group: Callable[[], str] | None = None  # what release 1.0 called the group
-    job_of: Callable[[dict[str, Any]], Job | None] | None = None  # the job behind some findings
+    """`jobs` are the command's. Commands with the same settings and images share a `group`."""
 
-
-class Planner:
     def __init__(self, request: Request) -> None:
-        self.request, self.preset = request, request._record
+        self.request, self.preset = request, request.row
         self.sources = Sources(request.data_dir, request.imagenet, request.dry_run)
-        self.data, self.pretrain_data = (
-            None if source is None else resolve(source)
-            for source in (request.data, request.pretrain_data)
-        )
-        self.ood = list(dict.fromkeys(map(resolve, request.ood)))
-        self.weights: dict[str, Tensor] | None = None
+        self.data = request.data and resolve(request.data)
+        self.pretrain_data = request.pretrain_data and resolve(request.pretrain_data)
+        self.ood = [*dict.fromkeys(map(resolve, request.ood))]
         self.unreachable: set[str] = set()
+        self.store, self.keys_of = Store(request.out, adopt=request.adopt), cache(self._keys_of)
+        self.has_our_loader = not Code(Sources, few_images).yours
+        settings = {name: request.settings(name)[0] for name in request.experiments}
+        self.jobs = [job for name, s in settings.items() for job in self.jobs_of(name, s)]
+
+        overrides = {name: value for name, value in request.overrides.items() if name != "seeds"}
+        base = replace(request.settings()[0], seeds=(0,))
+        self.given = [*self.named_sources(base)]
+        contents = iter(source["contents"] for source in self.given)
+        named = [source and next(contents) for source in (self.data, self.pretrain_data, *self.ood)]
+        is_offline = "cifar10" in self.unreachable
+        self.group = key([request.preset, key(base), overrides, [*named, *contents], is_offline])
+        self.store.group = self.group
+
+    def jobs_of(self, name: str, s: Settings, only: Sequence[str] = ()) -> Iterator[Job]:
+        request, experiment, note = self.request, EXPERIMENTS[name], self.sources.note
+        if not (methods := request.wiring.chosen(experiment.methods, only or request.methods)):
+            return
+        p2, is_tested = request.wiring.has_folds(methods[0]), "membership" in experiment.measures
+        weights, state = ("", None) if p2 else self.start(experiment, s)
+        for source, train, test in self.data_sets(experiment, s):
+            if p2 and len(train) < 2 * max(s.folds):
+                raise UserError(f"{len(train)} train images are too few for {max(s.folds)} folds.")
+            if p2 and request.weights:
+                note(f"{name}: --weights is for P1, so its networks start untrained")
+            if p2 and self.pretrain_data:
+                note(f"{name}: its folds need labels, so it pre-trains on {train.name}")
+            unlabelled = train if p2 else self.unlabelled(experiment, s, source, train)
+            if len(unlabelled) < 2:
+                raise UserError(f"{unlabelled.name} has one image, and pre-training needs more.")
+            if unlabelled is not train and self.pretrain_data:
+                self.sources.check_test(unlabelled, test)
+            ood, settings = self.ood_sets(experiment, source, test), s
+            if len(s.labels) == 1 and "labels" not in request.overrides:
+                is_easy = source == "shapes" and self.preset.few_shapes_labels
+                share, fewest = (0, SHAPES_LABELS) if is_easy else (s.labels[0], FEWEST_LABELS)
+                share = max(share, min(1.0, math.ceil(100 * fewest / len(train)) / 100))
+                settings = replace(s, labels=(share,))  # so that a small data set has enough
+            about: dict[str, Any] = {"inputs": key([train.key, test.key, unlabelled.key])}
+            about |= {"settings": asdict(settings), "origins": request.settings(name)[1]}
+
+            for seed, k in ((seed, k) for seed in s.seeds for k in (s.folds if p2 else (1,))):
+                is_halved = is_tested and "full-size" not in experiment.measures
+                limit = min(s.pretrain_limit or 10**9, len(unlabelled) // (1 + is_halved))
+                few, unseen = few_images(unlabelled, max(limit, 2 * k), seed) or (unlabelled, test)
+                sets: Any = {"unlabelled": few, "train": few if p2 else train, "test": test}
+                known = reversed([*sets.values(), *ood])
+                keys = {found: key for each in known for found, key in self.keys_of(each).items()}
+                start = Pretraining(seed=seed, encoder="", weights=weights, images=few.key, folds=k)
+                for method in methods:
+                    rule = request.wiring.rules.get(method.rule)  # Random has none
+                    yield Job(
+                        **{"experiment": name, "method": method, **sets},
+                        runs=pretrainings(method, settings, request.wiring, start, is_tested),
+                        settings=settings,
+                        measures=experiment.measures,
+                        cyclical=not rule or rule.cyclical,
+                        step=rule.step if rule else 1.0,
+                        ood=ood,
+                        unseen=unseen,
+                        keys=keys,
+                        weights=state,
+                        device=request.device,
+                        store=self.store,
+                        about=about,
+                    )
+
+    def _keys_of(self, images: Images) -> dict[str, str]:
+        """A key such as a data set's name holds only for these contents, and for our own loader."""
+        if images.x.is_meta:
+            return {}
+        contents = fingerprint(images.x, images.labels)
+        name = images.key if self.has_our_loader else contents
+        return {contents: name, fingerprint(images.x, None): name}
 
     def or_else(self, default: str, instead: str, load: Callable[[str], T]) -> T:
         """A quick run goes on without a default download. A named source never comes here."""
@@ -67,10 +128,11 @@ class Planner:
                 self.unreachable.add(default)
         return load(instead)
 
-    def data_sets(self, experiment: Experiment, s: Settings) -> Iterator[_DataSet]:
-        def load(source: str) -> _DataSet:
-            train, test = self.sources.labelled(source, s.image_size, s.train_limit)
-            return source, train, test
+    def data_sets(self, experiment: Experiment, s: Settings) -> Iterator[tuple]:
+        """Each source of labelled images, with its training and its test images."""
+
+        def load(source: str) -> tuple:
+            return source, *self.sources.labelled(source, s.image_size, s.train_limit)
 
         if self.data:
             yield load(self.data)
@@ -91,10 +153,8 @@ class Planner:
                 return train
             return self.sources.unlabelled(name, "pre-training", s.image_size, s.train_limit)
 
-        defaults = not self.data and not self.unreachable
-        special = experiment.pretrain_data == "tiny-imagenet"
-        wanted = self.pretrain_data
-        if not wanted and defaults and (special or self.preset.papers_data):
+        wanted, special = self.pretrain_data, experiment.pretrain_data == "tiny-imagenet"
+        if not (wanted or self.data or self.unreachable) and (special or self.preset.papers_data):
             wanted = experiment.pretrain_data
             return self.or_else(wanted, source, load)
         if special and not wanted:
@@ -104,11 +164,11 @@ class Planner:
     def ood_set(self, name: str, source: str | None, test: Images) -> Images:
         if name == source and name not in self.sources.with_spare_split:
             return replace(test, labels=None)  # its own test set, even where we made the split
-        return self.sources.unlabelled(name, "OOD", test.pixels.shape[1])
+        return self.sources.unlabelled(name, "OOD", test.x.shape[1])
 
     def ood_sets(self, experiment: Experiment, source: str, test: Images) -> tuple[Images, ...]:
         load = partial(self.ood_set, source=source, test=test)
-        if experiment._measures("membership"):  # its networks are too poor to be worth asking
+        if "membership" in experiment.measures:  # its networks are too poor to be worth asking
             return ()
         if self.ood or not experiment.ood:
             return tuple(map(load, self.ood))
@@ -117,99 +177,35 @@ class Planner:
         defaults = experiment.ood if self.preset.papers_data else self.preset.ood
         return tuple(self.or_else(name, "unseen-shapes", load) for name in defaults)
 
-    def start(self, experiment: Experiment, s: Settings) -> str:
-        """Load the weights that P1's encoder starts from, and return their fingerprint."""
-        path, name = self.request.weights, "imagenet1k-v1"
-        if not path and not experiment.imagenet_weights:
-            return ""
-        if not path:
-            self.sources.downloads[RESNET] = (self.request.data_dir / RESNET.filename).exists()
-            if self.request.dry_run:
-                return name
-            path = fetch(RESNET, self.request.data_dir)
-        state, digest = read_weights(path), digest_of(path)
-        if not self.request.weights and f"-{digest[:8]}." not in path.name:  # torchvision's scheme
-            raise UserError(f"{path} is damaged. Delete it, and run again.")
+    def start(self, experiment: Experiment, s: Settings) -> tuple[str, Any]:
+        """The fingerprint and the state dict of the weights that P1's encoder starts from."""
+        request, name = self.request, "imagenet1k-v1"
+        if not request.weights:
+            if not experiment.imagenet_weights:
+                return "", None
+            self.sources.downloads[RESNET] = (request.data_dir / RESNET.filename).exists()
+            if request.dry_run:
+                return name, None
+        path = request.weights or fetch(RESNET, request.data_dir)
         encoder = build_encoder(s.encoder, s.widths, s.image_size or 32)
-        state, prefix = find_encoder(state, str(path), encoder)
-        if path.resolve() == (self.request.out / "encoder.pt").resolve():
-            self.sources.note(
-                "warning: this run replaces its own --weights, so the same command will next start "
-                "from other weights. The files under encoders/ never change."
-            )
-        if prefix:
-            self.sources.note(f"{path.name}: took the encoder under '{prefix}'")
-        for note in _assumed(state, path.name) if s.encoder == "resnet18-cifar" else ():
-            self.sources.note(note)
-        try:
-            self.weights = check_weights(state, encoder, str(path))
-        except UserError as error:
-            if kind_of(state) == kind_of(encoder.state_dict()):
-                raise
-            raise UserError(f"{error} Without --encoder and --widths, the file decides.") from None
-        return digest[:24] if self.request.weights else name
+        state, digest = weights_for(path, encoder, self.sources.note), digest_of(path)
+        if not request.weights and f"-{digest[:8]}." not in path.name:  # torchvision's scheme
+            raise UserError(f"{path} is damaged. Delete it, and run again.")
+        if path.resolve() == (request.out / "encoder.pt").resolve():
+            self.sources.note("warning: this run moves its own --weights into reports/")
+        return digest[:24] if request.weights else name, state
 
-    def jobs(self, name: str, s: Settings, only: Sequence[str] = ()) -> Iterator[Job]:
-        experiment = EXPERIMENTS[name]
-        methods = experiment.chosen(only or self.request.methods)
-        if not methods:
-            return
-        p2 = methods[0].cross_validated
-        weights = "" if p2 else self.start(experiment, s)
-        for source, train, test in self.data_sets(experiment, s):
-            if p2 and len(train) < 2 * max(s.folds):
-                raise UserError(f"{len(train)} train images are too few for {max(s.folds)} folds.")
-            if p2 and self.request.weights:
-                self.sources.note(f"{name}: --weights is for P1, so its networks start untrained")
-            if p2 and self.pretrain_data:
-                reason = f"its folds need labels, so it pre-trains on {train.name}"
-                self.sources.note(f"{name}: {reason}")
-            unlabelled = train if p2 else self.unlabelled(experiment, s, source, train)
-            if len(unlabelled) < 2:
-                raise UserError(f"{unlabelled.name} has one image, and pre-training needs more.")
-            if unlabelled is not train and self.pretrain_data:
-                self.sources.check_test(unlabelled, test)
-            ood, loaded = self.ood_sets(experiment, source, test), (train, test, unlabelled)
-            inputs = Inputs(*loaded, ood, weights, key=key([images.key for images in loaded]))
-            settings = s
-            if len(s.labels) == 1 and "labels" not in self.request.overrides:
-                share = enough_labels(s.labels[0], len(train))
-                if source == "shapes" and self.preset.few_shapes_labels:
-                    share = enough_labels(0, len(train), SHAPES_LABELS)
-                settings = replace(s, labels=(share,))
-            for seed in s.seeds:
-                for folds in s.folds if p2 else (1,):
-                    first = with_few_images(Job(name, methods[0], seed, settings, inputs, folds))
-                    yield from (replace(first, method=method) for method in methods)
-
-    def job_of(self, piece: dict[str, Any]) -> Job | None:
-        """The job whose findings these are, if another command's images can be had here too."""
-        name, wanted = piece["experiment"], (piece["data"], piece.get("folds", 1))
-        s, _ = self.request._settings(name)
-        with suppress(UserError):
-            for job in self.jobs(name, replace(s, seeds=(piece["seed"],)), [piece["method"]]):
-                if (job.inputs.train.name, job.folds) == wanted:
-                    code = Code(**piece.get("code", {}))
-                    return replace(job, code=code, attempt=piece.get("attempt", 0))
-        return None
-
-    def given(self, s: Settings) -> list[dict[str, str]]:
+    def named_sources(self, s: Settings) -> Iterator[dict[str, str]]:
         """Each source that the command names. Its contents count, and not where or when it lies."""
         named = [("--data", self.data), ("--pretrain-data", self.pretrain_data)]
-        named += [("--ood", name) for name in self.ood]
-        found = [
-            {"flag": flag, "name": self.sources.name(x), "contents": self.contents(flag, x, s)}
-            for flag, x in named
-            if x
-        ]
+        for flag, source in (*named, *(("--ood", name) for name in self.ood)):
+            if source:
+                contents = self.contents(flag, source, s) if is_local(source) else source
+                yield {"flag": flag, "name": self.sources.name(source), "contents": contents}
         if path := self.request.weights:
-            found.append({"flag": "--weights", "name": path.name, "contents": digest_of(path)[:24]})
-        return found
+            yield {"flag": "--weights", "name": path.name, "contents": digest_of(path)[:24]}
 
     def contents(self, flag: str, source: str, s: Settings) -> str:
-        """A data set's name, or else the fingerprint of the images that are taken from it."""
-        if not is_local(source):
-            return source
         if not self.data:  # the data sets may then have several sizes
             purpose, limit = ("OOD", 0) if flag == "--ood" else ("pre-training", s.train_limit)
             return self.sources.unlabelled(source, purpose, s.image_size, limit).key
@@ -221,25 +217,17 @@ class Planner:
         return self.unlabelled(EXPERIMENTS["p1"], s, self.data, train).key
 
 
-def make_plan(request: Request) -> Plan:
-    settings = {name: request._settings(name)[0] for name in request.experiments}
-    for name, s in settings.items():  # before any image is loaded
-        if any(method.sampled for method in EXPERIMENTS[name].methods):
-            s.cycles()
-    planner = Planner(request)
-    jobs = [job for name, s in settings.items() for job in planner.jobs(name, s)]
-    for job in jobs:
-        job._units()  # builds every spec, and so checks it
-    overrides = {name: value for name, value in request.overrides.items() if name != "seeds"}
-    base = replace(resolve_settings(request.preset, None, overrides)[0], seeds=(0,))
-    named, given = [planner.data, planner.pretrain_data, *planner.ood], planner.given(base)
-    print(*planner.sources.notes, sep="\n")
+def few_images(images: Images, count: int, seed: int) -> tuple[Images, Images] | None:
+    """`count` of the images, if that leaves any, and some of the rest with their mix of classes.
 
-    def group(sources: list[str | None]) -> str:
-        is_offline = "cifar10" in planner.unreachable
-        return key([request.preset, key(base), overrides, sources, is_offline])
-
-    contents = iter(source["contents"] for source in given)
-    name = group([*(source and next(contents) for source in named), *contents])
-    more = given, partial(released._group_in_1_0, group, named, request.weights), planner.job_of
-    return Plan(request, jobs, planner.sources, planner.weights, name, None, *more)
+    A validation fold has its training folds' mix, and that alone must not give it away.
+    """
+    if count >= len(images):
+        return None
+    order = torch.randperm(len(images), generator=generator_for("few", seed))
+    few, spare = images.part(order[:count].sort().values, f"{count} at seed {seed}"), order[count:]
+    alike = spare[:UNSEEN]
+    if images.labels is not None:
+        wanted = (few.y.bincount() * UNSEEN / count).round().long().tolist()
+        alike = torch.cat([spare[images.y[spare] == label][:n] for label, n in enumerate(wanted)])
+    return few, images.part(alike if len(alike) else spare, f"not {count} at seed {seed}")

@@ -1,10 +1,7 @@
-"""The units of work. Each names all that its result depends on, and that is its key in the store.
+"""A spec names all that a result depends on, and its hash is that result's key in the store.
 
-A unit is trained from its spec and its images alone, never from the settings, so no setting can
-change a result without changing its key. Fields at their default stay out of the key: a field
-that is added with a default leaves the keys of stored work as they are.
-
-`code` tells apart the results of edited code: see _edits.py.
+THIS IS THE STORED FORMAT. Fields at their default stay out of a key, so a field that is added with
+a default leaves the keys of stored work as they are. A changed default would orphan that work.
 """
 
 import hashlib
@@ -21,8 +18,10 @@ class Pretraining:
     encoder: str
     widths: tuple[int, ...] = ()
     weights: str = ""  # the fingerprint of the weights to start from
+    whiten: bool = False  # the first layer is fitted to `images`, even with 0 epochs
     restart: int = 0  # which of EnsembleBYOL's independent runs
-    images: str = ""  # the fingerprint of the images
+    images: str = ""  # their key
+    code: str = ""  # see Store.labelled
 
     objective: str = "Random"  # or a row of OBJECTIVES
     folds: int = 1
@@ -32,6 +31,8 @@ class Pretraining:
     tau: float = 0.0
     simclr_temperature: float = 0.0
     min_crop: float = 1.0
+    max_crop: float = 1.0
+    view_scale: float = 1.0
     jitter: float = 0.0
 
     rule: str = "none"  # or a row of RULES
@@ -49,11 +50,6 @@ class Pretraining:
     batch_size: int = 0  # for each network
     min_steps: int = 0
     precision: str = "auto"
-    code: str = ""
-
-    whiten: bool = False  # the first layer is fitted to `images`, even with 0 epochs
-    view_scale: float = 1.0
-    max_crop: float = 1.0
     keeps_projectors: bool = False  # as training leaves them, for the membership test
 
     def members(self) -> list["Member"]:
@@ -75,86 +71,14 @@ class Member:
     back: int = 0
     fold: int = 0
 
-
-@dataclass(frozen=True, kw_only=True)
-class Finetuning:
-    """A member with a new linear head, trained as a whole on a share of the labels."""
-
-    member: Member
-    images: str
-    classes: int
-    labels: float
-    holdout: float
-    lr: float
-    schedule: str
-    epochs: int
-    batch_size: int
-    min_steps: int
-    precision: str
-    code: str = ""
-    rates: tuple[float, ...] = ()  # in place of `lr`: the one that suits its run's last sample
-
-
-@dataclass(frozen=True)
-class Rate:
-    """Which of its `rates` a fine-tuning takes."""
-
-    finetuning: Finetuning
-
-
-@dataclass(frozen=True, kw_only=True)
-class Probe:
-    """A linear head on a frozen member, trained on a share of the labels that it may see."""
-
-    member: Member
-    images: str
-    classes: int
-    lr: float
-    epochs: int
-    batch_size: int
-    min_steps: int
-    standardise: bool
-    code: str = ""
-    labels: float = 1.0
-
-
-@dataclass(frozen=True)
-class Logits:
-    """What one classifier makes of one set of images."""
-
-    classifier: Finetuning | Probe
-    images: str
-    code: str = ""
-
-
-@dataclass(frozen=True)
-class Neighbours:
-    """How far each image of some sets lies from the training images, in a classifier's features."""
-
-    classifier: Finetuning | Probe
-    sets: tuple[str, ...]
-    code: str = ""
-
-
-@dataclass(frozen=True)
-class Distances:
-    """The Fréchet distances between a member's training, validation and test embeddings."""
-
-    member: Member
-    test: str
-    code: str = ""
-
-
-@dataclass(frozen=True)
-class Code:
-    """Which version of the code stands behind each stage of a job. "" is our own, unedited."""
-
-    pretraining: str = ""
-    finetuning: str = ""
-    probe: str = ""
-    logits: str = ""
-    distances: str = ""
-    results: str = ""
+    @property
+    def file(self) -> str:
+        """Where it lies under --out."""
+        run = self.run
+        folder = f"{run.objective.lower()}-{run.rule}-seed{run.seed}-{key(run)}"
+        back = f"-back{self.back}" if self.back else ""
+        fold = f"-fold{self.fold}" if run.folds > 1 else ""
+        return f"encoders/{folder}/cycle{self.cycle}{back}{fold}.pt"
 
 
 def describe(value: Any) -> Any:

@@ -1,67 +1,65 @@
 """Finished and half-finished work under --out, filed by the key of its spec."""
 
+import copy
 import json
-import math
-import tempfile
+import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from .. import released
-from ..errors import UserError
-from ..files import InUse, _fits, as_bytes, damaged, locked, read_tensors, write_atomically
-from .specs import Member, Pretraining, describe, key
+from ..device import environment
+from ..errors import UserError, blamed_on
+from ..files import DELETE_IT, as_bytes, locked, read_tensors, write_atomically
+from ..networks import copy_to
+from .edits import Code
+from .specs import Member, describe, key
 
-FORMAT = 1
-CHECKPOINT_SECONDS = 120.0
-WATCH_FILE = "watch.csv"
-OUTPUTS = ("results.json", "report.md", "predictions.csv", "encoder.pt")
+FORMAT, LAYOUT = 1, 2  # of each file; of the whole store, which work/store.json states
+CHECKPOINT_SECONDS, LONG_EPOCH_SECONDS = 120.0, 60.0  # a long epoch is saved in parts
+TRAINED = "pretraining", "rate", "finetuning", "probe"
 Payload = dict[str, Any]
-_ROW = {"experiment": str, "method": str, "data": str, "seed": int}
-_SHAPES: Payload = {  # by how a file's name begins, or its folder's: see files._fits
-    "store": {"code": dict},
-    "versions": (
-        dict.fromkeys(("edits", "used", "adopted", "attempts"), dict),
-        dict.fromkeys(("stages", "sources", "attempts"), dict),  # release 1.2's
-    ),
-    "results": {
-        **_ROW,
-        **{"rank": list, "pretrain_data": str, "encoder": str, "warnings": [str], "code?": dict},
-        **{"settings": {"samples": int}, "origins": dict, "environment": {"device": str}},
-        "rows": [_ROW | {"metric": str, "value": float | int}],
-        "curves": [_ROW | {"kind": str}],
-        "given?": [{"flag": str, "name": str, "contents": str}],
-    },
-}
+_RUNNING: ContextVar[Any] = ContextVar("job")
+_ORIGINS: WeakKeyDictionary[nn.Module, tuple[Any, str]] = WeakKeyDictionary()
 
 
-def check_format(path: Path, content: Any, shape: Any = dict) -> Payload:
-    if not _fits(content, {"format": int}):
-        raise damaged(path)
-    if content["format"] > FORMAT:
-        raise UserError(
-            f"{path} has format {content['format']}, and this version reads up to {FORMAT}. "
-            "Upgrade Bayesiam, or choose another --out."
-        )
-    if not _fits(content, shape):
-        raise damaged(path)
+class NotStored(Exception):
+    """Another command's job would have to train."""
+
+
+def running(job: Any = None) -> Any:
+    """The job in hand, after making it so if one is given."""
+    if job:
+        _RUNNING.set(job)
+    return _RUNNING.get()
+
+
+def mark(network: Any, spec: Any) -> Any:
+    _ORIGINS[network] = spec, Code(network).contents
+    return network
+
+
+def origin(network: nn.Module) -> Any:
+    """The spec of a stored network. One that the caller has made or changed has its contents."""
+    (spec, then), now = _ORIGINS.get(network, (None, "")), Code(network).contents
+    return spec if now == then else {"contents": now}
+
+
+def _checked(path: Path, read: Callable[[Path], Any], newest: int = FORMAT) -> Payload:
+    with blamed_on(path, DELETE_IT):
+        if (content := read(path))["format"] > newest:
+            raise UserError(f"{path} has format {content['format']}. Upgrade Bayesiam to read it.")
     return content
 
 
-def write_tensors(path: Path, content: Any) -> None:
-    write_atomically(path, as_bytes(content))
-
-
-def read_json(path: Path) -> Payload:
-    kind = "results" if path.parent.name.startswith("results-") else path.stem
-    try:
-        return check_format(path, json.loads(path.read_bytes()), _SHAPES.get(kind, dict))
-    except ValueError:
-        raise damaged(path) from None
+def read_json(path: Path, newest: int = FORMAT) -> Payload:
+    return _checked(path, lambda path: json.loads(path.read_bytes()), newest)
 
 
 def write_json(path: Path, content: Payload) -> None:
@@ -69,125 +67,150 @@ def write_json(path: Path, content: Payload) -> None:
     write_atomically(path, text.encode())
 
 
-def frozen_copy(content: Any) -> Any:
-    """A training state that training cannot change. It stays on its device, so nothing waits."""
-    if isinstance(content, dict):
-        return {name: frozen_copy(value) for name, value in content.items()}
-    if isinstance(content, list):
-        return [frozen_copy(value) for value in content]
-    return content.detach().clone() if isinstance(content, Tensor) else content
+def read_stage(path: Path) -> Payload:
+    return _checked(path, read_tensors)
+
+
+class Checkpoint:
+    """A training's last whole epoch. It is held in memory, and written now and then."""
+
+    def __init__(self, path: Path, header: Payload) -> None:
+        self.path, self.header, self.written = path, header, time.monotonic()
+        self.state: Payload = read_stage(path)["content"] if path.exists() else {}
+        self.held = self.written
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self.held >= LONG_EPOCH_SECONDS
+
+    def hold(self, state: Payload) -> None:
+        self.state, self.held = copy.deepcopy(state), time.monotonic()
+        if self.held - self.written >= CHECKPOINT_SECONDS:
+            self.write()
+
+    def write(self) -> None:
+        write_atomically(self.path, as_bytes(self.header | {"content": self.state}))
+        self.written = time.monotonic()
 
 
 class Store:
-    """`work/` holds a file for each unit of work, `encoders/` a folder for each pre-training."""
+    """`work/` holds a file for each stage, and `encoders/` a folder for each pre-training."""
 
-    def __init__(self, root: Path) -> None:
-        self.root, self.work = root, root / "work"
-        self.held: dict[object, Payload] = {}  # the last epoch's state, while it is not on disk
-        self.written: dict[object, float] = {}  # when work in hand was begun, or last saved
-        self.on_epoch: Callable[[object, float], None] = lambda spec, epochs_done: None
+    def __init__(self, root: Path, group: str = "", adopt: bool = False) -> None:
+        self.root, self.work, self.group, self.adopt = root, root / "work", group, adopt
+        self.token, self.retrain = "", False  # see `begin`
+        self.is_replaying = False  # for another command's job: nothing is trained
+        self.versions: dict[str, str] = {}
+        self.has_noted = False
 
-    def open(self, idea_files: Iterable[Path] = (), versioned: bool = False) -> None:
-        """Make sure that we can write here, and that doing so destroys nothing of the user's.
+    def begin(self, command: str, retrain: bool) -> Path:
+        """Give the command a token of its own, or the one that it had when it was stopped.
 
-        A caller that does not keep versions of its work is warned if `idea_files` have changed.
+        Returns the file that holds the token. Deleting that ends the command.
         """
-        marker = self.work / "store.json"
-        code = released._idea_digests(marker, idea_files, versioned)
-        try:
-            foreign = [name for name in OUTPUTS if (self.root / name).exists()]
-            if foreign and not marker.exists() and not any(self.work.glob("results-*")):
-                raise UserError(
-                    f"{self.root / foreign[0]} would be replaced. Choose another --out."
-                )
-            with locked(marker), tempfile.TemporaryFile(dir=self.root):
-                if not marker.exists():
-                    write_json(marker, {"code": code, "versioned": versioned})
-        except OSError as error:
-            raise UserError(f"cannot write to --out {self.root}: {error.strerror}.") from None
-        read_json(marker)  # so that damage, or a newer format, shows now
+        with locked(marker := self.work / f"unfinished/{command}.json"):
+            if retrain or not marker.exists():
+                write_json(marker, {"token": secrets.token_hex(3), "retrain": retrain})
+            else:
+                print("note: this command was stopped, and goes on. --retrain would start afresh.")
+            begun = read_json(marker)
+        self.token, self.retrain = begun["token"], begun["retrain"]
+        self.adopt &= not self.retrain
+        return marker
 
-    def path(self, spec: object) -> Path:
-        return self.work / f"{type(spec).__name__.lower()}-{key(spec)}.pt"
+    def note(self, cause: str) -> None:
+        """Say once what will be run again, and how to avoid that."""
+        if not (self.has_noted or self.adopt or self.is_replaying):
+            print(f"note: {cause}, so that and what follows runs every time. --adopt reuses it.")
+        self.has_noted = True
 
-    def checkpoint_path(self, spec: object) -> Path:
-        return self.path(spec).with_suffix(".checkpoint.pt")
+    def version(self, code: Code) -> str:
+        """Empty for our code. Yours is hashed as it is first seen, since it may keep a counter."""
+        return self.versions.setdefault(code.statements, code.contents[:8]) if code.yours else ""
 
-    def encoder_path(self, member: Member) -> Path:
-        run = member.run
-        folder = f"{run.objective.lower()}-{run.rule}-seed{run.seed}-{key(run)}"
-        back = f"-back{member.back}" if member.back else ""
-        fold = f"-fold{member.fold}" if run.folds > 1 else ""
-        return self.root / "encoders" / folder / f"cycle{member.cycle}{back}{fold}.pt"
+    def labelled(self, kind: str, spec: Payload, version: str) -> Payload:
+        """The spec with its `code`, which tells apart results that are alike in all else.
 
-    def done(self, spec: object) -> bool:
-        members = spec.members() if isinstance(spec, Pretraining) else []
-        return self.path(spec).exists() and all(self.encoder_path(m).exists() for m in members)
+        Our code has none, or the token of the last --retrain. Yours has its version and the
+        command's token, so no other command finds its work, except by --adopt. A file in
+        work/versions/ lists the labels that a spec has had.
+        """
 
-    def verify(self, spec: object) -> None:
-        """Read all that is stored for `spec`, so that damage shows before any training."""
-        if self.path(spec).exists():
-            self.load(self.path(spec))
-        self.resume(spec)
-        for member in spec.members() if isinstance(spec, Pretraining) else []:
-            if self.encoder_path(member).exists():
-                self.load_encoder(member)
+        def under(label: str) -> Payload:
+            return spec | {"code": label} if label else spec
 
-    def load(self, path: Path) -> Payload:
-        return check_format(path, read_tensors(path), {"content": dict})["content"]
+        def is_begun(label: str) -> bool:
+            return any(self.work.glob(f"{kind}-{key(under(label))}.*pt"))
 
-    def save(self, path: Path, spec: object, content: Payload) -> None:
-        write_tensors(path, {"format": FORMAT, "spec": describe(spec), "content": content})
+        with locked(path := self.record_path(kind, spec)):
+            before: Payload = read_json(path) if path.exists() else {"ours": "", "used": [""]}
+            ours, used = before["ours"], before["used"]
+            if self.retrain and kind == "pretraining" and not (version or self.is_replaying):
+                ours = f"+{self.token}"
+            label = f"{version}-{self.group[:4]}-{self.token}" if version else ours
+            if (self.adopt or self.is_replaying) and not is_begun(label):
+                label = self.adopted(version, [*filter(is_begun, used)], label)
+            after = {"ours": ours, "used": [*(old for old in used if old != label), label]}
+            if not self.is_replaying and after["used"] != used:
+                write_json(path, after)
+        return under(label)
 
-    def once(self, spec: object, compute: Callable[[], Payload]) -> Payload:
-        """The result of `spec`: stored, or awaited from another job, or computed and stored."""
-        with locked(self.path(spec)):
-            if not self.done(spec):
-                with self.in_hand(spec):
-                    self.save(self.path(spec), spec, compute())
-            self.checkpoint_path(spec).unlink(missing_ok=True)
-            return self.load(self.path(spec))
+    def adopted(self, version: str, labels: list[str], otherwise: str) -> str:
+        """The same code's work is preferred, then that with the same settings, then the latest."""
+        if self.is_replaying:
+            labels = [label for label in labels if label.startswith(f"{version}-")]
+        elif not version:  # our code takes only an earlier release's, which may be its own
+            labels = [label for label in labels if "-" not in label]
 
-    @contextmanager
-    def in_hand(self, spec: object) -> Iterator[None]:
-        """Whatever stops the work in this block, its last whole epoch is saved if it can be."""
-        self.written[spec] = time.monotonic()
-        try:
-            yield
-        except BaseException:
-            if spec in self.held:
-                with suppress(Exception):  # the first error is the one to report
-                    self.checkpoint(spec, self.held[spec])
-            raise
-        finally:
-            self.held.pop(spec, None)
-            del self.written[spec]
+        def merit(label: str) -> tuple[bool, bool]:
+            is_for_these_settings = "-" not in label or f"-{self.group[:4]}-" in label
+            return label.startswith(f"{version}-"), is_for_these_settings
 
-    def end_epoch(self, spec: object, content: Payload, epochs_done: float) -> None:
-        """Hold a training's state in memory, and write it as a checkpoint now and then."""
-        self.held[spec] = frozen_copy(content)
-        if time.monotonic() - self.written.get(spec, -math.inf) >= CHECKPOINT_SECONDS:
-            with suppress(InUse):  # the next epoch tries again
-                self.checkpoint(spec, self.held[spec])
-                del self.held[spec]
-                if spec in self.written:
-                    self.written[spec] = time.monotonic()
-        self.on_epoch(spec, epochs_done)
+        return max(reversed(labels), key=merit, default=otherwise)
 
-    def checkpoint(self, spec: object, content: Payload) -> None:
-        self.save(self.checkpoint_path(spec), spec, content)
+    def path(self, kind: str, spec: Any) -> Path:
+        return self.work / f"{kind}-{key(spec)}.pt"
 
-    def resume(self, spec: object) -> Payload | None:
-        try:
-            return self.load(self.checkpoint_path(spec))
-        except FileNotFoundError:  # none yet, or another job has just finished the work
-            return None
+    def record_path(self, kind: str, spec: Any) -> Path:
+        return self.work / f"versions/{kind}-{key(spec)}.json"
+
+    def once(
+        self,
+        kind: str,
+        spec: Payload,
+        compute: Callable[[Checkpoint], Payload],
+        more: Iterable = (),
+    ) -> Payload:
+        """A stage's result: stored, or awaited from another process, or computed and stored.
+
+        `more` are further files that it writes. Whatever stops it, its last epoch is saved.
+        """
+        path, job = self.path(kind, spec), running()
+        header = {"format": FORMAT, "spec": spec, "environment": environment(job.device)}
+        with locked(path):
+            if not all(file.exists() for file in (path, *more)):
+                if self.is_replaying and kind in TRAINED:
+                    raise NotStored
+                checkpoint = Checkpoint(path.with_suffix(".checkpoint.pt"), header)
+                try:
+                    write_atomically(path, as_bytes(header | {"content": compute(checkpoint)}))
+                except BaseException:
+                    if checkpoint.state:
+                        with suppress(Exception):  # the first error is the one to report
+                            checkpoint.write()
+                    raise
+            path.with_suffix(".checkpoint.pt").unlink(missing_ok=True)
+        stored = read_stage(path)
+        where = stored.get("environment") or read_json(self.work / "store.json", LAYOUT)["earlier"]
+        job.environments += [where] * (where not in job.environments)
+        return stored["content"]
 
     def save_encoder(self, member: Member, state: dict[str, Tensor]) -> None:
         """A plain state dict, for others to load. Its format and spec are in the file beside it."""
-        path = self.encoder_path(member)
+        path = self.root / member.file
         write_json(path.with_name("run.json"), {"spec": describe(member.run)})
-        write_tensors(path, {name: value.cpu().contiguous() for name, value in state.items()})
+        write_atomically(path, as_bytes({name: v.cpu().contiguous() for name, v in state.items()}))
 
-    def load_encoder(self, member: Member) -> dict[str, Tensor]:
-        return read_tensors(self.encoder_path(member))
+    def load_encoder(self, member: Member, like: nn.Module) -> nn.Module:
+        encoder = copy_to(like, torch.device("cpu")).eval()
+        encoder.load_state_dict(read_tensors(self.root / member.file))
+        return encoder

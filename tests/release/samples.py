@@ -12,11 +12,10 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from ssl_harness.data._shipped import FORMAT, PATH
-from ssl_harness.data.weights import kind_of
+from ssl_harness.data.weights import SAMPLES, kind_of
 
 ABOUT = {
-    "format": FORMAT,
+    "format": 1,
     "command": "python evaluate.py --preset long --data cifar10",
     "data": "CIFAR-10's 50,000 training images (Krizhevsky, 2009), without their labels",
 }
@@ -40,5 +39,5 @@ def packed(states):
 
 if __name__ == "__main__":
     paths = (Path(sys.argv[1], f"cycle{cycle}.pt") for cycle in range(5, 9))
-    np.savez_compressed(PATH, **packed([torch.load(path) for path in paths]))
-    print(f"{PATH.stat().st_size:,} bytes")
+    np.savez_compressed(SAMPLES, **packed([torch.load(path) for path in paths]))
+    print(f"{SAMPLES.stat().st_size:,} bytes")

@@ -1,51 +1,46 @@
-"""Write ssl_harness/released/shipped.txt: the hashes of our own, unedited definitions.
+"""Write ssl_harness/work/shipped.txt: the hashes of our own, unedited definitions.
 
     python tests/release/shipped.py
 
 Run it before committing a change to the code. Work that was stored before the change is reused
-after it, so the script first checks that every method's trial still gives the numbers on record.
+after it, so the list is kept only if every experiment still gives the rows that are on record.
 """
 
+import subprocess
 import sys
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent))
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT))
 
-from trials import disagreements  # which also puts the checkout on the path
+import evaluate  # noqa: E402
+from ssl_harness.commands.run import whole_code  # noqa: E402
+from ssl_harness.data.sources import Sources  # noqa: E402
+from ssl_harness.options.experiments import EXPERIMENTS  # noqa: E402
+from ssl_harness.options.presets import OUR_ENCODERS  # noqa: E402
+from ssl_harness.work.edits import Code  # noqa: E402
+from ssl_harness.work.plan import few_images  # noqa: E402
 
-import evaluate
-from ssl_harness.options.experiments import EXPERIMENTS
-from ssl_harness.options.methods import OBJECTIVES, RULES, crossed
-from ssl_harness.options.presets import OUR_ENCODERS
-from ssl_harness.options.settings import Settings
-from ssl_harness.released.trial import tiny_inputs
-from ssl_harness.work._dependencies import ROOT, Dependencies
-from ssl_harness.work._edits import STORED, dependencies
-from ssl_harness.work.jobs import Job
-from ssl_harness.work.stored import _code_of
-
-PATH = ROOT / "ssl_harness/released/shipped.txt"
+PATH = ROOT / "ssl_harness/work/shipped.txt"
 
 
 def definitions():
-    """Each hash that some job can depend on, with its file."""
-    found = Dependencies(OUR_ENCODERS).add().files
-    found |= _code_of(partial(evaluate.fold_distances, seed=0), 0).files
-    crossings = [crossed(f"{objective}+{rule}") for objective in OBJECTIVES for rule in RULES]
-    job = Job("p1", crossings[0], 0, Settings(pretrain_limit=4), tiny_inputs(False), 2)
+    """Each hash that some job can depend on."""
+    found = {*Code(Sources, few_images).found}
+    tables = {"OBJECTIVES": evaluate.OBJECTIVES, "RULES": evaluate.RULES, "ENCODERS": OUR_ENCODERS}
+    random = {"OBJECTIVES": "Random", "RULES": "none", "ENCODERS": "small"}
+    for table, names in tables.items():
+        for name in names:
+            found |= {*Code(evaluate.pretrain, rows=random | {table: name}).found}
     for name, experiment in EXPERIMENTS.items():
-        for method in (*experiment.methods, *(crossings if name == "p1" else crossings[:1])):
-            wiring = evaluate.sample_and_average
-            wiring = evaluate.cross_validate if method.cross_validated else wiring
-            job = replace(job, experiment=name, method=method)
-            for stage in (*STORED, "results") if name == "p1" else ("results",):
-                found |= dependencies(stage, job, wiring, is_named=True).files
+        for paper in evaluate.sample_and_average, evaluate.cross_validate:
+            for method in experiment.methods:
+                found |= {*whole_code(paper, name, method, random).found}
     return found
 
 
 if __name__ == "__main__":
-    if differing := disagreements():
-        sys.exit(f"These no longer compute what is on record: {', '.join(differing)}")
+    gate = [sys.executable, "-m", "pytest", "-qm", "slow", "-k", "rows_of_1_3"]
+    if "--unchecked" not in sys.argv and subprocess.run(gate, cwd=ROOT).returncode:
+        sys.exit("The code no longer computes what is on record, so the list stays as it was.")
     PATH.write_text("\n".join(sorted(definitions())) + "\n", "utf-8")

@@ -1,15 +1,10 @@
-"""Record what a release offers and stores, for test_promises.py.
+"""Record the store of release 1.0 (eff8f8a) or 1.2 (94e946b), for test_stores.py.
 
 Run it in a checkout of the release, which then provides the code:
 
-    python PATH/TO/record.py VERSION
-
-It writes names-VERSION.txt and store-VERSION.zip beside itself. 1.0 is eff8f8a, and 1.2 is 94e946b.
+    python PATH/TO/record_1_0.py VERSION
 """
 
-import ast
-import importlib
-import inspect
 import shutil
 import sys
 import tempfile
@@ -33,40 +28,6 @@ CUT_SHORT = {  # method -> its experiment, and the checkpoints that were written
     "CrossSiam": ("p2", 1),
     "BSimCLR": ("p1", 4),  # three of pre-training, and one of the first fine-tuning
 }
-
-
-def parameters(function):
-    """Each parameter's name, with its default where that is a plain value."""
-    for entry in inspect.signature(function).parameters.values():
-        plain = isinstance(entry.default, int | float | str | tuple | None)
-        yield entry.name + (f"={entry.default!r}".replace(" ", "") if plain else "")
-
-
-def defined_in(body):
-    for node in body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            yield node.name
-            if isinstance(node, ast.ClassDef):
-                methods = [child for child in node.body if isinstance(child, ast.FunctionDef)]
-                yield from (f"{node.name}.{m.name}" for m in methods if m.name != "__init__")
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            yield from (name.id for name in ast.walk(target) if isinstance(name, ast.Name))
-
-
-def names():
-    files = [*Path().glob("*.py"), *Path().glob("ssl_harness/**/[a-z]*.py")]
-    for path in sorted(file for file in files if "released" not in file.parts):
-        module = ".".join(path.with_suffix("").parts)
-        for name in defined_in(ast.parse(path.read_bytes()).body):
-            value = importlib.import_module(module)
-            for part in name.split("."):
-                value = getattr(value, part)
-            ours = inspect.isfunction(value) or inspect.isclass(value)
-            ours = ours and not (inspect.isclass(value) and issubclass(value, BaseException | str))
-            yield " ".join([f"{module}:{name}", *(parameters(value) if ours else [])])
-    parser = importlib.import_module("ssl_harness.cli").build_parser()
-    yield " ".join(flag for action in parser._actions for flag in action.option_strings)
 
 
 def store(folder, version):
@@ -111,6 +72,5 @@ def store(folder, version):
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path.cwd()))
-    (HERE / f"names-{sys.argv[1]}.txt").write_text("\n".join(names()) + "\n", "utf-8")
     with tempfile.TemporaryDirectory() as folder:
         store(folder, sys.argv[1])

@@ -1,24 +1,81 @@
-"""The questions that a run answers. Each verdict follows from what the run has measured."""
+"""The questions that a run answers. Each verdict follows from a paired 95% interval."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from statistics import fmean
+from typing import Any, NamedTuple
 
-from ..work._noise import in_words
-from ._intervals import Difference, Score, caught, difference
+from ..work.extras import from_text
 from .export import MARKED
 from .figures import UNTRAINED, family, most_labels
-from .tables import Row, Table, _grouped, distinct, select, share_of
+from .tables import Row, Table, by_seed, distinct, grouped, mean_and_error, select, share_of, t_95
 
+Score = dict[str, Any]  # the keys of its rows
 WORDS = {1: "better", 0: "no clear difference", -1: "worse"}
 VERDICTS = {1: "yes", 0: "no clear difference", -1: "no, it does worse"}
 LEAKS = {1: "leaks", 0: "no clear leak", -1: "below the control"}
 SAME_STEPS = {"BBYOL": "Step-matched SGD", "BCrossSiam": "Step-matched CrossSiam"}
-_HOW = "Scores are in percent. ± is a paired 95% interval, and a clear difference lies beyond it."
-_ONE_SEED = (
+HOW = "Scores are in percent. ± is a paired 95% interval, and a clear difference lies beyond it."
+ONE_SEED = (
     "With one seed, the intervals are over the images, and leave out the luck of training. For "
     "intervals over seeds, pass --seeds 0 1 2."
 )
+
+
+@dataclass(frozen=True)
+class Difference:
+    score: float
+    baseline: float
+    margin: float
+    over: str  # what the interval is over
+
+    @property
+    def sign(self) -> int:
+        """0 if the interval includes 0."""
+        gap = self.score - self.baseline
+        return (gap > self.margin) - (gap < -self.margin)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.margin < abs(self.score - self.baseline) < 1.5 * self.margin
+
+
+def difference(rows: list[Row], curves: list[Row], a: Score, b: Score | None) -> Difference | None:
+    """Over the seeds that both have, or over the images if that is one. No `b` means guessing."""
+    first = by_seed(select(rows, **a))
+    second = by_seed(select(rows, **b)) if b else dict.fromkeys(first, 0.5)
+    seeds = [seed for seed in first if seed in second]
+    if not seeds:
+        return None
+    means = fmean(first[seed] for seed in seeds), fmean(second[seed] for seed in seeds)
+    _, error = mean_and_error(first[seed] - second[seed] for seed in seeds)
+    if error is not None:
+        return Difference(*means, t_95(len(seeds) - 1) * error, f"{len(seeds)} seeds")
+
+    parts: dict[str, Any] = defaultdict(float)  # each image's part in the difference, by its set
+    for sign, score in [(1, a), (-1, b)] if b else [(1, a)]:
+        if not (folds := select(curves, kind="images", seed=seeds[0], **score)):
+            return None  # releases 1.0 and 1.2 kept none
+        for name, text in (item for fold in folds for item in fold["sets"].items()):
+            parts[name] += sign * from_text(text) / len(folds)
+    count, fewest = sum(map(len, parts.values())), min(map(len, parts.values()))
+    if fewest < 2:
+        return None
+    error = sum(part.var().item() / len(part) for part in parts.values()) ** 0.5
+    return Difference(*means, t_95(fewest - 1) * error, f"{count:,} images")
+
+
+def caught(curves: list[Row], score: Score, marked: float) -> list[float]:
+    """The share of the foreign images that outscore all but `marked` of the test images."""
+    each = [from_text(curve["sets"]["foreign"]) > 1 - marked for curve in select(curves, **score)]
+    return [fmean(found.double().mean().item() for found in each)] if each else []
+
+
+def in_words(share: float) -> str:
+    if not share:
+        return "0"
+    return f"1/{1 / share:.0f}" if share < 0.2 else f"{share:.0%}" if share < 2 else f"{share:.0f}x"
 
 
 class Line(NamedTuple):
@@ -50,7 +107,7 @@ class Section:
         for metric in metrics:
             rows = select(self.rows, method=method, metric=metric)
             rows = select(rows, members=max(distinct(rows, "members"), default=0))
-            for (labels,), found in _grouped(rows, "labels").items():
+            for (labels,), found in grouped(rows, "labels").items():
                 how = "fine-tuned" if labels and metric != "probe_accuracy" else "probed"
                 name = f"{method} {how}, {share_of(labels, found) if labels else 'all'} labels"
                 keys = "method", "metric", "labels", "members"
@@ -95,7 +152,7 @@ def foreign(s: Section) -> Iterator[Line | str]:
     rows = [row for row in select(s.rows, metric="auroc") if family(row) == s.methods[0]]
     rows = rows and most_labels(rows)
     size = max(distinct(rows, "members"), default=0)
-    for method, labels, ood in _grouped(select(rows, members=size), "method", "labels", "ood"):
+    for method, labels, ood in grouped(select(rows, members=size), "method", "labels", "ood"):
         entropy = {"metric": "auroc", "method": method, "labels": labels, "ood": ood}
         entropy |= {"members": size}
         far, name = entropy | {"metric": "auroc_distance"}, f"{method} on {ood}"

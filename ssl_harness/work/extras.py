@@ -1,0 +1,204 @@
+"""What we measure beyond the papers' own scores, and the data of the figures."""
+
+import base64
+import math
+from itertools import combinations
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import crosssiam
+import csghmc
+import ood
+
+from ..comparing import cka, weight_cosine
+from ..data.images import Images
+from ..finetuning import labelled_subset
+from ..networks import copy_to
+from ..prediction import embed
+from ..randomness import generator_for
+from ..views import TwoViews
+from .chain import view_settings
+from .jobs import Job
+from .stored import distances, predict, probe
+
+MOST_TESTED, COMPARED = 3000, 500  # images of each set, in the membership test and for CKA
+BINS, INFORMATION_RANGE = 30, (-4.0, 0.0)  # of the histograms; the second in powers of ten
+# What the noise of one of P1's cycles adds to the variance of a weight: see docs/experiments.md.
+AREA = 0.2 / 2 - math.sin(0.8 * math.pi) / (2 * math.pi)  # under the last fifth of the cosine
+PAPERS_VARIANCE = 0.1 * 0.2 * (50 / 256) * AREA / (1 - 0.9)  # T lr (K / n) A / (1 − β)
+
+
+def score(
+    job: Job, members: list, logits: list[Tensor], averages: dict, accuracy: str, **keys: Any
+) -> None:
+    """More scores of each ensemble. Every list of sets begins with the test images."""
+    y, sets = job.test.y, [images.x for images in (job.test, *job.ood)]
+    each_far = [distances(member, job.train.x, *sets) for member in members if job.ood]
+    for S, log_probs in averages.items():
+        row, inside = keys | {"members": S}, log_probs[0]
+        entropy = [*map(ood.entropy, log_probs)]
+        information = [ood.mutual_information(each[:S]) for each in logits]
+        far = [torch.stack(each).mean(dim=0) for each in zip(*each_far[:S], strict=True)]
+        job.report({"ece": ood.ece(inside, y), "entropy": entropy[0].mean().item()}, **row)
+        if S > 1:  # one member cannot disagree with itself
+            job.report({"agreement": ood.agreement(logits[0][:S])}, **row)
+        if S == len(members) > 1 and "diversity" in job.measures:
+            job.report({"member_accuracy": fmean(ood.accuracy(m, y) for m in logits[0])}, **row)
+        job.curve("images", of_accuracy(accuracy, inside, y), **row)
+
+        for i, images in enumerate(job.ood, 1):
+            scores = {
+                "auroc_max_prob": ood.auroc(-inside.amax(dim=1), -log_probs[i].amax(dim=1)),
+                "auroc_distance": ood.auroc(far[0], far[i]),
+                "ood_entropy": entropy[i].mean().item(),
+                "kl_from_uniform": ood.kl_from_uniform(log_probs[i]),
+            }
+            if S > 1:
+                scores["auroc_mutual_information"] = ood.auroc(information[0], information[i])
+            job.report(scores, ood=images.name, **row)
+            for metric, each in ("auroc", entropy), ("auroc_distance", far):
+                job.curve("images", of_auroc(metric, each[0], each[i]), ood=images.name, **row)
+
+        share, confidence, correct = (part.tolist() for part in ood.reliability(inside, y))
+        job.curve("reliability", {"share": share, "x": confidence, "y": correct}, **row)
+        top = math.log(inside.shape[1])
+        job.curve("entropy", {"top": top, "counts": histograms(job, entropy, 0, top)}, **row)
+        if S > 1:
+            counts = histograms(job, [each.log10() for each in information], *INFORMATION_RANGE)
+            job.curve("information", {"counts": counts}, **row)
+
+
+def histograms(job: Job, values: list[Tensor], low: float, high: float) -> dict[str, list]:
+    names = ["test images", *(f"OOD: {images.name}" for images in job.ood)]
+    counts = (each.clamp(low, high).histc(BINS, low, high).tolist() for each in values)
+    return dict(zip(names, counts, strict=True))
+
+
+def of_accuracy(metric: str, logits: Tensor, y: Tensor) -> dict:
+    """Each image's part in a score, so that even one seed gives a difference an interval."""
+    return {"metric": metric, "sets": {"test": to_text(logits.argmax(dim=1) == y)}}
+
+
+def of_auroc(metric: str, inside: Tensor, outside: Tensor, name: str = "foreign") -> dict:
+    """An image's part is the share of the other set that it is rightly ranked against (DeLong)."""
+
+    def outscored(scores: Tensor, others: Tensor) -> Tensor:
+        ranked, scores = others.cpu().sort().values, scores.cpu().contiguous()
+        below = (torch.searchsorted(ranked, scores, side=side) for side in ("left", "right"))
+        return (next(below) + next(below)) / (2 * len(ranked))
+
+    sets = {"test": 1 - outscored(inside, outside), name: outscored(outside, inside)}
+    return {"metric": metric, "sets": {name: to_text(shares) for name, shares in sets.items()}}
+
+
+def to_text(shares: Tensor) -> str:
+    return base64.b64encode((255.0 * shares).round().byte().numpy().tobytes()).decode()
+
+
+def from_text(text: str) -> Tensor:
+    return torch.tensor([*base64.b64decode(text)], dtype=torch.float64) / 255
+
+
+def study(job: Job, encoders: list[nn.Module]) -> None:
+    """What the encoders have learned by themselves."""
+    x, y = job.train.x, job.train.y
+    few = [share for share in job.settings.probe_labels if share < 1 and not job.method.restarts]
+    trace(job, **job.history)
+    if job.folds > 1:
+        for i, encoder in enumerate(encoders[: job.folds]):
+            probes(job, encoder, x[job.dealt != i], y[job.dealt != i], few, fold=i)
+            if "membership" in job.measures:
+                assess_membership(job, encoder, i)
+        return
+    if 1 in job.sizes:  # EnsembleBYOL has no single encoder to probe
+        probes(job, encoders[0], x, y, [1.0, *few])
+    check_finetuning(job)
+    counts = [[s, len(labelled_subset(y, s, 0, 0)[0])] for s in (*few, *job.settings.labels, 1.0)]
+    job.curve("labels", {"numbers": counts})
+    if "diversity" in job.measures and len(encoders) > 1:
+        features = [embed(e, job.test.x[varied(job.test)], job.device) for e in encoders]
+        scores = {
+            "weight_cosine": fmean(weight_cosine(a, b) for a, b in combinations(encoders, 2)),
+            "cka": fmean(cka(a, b) for a, b in combinations(features, 2)),
+        }
+        for share in job.settings.labels:
+            job.report(scores, labels=share, members=len(encoders))
+
+
+def trace(
+    job: Job, loss: list, rate: list, samples: list, run: Any, K: int, n: int, **_: Any
+) -> None:
+    """Keep a pre-training's losses and step sizes, thinned, and where it had how much noise."""
+    width = max(1, len(loss) // 150)
+    restarts = [k for k in range(1, len(rate)) if rate[k] > rate[k - 1]]
+    steps = sorted({*range(len(loss), 0, -width), *restarts, *(k + 1 for k in restarts), *samples})
+    values: dict[str, Any] = {"step": steps, "samples": samples}
+    values["loss"] = [fmean(loss[max(step - width, 0) : step]) for step in steps]
+    values["step_size"] = [job.step * rate[step - 1] for step in steps]
+    noisy = [k for k in range(K) if run.temperature and csghmc.is_noisy(k, K, run.explore)]
+    if run.temperature and run.explore < 1 and not noisy:
+        job.warn(f"{job.name} has no noise: a cycle of {K} steps ends before it begins.")
+    if "-" not in run.code:  # the formulas know nothing of an edited sampler
+        cycles = range(run.cycles if noisy else 0)
+        values["noisy"] = [[c * K + noisy[0], c * K + noisy[-1] + 1] for c in cycles]
+        if run.rule == "csghmc":
+            ell = sum(csghmc.cyclical_lr(k, K, run.lr) / n for k in noisy)
+            values["noise"] = run.temperature * ell / (1 - run.momentum) / PAPERS_VARIANCE
+    job.curve("training", values, objective=job.method.objective)
+
+
+def probes(job: Job, encoder: nn.Module, x: Tensor, y: Tensor, shares: list, **keys: Any) -> None:
+    for share in shares:
+        logits = predict(probe(encoder, x, y, labels=share, **job.probing()), job.test.x)
+        name = "probe_accuracy" if share < 1 else "linear_accuracy"
+        row = keys | {"members": 1} | ({"labels": share} if share < 1 else {})
+        job.report({name: ood.accuracy(logits, job.test.y)}, **row)
+        job.curve("images", of_accuracy(name, logits, job.test.y), **row)
+
+
+def check_finetuning(job: Job) -> None:
+    """Warn if it lies two standard errors below a probe that had no more labels."""
+    scores = [row for row in job.rows if row.get("members") == 1]
+    frozen = [row for row in scores if row["metric"] in ("probe_accuracy", "linear_accuracy")]
+    for row in (row for row in scores if row["metric"] == "accuracy"):
+        share, tuned = row.get("labels", 1), row["value"]
+        best = max((p["value"] for p in frozen if p.get("labels", 1) <= share), default=0)
+        variance = (best * (1 - best) + tuned * (1 - tuned)) / len(job.test)
+        if best - tuned > 2 * variance**0.5:
+            job.warn(
+                f"{job.name}: fine-tuned on {100 * share:g}% of the labels it scores "
+                f"{tuned:.1%}, below a probe's {best:.1%}. Try other --finetune-rates."
+            )
+
+
+def varied(images: Images) -> Tensor:
+    """A seeded choice of images, in which each class has one before any has two."""
+    order = torch.randperm(len(images), generator=generator_for("figure"))[:COMPARED]
+    earlier = (images.y[order, None] == images.y[order]).tril().sum(dim=1)  # of its own class
+    return order[earlier.argsort(stable=True)]
+
+
+def assess_membership(job: Job, encoder: nn.Module, i: int) -> None:
+    """Can network i tell its training images, or its validation fold, from images that none saw?"""
+    network = copy_to(nn.Sequential(encoder, job.projectors[i]), job.device)
+    x, held = job.train.x, job.dealt == i
+    views = TwoViews(x, **view_settings(job.runs[0], job.device, stream=i))
+
+    def agreement(images: Tensor) -> Tensor:
+        if len(images) > MOST_TESTED:
+            order = torch.randperm(len(images), generator=generator_for("tested", job.seed))
+            images = images[order[:MOST_TESTED]]
+        parts = images.split(256)  # a batch at a time, to save memory
+        return torch.cat([crosssiam.membership_score(network, views.pairs(p)) for p in parts])
+
+    train, val, unseen = agreement(x[~held]), agreement(x[held]), agreement(job.unseen.x)
+    # How often does an image of the set outscore an unseen one? 0.5 is chance.
+    found = {"membership_train": ood.auroc(unseen, train), "membership_val": ood.auroc(unseen, val)}
+    job.report(found, members=1, fold=i)
+    parts = of_auroc("membership_val", unseen, val, f"validation fold {i}")
+    job.curve("images", parts, members=1, fold=i)
+    scores = {"train": train.tolist(), "val": val.tolist(), "unseen": unseen.tolist()}
+    job.curve("membership", scores | {"n": len(x)}, fold=i)

@@ -1,0 +1,199 @@
+"""What releases 1.0, 1.2 and 1.3 stored opens and goes on. release/record_*.py made the stores."""
+
+import ast
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, TINY, make_job, plan_of, steps_taken
+
+import evaluate
+import simclr
+from ssl_harness import load_model
+from ssl_harness.data.images import fingerprint
+from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
+from ssl_harness.report import figures
+from ssl_harness.work.specs import describe, key
+
+ALL = "1.0", "1.2", "1.3"
+FINISHED = "p1 p2 --methods Random BYOL ParaSiam"
+
+
+@pytest.fixture
+def released(release, tmp_path, monkeypatch):
+    """Runs a command on the store that the release wrote, and returns the rows of its report."""
+    shutil.unpack_archive(ROOT / f"tests/release/store-{release}.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(figures, "render", lambda *_: b"")
+    script = ROOT / f"tests/release/record_1_{3 if release == '1.3' else 0}.py"
+    nodes = (node for node in ast.parse(script.read_bytes()).body if isinstance(node, ast.Assign))
+    flags = next(node.value.value for node in nodes if ast.unparse(node).startswith("FLAGS"))
+
+    def run(line, flags=flags):
+        evaluate.main(f"{line} {flags}".split())
+        return read("out/results.json")["rows"]
+
+    run.steps = steps_taken(monkeypatch)
+    return run
+
+
+def read(name):
+    return json.loads(Path(name).read_bytes())
+
+
+def assert_same(rows, expected):
+    """Another CPU rounds differently, which can swap a pair of images in a rank."""
+    found = {frozenset((row | {"value": 0}).items()): row["value"] for row in rows}
+    assert expected
+    for row in expected:
+        slack = 0.02 if row["metric"].startswith(("auroc", "membership")) else 1e-4
+        value = found[frozenset((row | {"value": 0}).items())]
+        assert value == pytest.approx(row["value"], rel=1e-3, abs=slack), row
+
+
+def assert_released_numbers(rows, *methods):
+    whole = read("whole.json")
+    whole = whole["rows"] if isinstance(whole, dict) else whole
+    ran = {(row["experiment"], row["method"]) for row in rows}
+    assert {*methods} - {"p1", "p2", "--methods"} <= {method for _, method in ran}
+    whole = [row for row in whole if (row["experiment"], row["method"]) in ran]
+    assert_same(rows, [row for row in whole if row["method"].removesuffix(" ENS") in methods])
+
+
+@pytest.mark.parametrize("release", ALL)
+def test_a_finished_run_is_not_trained_again_and_no_file_of_it_changes(released):
+    before = {path: path.read_bytes() for path in Path("out").glob("*/**/*.pt")}
+    assert_released_numbers(released(FINISHED), *FINISHED.split())
+    assert not released.steps and len(before) > 20
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
+@pytest.mark.parametrize(
+    "release, line, steps_left",  # of pre-training, of the probes, and of each fine-tuning
+    [
+        *((r, "p1 --methods BBYOL", [5, 6, 9, 9]) for r in ALL[:2]),
+        *((r, "p1 --methods SnapBYOL", [10, 6, 9, 9]) for r in ALL[:2]),
+        *((r, "p2 --methods CrossSiam", [5, 12]) for r in ALL[:2]),
+        *((r, "p1 --methods BSimCLR", [0, 0, 6, 9]) for r in ALL[:2]),
+        ("1.3", "p1 --methods BBYOL", [5, 12, 12, 6, 6]),  # the second 12 choose a rate
+        ("1.3", "p2 --methods CrossSiam", [5, 24]),
+        ("1.3", "p1 --methods BYOL+cyclic", [0, 12, 0, 3, 6]),
+    ],
+)
+@pytest.mark.slow
+def test_a_run_that_was_cut_short_goes_on_and_joins_the_report(released, line, steps_left):
+    assert_released_numbers(released(line), *FINISHED.split(), line.split()[-1])
+    assert len(released.steps) == sum(steps_left)
+
+
+@pytest.mark.parametrize("release", ["1.2"])
+@pytest.mark.parametrize("method", ["SimCLR+sgd", "BYOL"])  # BYOL was retrained
+def test_work_under_the_labels_of_1_2_is_not_trained_again(released, method):
+    before = [row for row in read("out/results.json")["rows"] if row["method"] == method]
+    assert_same(released(f"p1 --methods {method}"), before)
+    assert not released.steps and ("BYOL" not in method or "+1" in encoders_used()[method])
+
+
+def encoders_used():
+    pieces = map(read, Path("out/work").glob("results-*/*.json"))
+    folders = {piece["method"]: Path("out", piece["encoder"]).parent for piece in pieces}
+    return {method: read(f / "run.json")["spec"].get("code", "") for method, f in folders.items()}
+
+
+@pytest.mark.parametrize("release", ["1.3"])
+@pytest.mark.parametrize("method", ["SnapBYOL", "SimCLR+sgd"])
+def test_a_retrain_and_an_adoption_of_1_3_still_hold(released, method):
+    assert_released_numbers(released(f"p1 p2-leakage --methods {method} ParaSiam"), method)
+    assert not released.steps
+
+
+@pytest.mark.parametrize("release", ["1.3"])
+@pytest.mark.parametrize("is_edited", [True, False])
+def test_work_of_edited_code_is_reached_by_adopt_alone(released, monkeypatch, is_edited):
+    if is_edited:
+        monkeypatch.setattr(simclr, "nt_xent", lambda *given, f=simclr.nt_xent: 2 * f(*given))
+    assert_released_numbers(released("p1 --methods BSimCLR --adopt"), "BSimCLR")
+    assert not released.steps
+    released("p1 --methods BSimCLR")
+    assert released.steps
+
+
+@pytest.mark.parametrize("release", ["1.0"])
+@pytest.mark.parametrize("flag", ["", "--adopt"])
+def test_work_of_an_edited_1_0_is_reused_only_on_request(released, capsys, flag):
+    (marker := read("out/work/store.json"))["code"]["byol.py"] = "the hash of an edited file"
+    Path("out/work/store.json").write_text(json.dumps(marker), "utf-8")
+    released(f"p1 --methods BYOL {flag}")
+    assert "an edited byol.py" in capsys.readouterr().out
+    assert len(released.steps) == (0 if flag else 15 + 6 + 9 + 9)
+
+
+@pytest.mark.parametrize("release", ALL)
+@pytest.mark.slow
+def test_compare_reads_what_the_release_stored(released):
+    tables = []
+    for _ in "before", "after":
+        evaluate.main(["compare", "out", "--methods", "BYOL", "--metrics", "accuracy", "nll"])
+        tables.append(Path("runs/comparison/comparison.csv").read_bytes())
+        released(FINISHED)
+    assert b"BYOL" in tables[0] and tables[0] == tables[1]
+
+
+@pytest.mark.parametrize("release", ["1.2"])
+def test_a_model_of_format_1_predicts_as_before_and_marks_by_entropy(released):
+    with open("out/predictions.csv", encoding="utf-8", newline="") as file:
+        expected = [float(x["entropy"]) for x in csv.DictReader(file) if x["set"] == "test"]
+    model = load_model("out/model.pt")
+    model.unfamiliar["threshold"] = sorted(expected)[10] + 1e-5
+    found = model.predict(np.load("toy.npz")["x_test"])
+    assert found.entropy.tolist() == pytest.approx(expected, abs=1e-5)
+    assert found.unfamiliar.sum() == 9 and found.distance.isnan().all()
+
+
+@pytest.mark.parametrize("release", ["1.3"])
+def test_a_model_of_format_2_predicts_as_before(released):
+    found = load_model("out/model.pt").predict("photos")
+    for name, expected in read("answers.json").items():
+        np.testing.assert_allclose(getattr(found, name), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("release", ["1.3"])
+@pytest.mark.parametrize("name", EXPERIMENTS)
+@pytest.mark.slow
+def test_each_experiment_gives_the_rows_of_1_3(released, name):
+    flags = f"{TINY} --data toy.npz --ood odd.npz --out out --fold-lr 0.02 --lr 0.05"
+    shutil.rmtree("out")
+    rows = released(name, flags + " --weights weights.pt" * EXPERIMENTS[name].imagenet_weights)
+    assert_same(rows, expected := read("rows.json")[name])
+    assert len(rows) == len(expected)
+
+
+def finetuning_spec(job, member, share):
+    spec = {"member": describe(member), "images": job.train.key, "labels": share, "lr": 0.0}
+    return spec | {k: v for k, v in job.tuning(share).items() if k not in ("seed", "device")}
+
+
+@pytest.mark.parametrize("release", ["1.3"])
+@pytest.mark.slow
+def test_every_preset_and_experiment_has_the_keys_of_1_3(released):
+    for line, expected in read("keys.json").items():
+        plan = plan_of(f"--preset {line} --device cpu --dry-run".split())
+        found = [plan.group]
+        for job in plan.jobs:
+            members = [m for r in job.runs for m in r.members() if job.method.dense or not m.back]
+            shares = job.settings.labels if job.folds == 1 else ()
+            tuned = [finetuning_spec(job, member, share) for share in shares for member in members]
+            found += map(key, [*job.runs, *members, *tuned])
+        assert key(found) == expected, line
+
+
+def test_keys_stay_as_released():
+    """A changed key would orphan everyone's stored work."""
+    job, pixels = make_job(BBYOL, preset="paper"), torch.arange(48).byte().view(1, 4, 4, 3)
+    assert fingerprint(pixels, torch.tensor([1])) == "4b8990eb1713d234e8f9f3af"
+    assert key(job.runs[0]) == "9367c7787e76c6e0"
+    assert key(finetuning_spec(job, job.runs[0].members()[0], 1.0)) == "8299498a57ef5598"
