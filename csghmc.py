@@ -145,16 +145,16 @@ class CSGHMC(Optimizer):
             if not theta:
                 continue
 
-            # The paper's rate of 0.2 is n ℓ₀. As ℓ₀ itself, it would be n times too large.
+            # We read the paper's rate of 0.2 as n ℓ₀. As ℓ₀ itself, it would be n times too large.
             ell = cyclical_lr(k, K, group["lr"]) / n  # line 9
-            # Printed: ∇ log lᵢ, and −(ℓ/2) ∇ log p(θ), which would push θ away from 0. Eq. 7 has
-            # the loss itself and the negative log prior.
+            # Algorithm 1 misprints this as ∇ log lᵢ and −(ℓ/2) ∇ log p(θ), which would push θ away
+            # from 0. Eq. 7 has the loss itself and the negative log prior.
             grad_U = torch._foreach_add(theta, g, alpha=n)  # ∇U = θ + n g
             torch._foreach_mul_(m, beta)  # m ← β m
             torch._foreach_sub_(m, grad_U, alpha=ell / 2)  # m ← m − (ℓ / 2) ∇U: lines 12 and 14
             if T > 0 and is_noisy(k, K, group["explore"]):  # line 10
                 epsilon = [torch.randn(w.shape, dtype=w.dtype, device=w.device) for w in theta]
-                # ℓ is printed outside the root. Only inside, as in Eq. 4, does it give T.
+                # Algorithm 1 misprints ℓ outside the root. Only inside, as in Eq. 4, does it give T.
                 sigma = math.sqrt(T * (1 - beta) * ell)
                 torch._foreach_add_(m, epsilon, alpha=sigma)  # m ← m + σ ε: lines 11 and 12
             torch._foreach_add_(theta, m)  # θ ← θ + m: line 16

@@ -3,9 +3,12 @@
 `sample_and_average` is the method of P1 (Bayesian self-supervised learning), and `cross_validate`
 that of P2 (CrossSiam). Each is called with a `job`: one method's images and settings at one seed.
 
-`sample`, `finetune`, `probe` and `predict` are the README's functions, in versions that keep their
-results under --out. Edit freely. What our code has done is reused, and a stage that runs your code
-is run every time (docs/extending.md).
+`finetune`, `probe` and `predict` are the plain functions of ssl_harness, and `sample` runs
+csghmc.sample, in versions that keep their results under --out. Edit freely. What our code has done
+is reused, and a stage that runs your code is run every time (docs/extending.md).
+
+On a CPU, --quick takes 8 cycles of 156 steps, with lr = 0.2, β = 0.9, T = 0.1 and τ = 0.9. It keeps
+4 samples, and fine-tunes each for 6 epochs on a tenth of the labels. The report lists every setting.
 """
 
 from collections.abc import Sequence
@@ -37,7 +40,7 @@ OBJECTIVES = {  # each of `nets` is an encoder, a projector g and a predictor f
     "SimCLR": Objective(
         lambda nets, run: simclr.SimCLR(nets[0][0], nets[0][1], run.simclr_temperature),
         settings=("simclr_temperature",),
-        per_cycle=1,
+        per_cycle=1,  # the others save two more snapshots a cycle, for the experiment `ood`
     ),
     "ParaSiam": Objective(
         lambda nets, run: crosssiam.ParaSiam(byols(nets, run)),
@@ -64,7 +67,7 @@ RULES = {  # what moves the weights θ, given n images and K steps in a cycle
         lambda theta, run, n, K: csghmc.CSGHMC(
             theta, run.lr, n, K, run.momentum, run.temperature, run.explore
         ),
-        step=0.5,
+        step=0.5,  # only for the figure of step sizes
     ),
 }
 
@@ -78,9 +81,9 @@ def sgd_settings(run: Pretraining, n: int) -> dict[str, Any]:
 
 
 def pretrain(job: Job, run: Pretraining) -> list[nn.Module]:
-    """Algorithm 1, with no labels. Returns the last cycles' encoders, the latest first."""
+    """Algorithm 1. Returns the encoders of the last `run.samples` cycles, the latest first."""
     x, folds = job.unlabelled.x, deal(job) if run.folds > 1 else None
-    nets = new_networks(job, run, x, folds)  # one, or k in P2
+    nets = new_networks(job, run, x, folds)  # one, or k in P2; --whiten fixes the first layer
     if run.objective == "Random":
         return sample(run, nets[0][0])  # the encoder as it starts
     model = OBJECTIVES[run.objective].build(nets, run)
@@ -88,7 +91,7 @@ def pretrain(job: Job, run: Pretraining) -> list[nn.Module]:
     K = len(views) // run.cycles
     theta = [weight for weight in model.parameters() if weight.requires_grad]  # not the target's
     sampler = RULES[run.rule].build(theta, run, views.n, K)
-    return sample(run, model, sampler, views, K)  # see csghmc.sample
+    return sample(run, model, sampler, views, K)  # the earlier cycles are the burn-in
 
 
 def sample_and_average(job: Job) -> list[nn.Sequential]:
@@ -97,14 +100,15 @@ def sample_and_average(job: Job) -> list[nn.Sequential]:
     x, y = job.train.x, job.train.y
     for share in job.settings.labels:  # section 5.2; see ssl_harness/finetuning.py
         members = [
-            finetune(encoder, x, y, labels=share, **job.tuning(share)) for encoder in encoders
+            finetune(encoder, x, y, labels=share, **job.finetune_options(share))
+            for encoder in encoders
         ]
-        score(job, members, job.sizes, "accuracy", labels=share)
+        score(job, members, job.ensemble_sizes, "accuracy", labels=share)
     extras.study(job, encoders)  # our additions: probes, and how far the samples lie apart
     return members  # those of the last share, which are saved as model.pt
 
 
-def score(job: Job, members: list, sizes: list[int], accuracy: str, **keys: Any) -> None:
+def score(job: Job, members: list, sizes: list[int], metric: str, **keys: Any) -> None:
     """Score the first S members, for each S in `sizes`. 1 is "BBYOL", and more are "BBYOL ENS"."""
     sets, y = [job.test, *job.ood], job.test.y  # the test images, then each set of foreign ones
     logits = [torch.stack([predict(m, images.x) for m in members]).double() for images in sets]
@@ -112,12 +116,12 @@ def score(job: Job, members: list, sizes: list[int], accuracy: str, **keys: Any)
     averages = {S: [ood.marginalize(each[:S]) for each in logits] for S in sizes}
     for S, (inside, *outsides) in averages.items():
         row = keys | {"members": S}  # what these scores are filed under in results.json
-        job.report({accuracy: ood.accuracy(inside, y), "nll": ood.nll(inside, y)}, **row)
+        job.report({metric: ood.accuracy(inside, y), "nll": ood.nll(inside, y)}, **row)
         # Section 5.3: is it less sure of foreign images than of the test images?
         for images, outside in zip(job.ood, outsides, strict=True):
             auroc = ood.auroc(ood.entropy(inside), ood.entropy(outside))
             job.report({"auroc": auroc}, ood=images.name, **row)
-    extras.score(job, members, logits, averages, accuracy, **keys)  # our additions, such as ECE
+    extras.score(job, members, logits, averages, metric, **keys)  # ours: ECE, AUROC by distance
 
 
 def deal(job: Job) -> Tensor:
@@ -131,13 +135,13 @@ def cross_validate(job: Job) -> list[nn.Sequential]:
     encoders, members = pretrain(job, job.runs[0]), []  # networks 0 to k − 1, for each sample
     for number, encoder in enumerate(encoders):  # section 4.1; see ssl_harness/probing.py
         seen = folds != number % k
-        members.append(probe(encoder, x[seen], y[seen], **job.probing()))
+        members.append(probe(encoder, x[seen], y[seen], **job.probe_options()))
     for i in range(k):
         score(job, [members[i]], [1], "linear_accuracy", fold=i)
         if "distances" in job.measures:  # section 4.2: has its validation fold leaked into it?
             sets = {"train": x[folds != i], "val": x[folds == i], "test": job.test.x}
             job.report(fold_distances(job, encoders[i], sets), members=1, fold=i)
-    score(job, members, job.sizes, "linear_accuracy")  # section 6.2: all k together
+    score(job, members, job.ensemble_sizes, "linear_accuracy")  # section 6.2: all k together
     extras.study(job, encoders)  # our addition: the membership test, a sharper test for a leak
     return members
 

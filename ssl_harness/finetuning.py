@@ -49,7 +49,7 @@ def finetune(
     """A copy of the encoder with a linear head, trained as a whole by SGD, with no augmentation.
 
     labels   the share of each class's images to use
-    holdout  the share of those that picks the best epoch. With 0, the last epoch is kept.
+    holdout  the share of those that picks the best epoch. With 0, as in --quick, the last is kept.
     seed     fixes the labelled images, the new head and the batches. With one seed, the members
              of an ensemble differ through their encoders alone.
     save     is given the state after each epoch. Pass that back as `state` to go on from there.

@@ -1,4 +1,8 @@
-"""Lines 2-4 of Algorithm 1: batches of images, and two random views of each image."""
+"""Lines 2-4 of Algorithm 1: batches of images, and two random views of each image.
+
+A view is a random crop, resized. Half of the views are flipped, 80% get other colours, and 20% turn
+gray. augment.py does that arithmetic. `ssl_harness.two_views` is the class below.
+"""
 
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
@@ -85,6 +89,7 @@ class TwoViews:
         random = generator_for("views", self.seed, self.stream, epoch)
         drawn = [group[batches(len(group), steps, self.share, random)] for group in self.groups]
         order = torch.cat(drawn, dim=1)  # [steps, folds × share]
+        # A row for each view says where its crop lies, and how its colours change.
         choices = draw(2 * order.numel(), self.min_crop, self.jitter, random, self.max_crop)
         choices = choices.view(steps, 2, order.shape[1], -1).to(images.device)
         for index, choice in zip(order.to(images.home), choices, strict=True):

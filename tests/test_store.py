@@ -236,7 +236,7 @@ def test_every_setting_changes_the_key_of_some_work():
     def keys(**changes):
         methods = {method for row in EXPERIMENTS.values() for method in row.methods}
         jobs = [make_job(m, **{"epochs": 4, "fold_epochs": 4} | changes) for m in methods]
-        return {str((job.runs, job.tuning(0.5), job.probing())) for job in jobs}
+        return {str((job.runs, job.finetune_options(0.5), job.probe_options())) for job in jobs}
 
     base, before = make_job(BBYOL, epochs=4, fold_epochs=4).settings, keys()
     others = ("seeds", "folds", "image_size", "_limit", "labels")  # jobs, images, and arguments

@@ -174,7 +174,9 @@ def test_each_experiment_gives_the_rows_of_1_3(released, name):
 
 def finetuning_spec(job, member, share):
     spec = {"member": describe(member), "images": job.train.key, "labels": share, "lr": 0.0}
-    return spec | {k: v for k, v in job.tuning(share).items() if k not in ("seed", "device")}
+    return spec | {
+        k: v for k, v in job.finetune_options(share).items() if k not in ("seed", "device")
+    }
 
 
 @pytest.mark.parametrize("release", ["1.3"])

@@ -9,7 +9,7 @@ from .settings import Settings
 
 TUNED = "chosen on held-out training images"
 
-# Pre-training rates stay at the papers' values for every method: tuning one would favour it.
+# A preset that compares methods keeps the papers' pre-training rates: tuning one would favour it.
 # A chain that starts untrained has at least eight cycles, so that its first half is discarded.
 SHORT = (
     ours("one quick repeat", seeds=(0,), image_size=32, labels=(0.1,), min_steps=10)
@@ -31,7 +31,7 @@ _RATES = (0.003, 0.01, 0.03, 0.1, 0.3)
 QUICK_CPU = (
     SMALL
     | _FEW_LABELS
-    | ours("sized for five minutes", train_limit=10_000, epochs=16, cycle_epochs=2, fold_epochs=4)
+    | ours("sized for a few minutes", train_limit=10_000, epochs=16, cycle_epochs=2, fold_epochs=4)
     | ours(TUNED, encoder="pooled", fold_encoder="pooled", widths=(48, 64, 512), hidden=128)
     | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7)
     | ours(TUNED, finetune_epochs=6, finetune_batch_size=40)
@@ -95,7 +95,7 @@ PRESETS = {
         methods=("BBYOL",),
     ),
     "quick-cpu": _QUICK(
-        QUICK_CPU | ours("sized for five minutes", fold_epochs=2),
+        QUICK_CPU | ours("sized for a few minutes", fold_epochs=2),
         from_imagenet=NO_SHORTCUTS | ON_A_CPU,
         on_a_cpu=True,
         in_parallel=True,

@@ -113,7 +113,7 @@ def study(job: Job, encoders: list[nn.Module]) -> None:
             if "membership" in job.measures:
                 assess_membership(job, encoder, i)
         return
-    if 1 in job.sizes:  # EnsembleBYOL has no single encoder to probe
+    if 1 in job.ensemble_sizes:  # EnsembleBYOL has no single encoder to probe
         probes(job, encoders[0], x, y, [1.0, *few])
     check_finetuning(job)
     counts = [[s, len(labelled_subset(y, s, 0, 0)[0])] for s in (*few, *job.settings.labels, 1.0)]
@@ -152,7 +152,7 @@ def trace(
 
 def probes(job: Job, encoder: nn.Module, x: Tensor, y: Tensor, shares: list, **keys: Any) -> None:
     for share in shares:
-        logits = predict(probe(encoder, x, y, labels=share, **job.probing()), job.test.x)
+        logits = predict(probe(encoder, x, y, labels=share, **job.probe_options()), job.test.x)
         name = "probe_accuracy" if share < 1 else "linear_accuracy"
         row = keys | {"members": 1} | ({"labels": share} if share < 1 else {})
         job.report({name: ood.accuracy(logits, job.test.y)}, **row)

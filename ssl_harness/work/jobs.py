@@ -119,7 +119,7 @@ class Job:
         return f"{self.method_name}{folds}, seed {self.seed}"
 
     @property
-    def sizes(self) -> list[int]:
+    def ensemble_sizes(self) -> list[int]:
         """The ensemble sizes to report."""
         count = sum(self.method.dense or not m.back for run in self.runs for m in run.members())
         if self.method.restarts:
@@ -128,7 +128,7 @@ class Job:
             return sorted({self.folds, count})
         return sorted({*range(1, min(count, self.settings.samples) + 1), count})
 
-    def tuning(self, labels: float) -> Payload:
+    def finetune_options(self, labels: float) -> Payload:
         """The arguments of `finetune`, for a share of the labels."""
         s, rates = self.settings, tuple(filter(None, self.settings.finetune_rates))
         lr = s.finetune_lr or table_2_lr(self.unlabelled.name, self.train.name, labels)
@@ -138,7 +138,7 @@ class Job:
         own |= {"holdout": s.holdout, "precision": s.precision}
         return own | ({"rates": rates} if rates else {"lr": lr}) | self._in_both()
 
-    def probing(self) -> Payload:
+    def probe_options(self) -> Payload:
         """The arguments of `probe`."""
         names = "lr", "epochs", "batch_size", "standardise"
         return {name: getattr(self.settings, f"probe_{name}") for name in names} | self._in_both()
