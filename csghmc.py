@@ -154,7 +154,7 @@ class CSGHMC(Optimizer):
             torch._foreach_sub_(m, grad_U, alpha=ell / 2)  # m ← m − (ℓ / 2) ∇U: lines 12 and 14
             if T > 0 and is_noisy(k, K, group["explore"]):  # line 10
                 epsilon = [torch.randn(w.shape, dtype=w.dtype, device=w.device) for w in theta]
-                # Algorithm 1 misprints ℓ outside the root. Only inside, as in Eq. 4, does it give T.
+                # The paper misprints ℓ outside the root. Only inside, as in Eq. 4, does it give T.
                 sigma = math.sqrt(T * (1 - beta) * ell)
                 torch._foreach_add_(m, epsilon, alpha=sigma)  # m ← m + σ ε: lines 11 and 12
             torch._foreach_add_(theta, m)  # θ ← θ + m: line 16

@@ -8,7 +8,7 @@ csghmc.sample, in versions that keep their results under --out. Edit freely. Wha
 is reused, and a stage that runs your code is run every time (docs/extending.md).
 
 On a CPU, --quick takes 8 cycles of 156 steps, with lr = 0.2, β = 0.9, T = 0.1 and τ = 0.9. It keeps
-4 samples, and fine-tunes each for 6 epochs on a tenth of the labels. The report lists every setting.
+4 samples, and fine-tunes each for 6 epochs on a tenth of the labels. The report lists all settings.
 """
 
 from collections.abc import Sequence
