@@ -79,7 +79,7 @@ class ParaSiam(nn.Module):
         weights = [w for net in networks for w in net.encoder.parameters() if w.requires_grad]
         if len({w.data_ptr() or id(w) for w in weights}) < len(weights):
             raise ValueError("the networks share weights, and would train on every fold: copy them")
-        self.k = self.n_folds = len(networks)  # `csghmc.sample` checks that the views have as many
+        self.k = len(networks)
         self.networks = list(networks)
         for i, network in enumerate(networks):
             self.add_module(f"network{i}", network)
@@ -100,8 +100,8 @@ class ParaSiam(nn.Module):
         learning rate by k. Fold i is dropped before network i's forward pass: masked afterwards,
         it would still leak in through BatchNorm.
         """
-        if len(x1) % self.k:
-            raise ValueError(f"a batch of {len(x1)} images is not {self.k} equal folds")
+        if len(x1) % self.k or getattr(x1, "n_folds", self.k) != self.k:  # two_views says how many
+            raise ValueError(f"this model needs views of {self.k} folds, of equal sizes")
         folds1, folds2 = x1.chunk(self.k), x2.chunk(self.k)
         z1, z2 = self.targets(folds1), self.targets(folds2)
         losses = []

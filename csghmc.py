@@ -51,7 +51,7 @@ def sample(
     """
     K = cycle_steps or sampler.param_groups[0].get("cycle_steps", 0)
     done = sampler.param_groups[0].get("step", 0) if steps_done is None else steps_done
-    check_fit(model, sampler, views, K)
+    check_cycle(sampler, views, K)
     train_mode(model)
 
     for k, (x1, x2) in enumerate(views, done + 1):  # lines 1-4: a batch, and two views of it
@@ -60,10 +60,13 @@ def sample(
             watch(loss)
         sampler.zero_grad()
         loss.backward()  # the gradient that lines 12 and 14 need
+        if k == done + 1:
+            check_gradients(model, sampler)
         sampler.step()  # lines 9-16: ℓ ← C(k) ℓ₀;  m ← β m − (ℓ / 2) ∇U + noise;  θ ← θ + m
         model.after_step()  # line 17: ξ ← τ ξ + (1 − τ) θ
         torch.clear_autocast_cache()  # or a caller's autocast would go on with the old θ
         if is_sample(k, K):  # line 18: k mod K = 0
+            _require(all(w.isfinite().all() for w in model.parameters()), "the chain has diverged")
             yield copy_of(model.encoder).eval()  # line 19; only the encoder is used later
             train_mode(model)  # in case the caller has evaluated it meanwhile
 
@@ -120,6 +123,7 @@ class CSGHMC(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Parameters that are added later join the cycle where it stands."""
+        _require(not param_group.get("weight_decay"), "the prior is the sampler's weight decay")
         first = self.param_groups[0] if self.param_groups else self.defaults
         cycle = {"step": first["step"], "cycle_steps": first["cycle_steps"]}
         super().add_param_group(cycle | param_group if first["step"] else param_group)
@@ -185,7 +189,9 @@ class CyclicSGD(torch.optim.SGD):
         cycle = self.param_groups[0]
         for group in self.param_groups:
             lr0 = group.setdefault("lr0", group["lr"])
-            group["lr"] = cyclical_lr(cycle["step"], cycle["cycle_steps"], lr0)
+            ours = [cyclical_lr(cycle["step"] - back, cycle["cycle_steps"], lr0) for back in (0, 1)]
+            _require(group["lr"] in (lr0, *ours), "CyclicSGD sets its own rate: use no scheduler")
+            group["lr"] = ours[0]
         cycle["step"] += 1
         return super().step(closure)
 
@@ -234,9 +240,9 @@ def demo() -> None:
 
 
 def train_mode(model: nn.Module) -> None:
-    """`model.train()`, except for the parts that are frozen and in eval mode."""
+    """`model.train()`, except that the parts with frozen weights keep the modes that they have."""
     twins = dict(pair for m in model.modules() for pair in getattr(m, "twins", ()))  # see byol.py
-    parts = [m for m in model.modules() if not m.training and m not in twins]
+    parts = [m for m in model.modules() if m not in twins]
     frozen = [m for m in parts if {p.requires_grad for p in m.parameters()} == {False}]
     modes = {m: m.training for part in frozen for m in part.modules()}
     for twin in (twin for twin in twins if twins[twin] in modes):  # it stays a copy of that part
@@ -256,15 +262,21 @@ def copy_of(network: nn.Module) -> nn.Module:
     return copy.deepcopy(network)
 
 
-def check_fit(model: Any, sampler: Optimizer, views: Any, K: int) -> None:
-    """Refuse parts that would run together, and quietly train the wrong thing."""
+def check_gradients(model: Any, sampler: Optimizer) -> None:
+    """One look at the first step shows whether the right weights will train."""
     moved = {theta for group in sampler.param_groups for theta in group["params"]}
-    _require(moved & {*model.parameters()}, "the sampler holds none of this model's parameters")
+    lost = [
+        w for w in model.parameters() if w.requires_grad and w.grad is not None and w not in moved
+    ]
+    _require(not lost, "some weights would never train: give the sampler model.parameters()")
+    if all(theta.grad is None for theta in model.encoder.parameters()):
+        warnings.warn(
+            "the encoder has no gradient: every sample has the same weights", stacklevel=4
+        )
+
+
+def check_cycle(sampler: Optimizer, views: Any, K: int) -> None:
     _require(K and int(K) == K, f"a cycle is a whole number of steps, not {K}: pass cycle_steps")
-    k = getattr(model, "n_folds", None)
-    _require(not k or k == getattr(views, "n_folds", k), f"this model needs views of {k} folds")
-    if not any(theta.requires_grad for theta in moved & {*model.encoder.parameters()}):
-        warnings.warn("the encoder is frozen, so every sample has the same weights", stacklevel=4)
     if isinstance(views, Sized) and len(views) < K:
         warnings.warn(f"{len(views)} steps are less than a cycle of {K}", stacklevel=4)
     group = sampler.param_groups[0]

@@ -85,13 +85,13 @@ def pretrain(job: Job, run: Pretraining) -> list[nn.Module]:
     x, folds = job.unlabelled.x, deal(job) if run.folds > 1 else None
     nets = new_networks(job, run, x, folds)  # one, or k in P2; --whiten fixes the first layer
     if run.objective == "Random":
-        return sample(run, nets[0][0])  # the encoder as it starts
+        return sample(job, run, nets[0][0])  # the encoder as it starts
     model = OBJECTIVES[run.objective].build(nets, run)
     views = two_views(x, folds=folds, **view_settings(run, job.device))  # a pair for each step
     K = len(views) // run.cycles
     theta = [weight for weight in model.parameters() if weight.requires_grad]  # not the target's
     sampler = RULES[run.rule].build(theta, run, views.n, K)
-    return sample(run, model, sampler, views, K)  # the earlier cycles are the burn-in
+    return sample(job, run, model, sampler, views, K)  # the earlier cycles are the burn-in
 
 
 def sample_and_average(job: Job) -> list[nn.Sequential]:
@@ -111,17 +111,17 @@ def sample_and_average(job: Job) -> list[nn.Sequential]:
 def score(job: Job, members: list, sizes: list[int], metric: str, **keys: Any) -> None:
     """Score the first S members, for each S in `sizes`. 1 is "BBYOL", and more are "BBYOL ENS"."""
     sets, y = [job.test, *job.ood], job.test.y  # the test images, then each set of foreign ones
-    logits = [torch.stack([predict(m, images.x) for m in members]).double() for images in sets]
-    # P1, section 4: the model average. For each set, logits [S, N, C] -> log p(y | x) [N, C]
-    averages = {S: [ood.marginalize(each[:S]) for each in logits] for S in sizes}
-    for S, (inside, *outsides) in averages.items():
+    logits = [torch.stack([predict(m, images.x) for m in members]) for images in sets]
+    for S in sizes:
+        # P1, section 4: the model average. For each set, logits [S, N, C] -> log p(y | x) [N, C]
+        inside, *outsides = averages = [ood.marginalize(each[:S].double()) for each in logits]
         row = keys | {"members": S}  # what these scores are filed under in results.json
         job.report({metric: ood.accuracy(inside, y), "nll": ood.nll(inside, y)}, **row)
         # Section 5.3: is it less sure of foreign images than of the test images?
         for images, outside in zip(job.ood, outsides, strict=True):
             auroc = ood.auroc(ood.entropy(inside), ood.entropy(outside))
             job.report({"auroc": auroc}, ood=images.name, **row)
-    extras.score(job, members, logits, averages, metric, **keys)  # ours: ECE, AUROC by distance
+        extras.score(job, members[:S], logits, averages, metric, row)  # ECE, AUROC by distance
 
 
 def deal(job: Job) -> Tensor:

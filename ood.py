@@ -197,14 +197,17 @@ def as_floats(x: Any) -> Tensor:
 def as_logits(logits: Tensor) -> Tensor:
     logits = as_floats(logits)
     sums_to_1 = (logits >= 0).all() and ((logits.sum(dim=-1) - 1).abs() < 0.01).all()
-    if logits.dim() != 3 or (sums_to_1 and len(logits.unique()) > 2):  # one-hot votes may pass
-        raise ValueError("expected logits [S, N, C]. If these are probabilities, take their log")
+    if (
+        logits.dim() != 3 or logits.shape[2] < 2 or (sums_to_1 and len(logits.unique()) > 2)
+    ):  # one-hot votes may pass
+        raise ValueError("expected logits [S, N, C], with C > 1. For probabilities, take their log")
     return logits
 
 
 def as_log_probs(log_probs: Tensor) -> Tensor:
     log_probs = as_floats(log_probs)
-    if not (log_probs.logsumexp(dim=-1).abs() < 0.05).all():  # room for bfloat16's rounding
+    sums_to_1 = (log_probs.logsumexp(dim=-1).abs() < 0.05).all()  # room for bfloat16's rounding
+    if not sums_to_1 or log_probs.shape[-1] < 2:
         raise ValueError("expected log-probabilities: use marginalize or log_softmax on logits")
     return log_probs
 
@@ -212,7 +215,7 @@ def as_log_probs(log_probs: Tensor) -> Tensor:
 def as_labels(y: Tensor, log_probs: Tensor) -> Tensor:
     y, (n, classes) = as_floats(y).cpu(), log_probs.shape
     is_one_each = y.shape in ((n,), (n, 1)) and torch.isin(y, torch.arange(classes).to(y)).all()
-    if not is_one_each or log_probs.isnan().any():
+    if not is_one_each or classes < 2 or log_probs.isnan().any():
         raise ValueError(f"expected {n} whole labels between 0 and {classes - 1}, and no NaN")
     return y.long().reshape(n).to(log_probs.device)
 

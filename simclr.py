@@ -27,7 +27,8 @@ def nt_xent(z1: Tensor, z2: Tensor, temperature: float = 0.1) -> Tensor:
     z = F.normalize(z.to(torch.promote_types(z.dtype, torch.float32)), dim=1)
     # P2's Eq. 1 has no temperature and leaves the positive out of the sum. This is the
     # standard form, which P1 uses: only with the positive is the fraction a probability.
-    logits = z @ z.T / temperature  # [2N, 2N]
+    with torch.autocast("cpu" if z.is_meta else z.device.type, enabled=False):
+        logits = z @ z.T / temperature  # [2N, 2N]
     itself = torch.eye(2 * n, dtype=torch.bool, device=z.device)
     logits = logits.masked_fill(itself, -torch.inf)  # k ≠ i
     # The positive of row i is j = i ± N, so the positives lie on two diagonals.

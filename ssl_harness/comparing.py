@@ -31,7 +31,10 @@ def cka(x: Tensor, y: Tensor) -> float:
     1 if one set of features is the other rotated, shifted or scaled (Kornblith et al., 2019).
     """
     x, y = centred(x), centred(y)
-    return (unit(x @ x.T) * unit(y @ y.T)).sum().item()
+    x, y = unit(x), unit(y)  # the same cosine, from D × D tables in place of N × N
+    return (
+        (x.T @ y).square().sum() / ((x.T @ x).norm() * (y.T @ y).norm()).clamp(min=1e-30)
+    ).item()
 
 
 def align(features: Sequence[Tensor]) -> Tensor:
@@ -53,6 +56,7 @@ def turned(x: Tensor, target: Tensor) -> Tensor:
 
 def nearest(queries: Tensor, bank: Tensor, k: int) -> Tensor:
     """Each query's k nearest rows of the bank, by angle about its mean: [N, D], [M, D] -> [N, k]"""
+    queries, bank = torch.as_tensor(queries), torch.as_tensor(bank)
     mean = bank.mean(dim=0)
     similarity = F.normalize(queries - mean, dim=1) @ F.normalize(bank - mean, dim=1).T
     return similarity.topk(min(k, len(bank)), dim=1).indices
@@ -67,7 +71,7 @@ def knn_accuracy(queries: Tensor, y: Tensor, bank: Tensor, y_bank: Tensor, k: in
 
 
 def centred(x: Tensor) -> Tensor:
-    x = x.detach().cpu().double()
+    x = torch.as_tensor(x).detach().cpu().double()
     return x - x.mean(dim=0)
 
 

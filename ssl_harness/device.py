@@ -86,7 +86,9 @@ def prepare(name: str) -> torch.device:
         except RuntimeError as error:
             cause, advice = str(error).partition("\n")[0], "Is another program using it?"
             if "kernel image" in cause:
-                advice = f"{INSTALL} A GTX 10xx, P100 or V100 needs the build for CUDA 12.6."
+                advice = (
+                    f"{INSTALL} A GTX 10xx, P100 or V100 needs torch 2.14, built for CUDA 12.6."
+                )
             raise UserError(f"torch cannot run on this card ({cause}). {advice}") from None
         torch.backends.cudnn.benchmark = True  # shapes repeat, so autotuning pays
     if device.type == "cpu" and sys.platform == "linux" and platform.libc_ver()[0] == "glibc":

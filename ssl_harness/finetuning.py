@@ -146,12 +146,16 @@ def choose_rate(
     def brier(lr: float) -> float:
         try:
             model = finetune(encoder, pixels[fit], y[fit], lr=lr, **options)
-            p = predict(model, pixels[held]).softmax(dim=1)
+            return brier_scores(model, pixels[held], y[held]).mean().item()
         except UserError:  # it diverged
             return math.inf
-        return (p - F.one_hot(y[held], p.shape[1])).square().sum(dim=1).mean().item()
 
     return min(sorted(rates), key=brier)
+
+
+def brier_scores(classifier: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    p = predict(classifier, x).softmax(dim=1)
+    return (p - F.one_hot(y, p.shape[1])).square().sum(dim=1)
 
 
 def labelled_subset(y: Tensor, labels: float, holdout: float, seed: int) -> tuple[Tensor, Tensor]:

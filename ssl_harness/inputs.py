@@ -101,10 +101,10 @@ def white_level(x: np.ndarray, where: str) -> float:
         # Floats that reach 3, say, are more likely standardised than very dark.
         if high <= 255 * (1 + slack) and (high > NEARLY_BLACK or not is_float):
             return 255
-    if x.dtype.kind == "u" and x.dtype.itemsize == 2:
+    if x.dtype.kind == "u" and x.dtype.itemsize == 2 and high >= 2**14:  # or it may be 12 bits
         return 65535
     raise Refused(
-        f"{where} runs from {low:g} to {high:g}. Pixels must run from 0 to 255 or from 0 to 1, "
+        f"{where} runs from {low:g} to {high:g}. Pixels must run from 0 to 255, 1 or 65535, "
         "before any normalising: that is done for you."
     )
 

@@ -262,9 +262,18 @@ def new_classifier(
     encoder = encoder if isinstance(encoder, Encoder) else Adapter(encoder, size)
     encoder.precision, width = precision, feature_width(encoder, size)
     with seeded(torch.device("cpu"), "head", seed):
-        classifier = _Classifier(encoder, nn.Linear(width, classes).to(device))
+        head = nn.Linear(width, classes)  # any module will do here
+    classifier = _Classifier(encoder, head.to(device))
     classifier.image_size = size
     return classifier
+
+
+def with_linear_head(classifier: nn.Sequential, state: dict[str, Tensor]) -> nn.Sequential:
+    """The classifier with this linear layer for its head, whatever `new_classifier` gave it."""
+    classes, width = state["weight"].shape
+    classifier[1] = nn.utils.skip_init(nn.Linear, width, classes, device=device_of(classifier))
+    classifier[1].load_state_dict(state)
+    return classifier.eval()
 
 
 def each_encoder(encoder: Any) -> list[nn.Module]:

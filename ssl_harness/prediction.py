@@ -1,5 +1,7 @@
 """A network's outputs for a set of images: an encoder's features, or a classifier's logits."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -43,8 +45,19 @@ def apply(model: nn.Module, pixels: Tensor, device: torch.device) -> Tensor:
     torch.clear_autocast_cache()  # a caller's autocast may hold the weights of an earlier step
     prepare = Augmenter(pixels.shape[1], device, torch.contiguous_format)
     inputs = (prepare.plain(x.to(device)) for x in progress(chunks(pixels), "encoding images"))
-    with evaluating(model), torch.no_grad():
+    with evaluating(model), torch.no_grad(), without_tf32():
         return torch.cat([as_rows(model(x.to(dtype)), len(x)) for x in inputs])
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """From Ampere on, cuDNN would round a convolution's float32 inputs to ten bits."""
+    convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
 
 
 def chunks(pixels: Tensor) -> tuple[Tensor, ...]:

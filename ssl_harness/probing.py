@@ -12,7 +12,7 @@ from .errors import UserError
 from .finetuning import State, cosine, labelled_subset
 from .health import spread
 from .inputs import as_labels, as_pixels, count_classes, require
-from .networks import new_classifier
+from .networks import new_classifier, with_linear_head
 from .prediction import embed
 from .progress import progress
 from .randomness import batches, epoch_shape, generator_for
@@ -59,8 +59,7 @@ def probe(
         state["head"] = fit_head(features, y, classes, *settings)
     if save:
         save(state)
-    model[-1].load_state_dict(state["head"])
-    return model.eval()
+    return with_linear_head(model, state["head"])
 
 
 def fit_head(

@@ -94,6 +94,7 @@ class TwoViews:
         choices = choices.view(steps, 2, order.shape[1], -1).to(images.device)
         for index, choice in zip(order.to(images.home), choices, strict=True):
             x1, x2 = self.augment(images[index], choice)  # lines 2 and 4
+            vars(x1)["n_folds"] = self.n_folds  # for ParaSiam to check
             yield x1, x2
 
     def pairs(self, x: Any, count: int = 16) -> Iterator[tuple[Tensor, Tensor]]:

@@ -63,8 +63,12 @@ def first_convolution(encoder: nn.Module) -> nn.Conv2d | None:
     return conv if conv.weight.shape[1:] == (3, side, side) else None
 
 
+def is_whitening(weight: torch.Tensor) -> bool:
+    """The pairs of opposite filters show it."""
+    return bool(weight.any()) and weight[:1].equal(-weight[1:2])
+
+
 def freeze_if_whitened(encoder: nn.Module) -> None:
-    """A state dict does not say what was frozen, but the pairs of opposite filters show it."""
-    conv = first_convolution(encoder)
-    if conv and conv.weight.any() and conv.weight[:1].equal(-conv.weight[1:2]):
+    """A state dict does not say what was frozen."""
+    if (conv := first_convolution(encoder)) and is_whitening(conv.weight):
         conv.requires_grad_(False)

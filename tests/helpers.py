@@ -87,7 +87,7 @@ class Chain:
         with patch.multiple(evaluate, sample=self.sample, deal=lambda _: folds):
             evaluate.pretrain(replace(job, device=device), job.runs[0])
 
-    def sample(self, run, model, sampler, views, K):
+    def sample(self, job, run, model, sampler, views, K):
         self.model, self.sampler, self.views, self.K, self.done = model, sampler, views, K, 0
         self.encoder = model.encoder[0] if run.folds > 1 else model.encoder
         self.scaler = LossScaler(sampler, self.device, autocast_dtype(self.device, run.precision))

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from helpers import values
+from helpers import pictures, values, write_npz
 from scipy import stats
 
 import ood
@@ -126,3 +126,19 @@ def test_a_probe_with_few_labels_is_the_plain_probe_of_those_images(run):
     assert [head.allclose(model[1].weight, atol=1e-4) for head in heads].count(True) == 1
     accuracy = ood.accuracy(predict(model, test.x), test.y)
     assert values(rows, metric="probe_accuracy", labels=0.25) == [accuracy]
+
+
+def test_seeds_that_happen_to_agree_give_no_narrower_interval_than_the_images():
+    a, b = torch.arange(100) < 52, torch.arange(100) >= 50
+    rows, curves = joined(right(A, a), right(B, b))
+    twice = [[item | {"seed": seed} for item in part for seed in (0, 1)] for part in (rows, curves)]
+    found = difference(*twice, A, B)
+    assert found.margin == pytest.approx(difference(rows, curves, A, B).margin) and not found.sign
+
+
+def test_the_test_images_as_foreign_ones_are_not_noticed_and_the_commonest_class_is_stated(run):
+    write_npz(run.data, x_test=pictures(200, seed=2)[0], y_test=[0] * 190 + [1] * 10)
+    run("p1 --methods BBYOL --ood", run.data)
+    printed = " ".join(run.printed.split())
+    assert "No: at 5% false alarms, distance catches 5% of toy" in printed
+    assert "commonest class scores 95.0%" in printed

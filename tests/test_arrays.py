@@ -57,9 +57,15 @@ def test_a_folder_and_an_array_of_the_same_images_agree(tmp_path):
 
 
 def test_class_names_follow_the_label_values(tmp_path):
-    labels = {"y_train": [1, 3] * 24, "y_test": [3] * 12}
+    labels = {"y_train": [0, 3] * 24, "y_test": [3] * 12}
     train, test, _ = load(write_npz(tmp_path / "a.npz", classes=list("abcd"), **labels))
-    assert train.classes == ["b", "d"] and test.y.tolist() == [1] * 12
+    assert train.classes == ["a", "d"] and test.y.tolist() == [1] * 12
+    with pytest.raises(UserError, match="4 names for the labels 1, 2, 3"):
+        load(
+            write_npz(
+                tmp_path / "a.npz", classes=list("abcd"), y_train=[1, 2, 3] * 16, y_test=[3] * 12
+            )
+        )
 
 
 @pytest.mark.parametrize(
@@ -81,10 +87,10 @@ def test_an_ambiguous_array_is_refused_by_name(tmp_path, change, named):
         load(write_npz(tmp_path / "a.npz", **change))
 
 
-def test_twelve_bits_in_sixteen_get_a_warning(tmp_path):
-    assert "warning" not in load(write_npz(tmp_path / "a.npz"))[2]
-    dim = pictures(48)[0] * np.uint16(16)
-    assert "nearly black" in load(write_npz(tmp_path / "a.npz", x_train=dim))[2]
+@pytest.mark.parametrize("factor", [4, 16, 64])
+def test_fewer_bits_in_sixteen_are_refused(tmp_path, factor):
+    with pytest.raises(UserError, match="runs from 0 to"):
+        load(write_npz(tmp_path / "a.npz", x_train=pictures(48)[0] * np.uint16(factor)))
 
 
 def test_nothing_is_unpickled(tmp_path):

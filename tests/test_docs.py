@@ -64,6 +64,7 @@ def test_the_reading_guide_reaches_every_experiment_and_every_line_of_the_algori
 
 
 def test_the_lines_that_load_a_model_or_an_encoder_and_sort_a_table(run, tmp_path, monkeypatch):
+    pytest.importorskip("pandas")
     monkeypatch.chdir(tmp_path)
     run("p1 --methods BBYOL", out=tmp_path / "runs/quick-cpu")
     (tmp_path / "runs/quick-gpu").mkdir()
@@ -72,7 +73,7 @@ def test_the_lines_that_load_a_model_or_an_encoder_and_sort_a_table(run, tmp_pat
     image.save("new.png")
     shutil.copytree("runs/quick-cpu", "run")
     write_folder(tmp_path, ["new-photos/1.png"])
-    (tmp_path / "labels.csv").write_text("file,label\nnew.png,猫\n", "utf-8-sig")
+    (tmp_path / "labels.csv").write_text("File;Label\nnew.png;猫\n", "utf-8-sig")
     page = (ROOT / "docs/own-images.md").read_text("utf-8")
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert names["answers"].files == ["1.png"] and (tmp_path / "sorted/猫/0-new.png").exists()

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import other_solution
 import pytest
@@ -58,6 +59,8 @@ EDITS = {  # the command; the edit; and the work that must be done again, which 
     "the whitening": (BBYOL, (whitening, "LARGEST_PATCH", 4), P1),
     "a function of torch": (f"{BBYOL} --explore 0", scaled(torch, "randn", 2), P1),
     "one of torch's for another": ("p1 --methods BYOL", (evaluate, "SGD", torch.optim.RMSprop), P1),
+    "a class of torch": (BBYOL, (torch.nn, "ReLU", torch.nn.SiLU), P1),
+    "a partial": (BBYOL, (torch.nn, "BatchNorm1d", partial(torch.nn.BatchNorm1d, eps=0.5)), P1),
     "fine-tuning": (
         BBYOL,
         (finetuning, "learning_rates", lambda lr, _, n: [lr] * n),
@@ -151,6 +154,10 @@ def another_model(job, paper=evaluate.sample_and_average):
         return paper(job)
 
 
+def darker_images(job, paper=evaluate.sample_and_average):
+    return paper(replace(job, unlabelled=replace(job.unlabelled, x=job.unlabelled.x // 4)))
+
+
 def given(change):
     return lambda encoder, x, y, f=evaluate.finetune, **named: f(*change(encoder, x, y), **named)
 
@@ -161,6 +168,7 @@ def given(change):
     [
         ((evaluate, "sample_and_average", noisy_labels), "--adopt"),
         ((evaluate, "sample_and_average", another_model), ""),
+        ((evaluate, "sample_and_average", darker_images), "--adopt"),
         ((plan, "few_images", first_images), "--adopt"),
         ((evaluate, "finetune", given(lambda e, x, y: (e, x[:15], y[:15]))), "--adopt"),
         ((evaluate, "finetune", given(lambda e, x, y: (e.requires_grad_(False), x, y))), "--adopt"),
@@ -169,7 +177,7 @@ def given(change):
 )
 @pytest.mark.parametrize("edit_first", [True, False])
 def test_work_is_filed_under_what_it_was_really_given(run, change, flag, edit_first):
-    command = f"{BBYOL} --pretrain-limit 20"
+    command = f"{BBYOL} Random --pretrain-limit 20"
     original = fresh(run, command) if edit_first else run(command)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(*change)
@@ -178,12 +186,11 @@ def test_work_is_filed_under_what_it_was_really_given(run, change, flag, edit_fi
 
 
 @slow
-@pytest.mark.parametrize("flags", ["", "--jobs 2" * (sys.platform == "linux")])
-def test_one_command_never_computes_a_stage_twice(run, monkeypatch, flags):
+def test_one_command_never_computes_a_stage_twice(run, monkeypatch):
     calls = []  # a counter must not look like a further edit
     monkeypatch.setattr(byol, "ema_update", lambda *x: calls.append(other_solution.ema_update(*x)))
-    run(f"p1 ensemble-size controls --methods BBYOL {flags}")
-    assert len(run.saved("pretraining-*")) == 1 and len(run.saved("finetuning-*")) == 2
+    run("p1 ensemble-size controls --methods BBYOL BYOL")
+    assert len(run.saved("pretraining-*")) == 2 and len(run.saved("finetuning-*")) == 4
 
 
 @slow
@@ -351,3 +358,56 @@ def test_a_model_is_refused_by_code_that_would_answer_differently(run):
     command = edited_copy(run, ("ssl_harness/networks.py", "nn.ReLU(inplace=True)", "nn.GELU()"))
     command("predict", run.data, "--model", run.out)
     assert "has changed since this model was trained" in command.done.stderr
+
+
+@slow
+def test_jobs_share_no_training_that_your_code_tells_apart(run):
+    named = "(RANDOM, BYOL, SNAP, BB", '(RANDOM, replace(BBYOL, name="NoEMA"), SNAP, BB'
+    own = '    model.tau = 0 if job.method.name == "NoEMA" else model.tau\n    K = len'
+    edits = ("ssl_harness/options/experiments.py", *named), ("evaluate.py", "    K = len", own)
+    rows = edited_copy(run, *edits)(*run.arguments(f"{BBYOL} NoEMA"))
+    assert values(rows, method="NoEMA") != values(rows, method="BBYOL")
+
+
+@slow
+def test_a_sweep_inside_one_command_trains_for_each_value(run, monkeypatch):
+    factor, found = {"now": 1}, []
+    monkeypatch.setattr(finetuning, "cosine", lambda *_: factor["now"])
+
+    def sweep(job, paper=evaluate.sample_and_average):
+        for factor["now"] in 1, 0.1, 1:
+            found.append(paper(job)[0][1].weight.sum().item())
+
+    monkeypatch.setattr(evaluate, "sample_and_average", sweep)
+    run(BBYOL)
+    assert found[0] == found[2] != found[1]
+
+
+@slow
+def test_adopted_work_joins_only_the_report_of_a_command_that_adopts(run, monkeypatch):
+    run(BBYOL)
+    monkeypatch.setattr(*scaled(byol, "regression_loss", 3))
+    run(f"{BBYOL} --adopt")
+    assert {row["seed"] for row in run(f"{BBYOL} --seeds 1")} == {1}
+    assert {row["seed"] for row in run(f"{BBYOL} --seeds 1 --adopt")} == {0, 1}
+
+
+@slow
+def test_a_traceback_ends_a_command_and_is_no_stop(run, monkeypatch):
+    monkeypatch.setattr(*scaled(byol, "regression_loss", 3))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(ood, "nll", None)
+        run(BBYOL)
+    run(BBYOL)
+    assert len(run.saved("pretraining-*")) == 2
+
+
+@slow
+def test_another_head_is_fine_tuned_and_exported_and_the_probe_stays_linear(run):
+    original = run(BBYOL)
+    deeper = "nn.Sequential(nn.Linear(width, 5), nn.ReLU(), nn.Linear(5, classes))  #"
+    command = edited_copy(run, ("ssl_harness/networks.py", "nn.Linear(width, classes)  #", deeper))
+    rows = command(*run.arguments(BBYOL))
+    assert values(rows, metric="nll") != values(original, metric="nll")
+    assert values(rows, metric="linear_accuracy") == values(original, metric="linear_accuracy")
+    assert "0.weight" in torch.load(run.out / "model.pt")["members"][0]["head"]

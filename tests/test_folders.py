@@ -1,5 +1,6 @@
 """Folders of images as people keep them."""
 
+import os
 import random
 import re
 import shutil
@@ -69,9 +70,12 @@ def test_a_flat_test_split_gives_way_to_a_labelled_val_and_both_are_announced(tm
     assert len(test) == 6 and "skipped the test split" in notes and "validation split" in notes
 
 
-def test_classes_are_listed_and_near_twins_get_a_warning(tmp_path):
-    write_folder(tmp_path, tree(classes=("cat", " cat", "dog")))
-    assert "' cat' 3, 'cat' 3, 'dog' 3. warning: [' cat', 'cat']" in load(tmp_path)[2]
+@pytest.mark.parametrize("twin", [" cat", "Cat"])
+def test_classes_that_differ_only_in_case_or_spaces_are_refused(tmp_path, twin):
+    write_folder(tmp_path, [*tree(classes=("cat", "dog")), f"train/{twin}/9.png"])
+    if len([*(tmp_path / "train").iterdir()]) == 3:  # some file systems ignore the case
+        with pytest.raises(UserError, match=f"are '{twin}', 'cat' one class"):
+            load(tmp_path)
 
 
 def test_an_unlabelled_split_is_pre_trained_on_when_asked_and_test_images_never(run, tmp_path):
@@ -154,15 +158,29 @@ def test_sixty_unbalanced_images_get_through_the_quick_tour(run, tmp_path):
 
 
 @pytest.mark.parametrize("splits", [[""], ["train", "test"]])
-def test_images_deeper_than_the_layout_needs_are_counted_by_folder(tmp_path, splits):
-    write_folder(tmp_path / "a", tree(splits))
-    assert "warning" not in load(tmp_path / "a")[2]
-    inside = [f"{c}/{folder}" for c in ("cat", "dog") for folder in ("images", "masks")]
-    write_folder(tmp_path / "b", [*tree(splits, inside), f"{splits[0]}/cat/x.png".lstrip("/")])
-    n, sources = 6 * len(splits), Sources(tmp_path)
-    sources.unlabelled(str(tmp_path / "b"), "pre-training", 8)
-    for notes in load(tmp_path / "b")[2], sources.notes[0]:
-        assert re.search(f"warning: .*{n} in images/, {n} in masks/, 1 outside them", notes)
+@pytest.mark.parametrize("mask", ["masks/{}.png", "{}_mask.png", "GT/m{}.png", "{}-seg_1.png"])
+def test_masks_are_left_out_and_counted_but_a_class_may_be_called_so(tmp_path, splits, mask):
+    write_folder(tmp_path, names := tree(splits, ("mask", "no_mask"), 5))
+    clean = [images.key for images in load(tmp_path)[:2]]
+    write_folder(tmp_path, [f"{Path(n).parent}/{mask.format(Path(n).stem)}" for n in names])
+    *sets, notes = load(tmp_path)
+    assert [images.key for images in sets] == clean and "left out 10 masks" in notes
+    assert len(Sources(tmp_path).unlabelled(str(tmp_path), "pre-training", 8)) == 10
+
+
+def test_a_table_beside_the_folders_is_named_and_a_closed_folder_is_refused(tmp_path, monkeypatch):
+    write_folder(tmp_path, tree([""], ("part_1", "part_2"), 5))
+    (tmp_path / "metadata.csv").touch()
+    assert re.search("warning: .*part_1, part_2.*metadata.csv", load(tmp_path)[2])
+
+    def closed(path, scandir=os.scandir):
+        if Path(path).name == "part_2":
+            raise PermissionError(13, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", closed)
+    with pytest.raises(UserError, match=r"cannot read part_2 \(Permission"):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -186,16 +204,17 @@ def test_a_test_split_with_no_labels_is_what_ood_scores(run, tmp_path, inside, s
     assert f"skipped the test split: {loose[0]} has no label" in "".join(plan.sources.notes)
 
 
-def test_test_images_that_are_also_learned_from_are_counted(run, tmp_path):
+def test_no_test_image_is_also_learned_from(run, tmp_path):
     write_folder(tmp_path / "a", tree())
-    assert "identical" not in load(tmp_path / "a")[2]
     shutil.copytree(tmp_path / "a/test/dog", tmp_path / "more")
-    run("p1 --dry-run --data", tmp_path / "a", "--pretrain-data", tmp_path / "more")
-    assert "warning: a: 3 of its 6 test images, such as test/dog/0.png" in run.printed
+    shutil.copytree(tmp_path / "a/train/cat", tmp_path / "more/others")
+    plan = plan_of(run.arguments("p1 --data", tmp_path / "a", "--pretrain-data", tmp_path / "more"))
+    assert plan.jobs[0].unlabelled.files == [f"others/{i}.png" for i in range(3)]
     for i in (0, 2):
         with Image.open(tmp_path / f"a/test/cat/{i}.png") as image:
             image.save(tmp_path / f"a/train/dog/copy{i}.bmp")
-    assert "warning: a: 2 of its 6 test images" in load(tmp_path / "a")[2]
+    _, test, notes = load(tmp_path / "a")
+    assert len(test) == 4 and "left out 2 copies of training images, such as test/cat/0" in notes
 
 
 def test_classes_that_are_too_small_to_be_tested_are_named(tmp_path):
@@ -249,6 +268,7 @@ def test_an_exact_name_wins_and_two_flat_folders_of_one_kind_are_classes(tmp_pat
         (tree(("", "cells"), each=5), "cells"),
     ],
 )
-def test_a_folder_that_is_hardly_a_class_gets_a_warning(tmp_path, paths, named):
+def test_a_folder_that_is_hardly_a_class_is_refused(tmp_path, paths, named):
     write_folder(tmp_path, paths)
-    assert f"taken as classes, and may not be: {named}\n" in load(tmp_path)[2]
+    with pytest.raises(UserError, match=named):
+        load(tmp_path)

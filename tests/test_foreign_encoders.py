@@ -281,3 +281,16 @@ def test_networks_that_share_their_storage_are_refused():
     second.load_state_dict(first.state_dict(), assign=True)
     with pytest.raises(ValueError, match="share weights"):
         samples(crosssiam.ParaSiam([first, second]), two_views(X, 4, folds=Y % 2))
+
+
+def test_a_batchnorm_without_weights_stays_frozen_with_its_trunk():
+    trunk = network(nn.BatchNorm1d(6, affine=False).eval()).requires_grad_(False)
+    encoder = nn.Sequential(trunk, nn.Linear(6, 6))
+    for trained in finetune(encoder, X, Y, epochs=1)[0].net, samples(model_of(encoder))[-1]:
+        assert not trained[0][-1].running_mean.any()
+
+
+def test_evaluation_is_never_rounded_to_tf32():
+    seen, before = [], torch.backends.cudnn.conv.fp32_precision
+    embed(network(Then(lambda z: seen.append(torch.backends.cudnn.conv.fp32_precision) or z)), X)
+    assert seen == ["ieee"] and torch.backends.cudnn.conv.fp32_precision == before

@@ -110,5 +110,5 @@ LABELS = {
 def test_labels_mean_the_same_in_a_file_and_in_python(tmp_path_factory, labels, form, holder):
     x, y = np.full((12, 8, 8), 99, np.uint8), form(np.array(labels))
     path = tmp_path_factory.mktemp("labels") / "a.npz"
-    np.savez(path, x_train=x, y_train=y, x_test=x, y_test=y)
+    np.savez(path, x_train=x, y_train=y, x_test=x + 1, y_test=y)
     assert as_labels(holder(y), 12).tolist() == load(path)[0].y.tolist() == labels

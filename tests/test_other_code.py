@@ -191,7 +191,7 @@ def test_sample_takes_any_optimiser_but_only_the_models_own():
     assert len(list(csghmc.sample(model, adam, views, cycle_steps=2))) == 2
     with pytest.raises(ValueError, match="pass cycle_steps"):
         next(csghmc.sample(model, adam, views))
-    with pytest.raises(ValueError, match="none of this model's parameters"):
+    with pytest.raises(ValueError, match="would never train"):
         next(csghmc.sample(network(), adam, views, cycle_steps=2))
 
 
@@ -212,3 +212,42 @@ def test_marginalize_takes_a_list_of_members_but_not_their_probabilities():
     for function in (ood.marginalize, ood.mutual_information):
         with pytest.raises(ValueError, match="take their log"):
             function(logits.softmax(dim=2))
+
+
+def test_weights_that_would_not_train_and_a_diverged_chain_are_told():
+    model, views = network(), torch.randn(5, 2, 8, 4)
+    with pytest.raises(ValueError, match="would never train"):
+        next(csghmc.sample(model, csghmc.CSGHMC(model.encoder.parameters(), 0.1, 8, 5), views))
+    with pytest.raises(ValueError, match="diverged"):
+        next(csghmc.sample(model, csghmc.CSGHMC(model.parameters(), 1e38, 8, 5), views))
+    (model := network()).encoder.register_forward_hook(lambda _, x, z: z.detach())
+    with pytest.warns(UserWarning, match="no gradient"):
+        next(csghmc.sample(model, csghmc.CSGHMC(model.parameters(), 0.1, 8, 5), views))
+
+
+def test_an_option_that_would_be_ignored_is_refused():
+    sgd = csghmc.CyclicSGD(network().parameters(), 0.1, 8)
+    torch.optim.lr_scheduler.LinearLR(sgd, 0.1)
+    with pytest.raises(ValueError, match="no scheduler"):
+        sgd.step()
+    with pytest.raises(ValueError, match="weight decay"):
+        csghmc.CSGHMC([{"params": network().parameters(), "weight_decay": 0.1}], 0.1, 8, 4)
+
+
+def test_one_logit_and_a_product_of_covariances_are_refused():
+    a, b = (torch.randn(9, 3).T.cov() for _ in range(2))
+    for function, argument in (
+        (ood.marginalize, torch.randn(2, 5, 1)),
+        (ood.entropy, torch.zeros(5, 1)),
+        (frechet.sqrtm_psd, a @ b),
+        (frechet.sqrtm_psd, -a),
+    ):
+        with pytest.raises(ValueError):
+            function(argument)
+
+
+def test_nt_xent_is_the_same_inside_autocast():
+    z = torch.randn(2, 8, 4)
+    expected = simclr.nt_xent(*z, 0.01)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert simclr.nt_xent(*z, 0.01).equal(expected)

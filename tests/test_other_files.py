@@ -54,7 +54,6 @@ def column(name):
         ([3, 3], NAMES, ["fox", "fox"]),
         ([0, 2], NAMES, ["cat", "fox"]),  # no training label is 0, so this file counts from there
         ([1, 2], ["fox", "cat"], ["fox", "cat"]),
-        ([1, 2], ["bird", "cat", "dog"], ["cat", "dog"]),  # another list, with its own meaning
     ],
 )
 def test_an_array_with_fewer_classes_keeps_the_training_files_meaning(
@@ -235,12 +234,9 @@ def test_a_model_whose_parts_do_not_fit_together_is_refused(command, edit):
     assert "model.pt" in said and "damaged" in said
 
 
-@pytest.mark.parametrize("labels, is_unsure", [([1, 2], True), ([0, 2], False)])
-def test_labels_that_could_count_from_1_are_warned_of(command, labels, is_unsure):
-    content = torch.load("out/model.pt")
-    torch.save(content | {"values": []}, "out/model.pt")  # as after training on a folder
-    np.savez("few.npz", x=pictures(2)[0], y=labels, classes=NAMES)
-    assert ("so 1 means 'dog'" in command("predict few.npz")) == is_unsure
+def test_labels_that_could_count_from_1_are_refused(command):
+    np.savez("few.npz", x=pictures(2)[0], y=[1, 2], classes=["bird", "cat", "dog"])
+    assert "3 names for the labels 1, 2" in command("predict few.npz", status=2)
 
 
 def test_hidden_entries_and_our_own_figures_are_named(command, tmp_path):

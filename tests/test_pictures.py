@@ -10,6 +10,7 @@ import pytest
 from helpers import load
 from PIL import Image
 
+from ssl_harness.data import images
 from ssl_harness.data.images import memory_limit
 from ssl_harness.data.listing import read_picture
 from ssl_harness.errors import UserError
@@ -116,3 +117,8 @@ def test_a_deep_gray_png_has_white_behind_its_transparency(tmp_path):
         Image.fromarray((scale * values).astype(kind)).save(tmp_path / name, "PNG", transparency=0)
     deep, plain = (as_pixels(Image.open(tmp_path / name)) for name in ("deep", "plain"))
     assert deep.equal(plain) and deep.unique().tolist() == [100, 255]
+
+
+def test_images_that_p2_could_not_hold_are_refused_before_it_trains(run, monkeypatch):
+    monkeypatch.setattr(images, "memory_limit", lambda: 25_000)  # they take 11,520 bytes
+    assert "four times over" in run.fails("p1 p2") and not run.out.exists()

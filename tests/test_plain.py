@@ -196,7 +196,7 @@ def test_a_model_with_folds_refuses_views_without_them():
     optimizer = csghmc.CyclicSGD(model.parameters(), 0.01, 1)
     for folds in (None, Y):
         with pytest.raises(ValueError, match="views of 2 folds"):
-            next(csghmc.sample(model, optimizer, two_views(X, folds=folds)))
+            next(csghmc.sample(model, optimizer, [*two_views(X, folds=folds)]))
     assert len(next(csghmc.sample(model, optimizer, two_views(X, folds=Y % 2)))) == 2
     with pytest.raises(ValueError, match="two in each"):
         two_views(X, folds=Y + 1)

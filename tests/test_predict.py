@@ -152,13 +152,15 @@ def test_an_unreadable_file_is_named_and_costs_no_other_result(predict, tmp_path
 
 def test_what_could_spoil_the_accuracy_is_said(predict, tmp_path):
     expected = [line["label"] for line in predict(tmp_path / "new")]
-    assert "warning" not in predict.printed
+    assert "33.3% are of the commonest class" in predict.printed
     shutil.copytree(tmp_path / "new", tmp_path / "outer/猫")
     assert [line["label"] for line in predict(tmp_path / "outer")] == expected
     write_folder(tmp_path / "new", ["猫/masks/1.png", "Train/1.png"])
     predict(tmp_path / "new")
-    assert "1 in masks/" in predict.printed and "Without a label: 1 in Train/" in predict.printed
-    np.savez(tmp_path / "dark.npz", x=np.full((2, 8, 8), 4095, np.uint16))
+    assert (
+        "skipped 1 masks" in predict.printed and "Without a label: 1 in Train/" in predict.printed
+    )
+    np.savez(tmp_path / "dark.npz", x=np.full((2, 8, 8), 9, np.uint8))
     predict(tmp_path / "dark.npz")
     assert "nearly black" in predict.printed
 
@@ -174,11 +176,11 @@ def test_a_large_array_is_never_held_whole(predict, tmp_path):
 
 def test_mistakes_are_named_and_replace_nothing(predict, tmp_path):
     new, content = tmp_path / "new", torch.load(tmp_path / "model.pt", weights_only=True)
-    assert (content["format"], content["classes"], len(content["members"])) == (2, CLASSES, 2)
+    assert (content["format"], content["classes"], len(content["members"])) == (3, CLASSES, 2)
     other = tmp_path / "other.pt"
     for saved, cause in (
         (build_encoder("small").state_dict(), "An encoder.pt has no classes"),
-        (content | {"format": 3}, "has format 3"),
+        (content | {"format": 4}, "has format 4"),
         (
             content | {"encoder": {"name": "pooled", "widths": [4, 6]}},
             "not the one that was trained",
@@ -242,15 +244,21 @@ def test_a_model_that_would_predict_otherwise_is_not_left_behind(run, monkeypatc
         load_model(Path(run.out))
 
 
-def test_the_model_marks_by_the_distance_that_the_run_scored(run):
+def test_the_model_marks_noise_and_holds_no_images_own_features(run):
+    write_npz(run.data, n=60)
+    run("p1 --methods BBYOL --widths 8 128")
+    model, x = load_model(run.out), np.load(run.data)["x_train"]
     noise = np.random.default_rng(0).integers(0, 2, (12, 8, 8, 3), np.uint8) * 255
-    write_npz(run.ood, x_test=noise)
-    rows, model = run("p1 --methods BBYOL"), load_model(run.out)
-    x_train, x_test = (np.load(run.data)[name] for name in ("x_train", "x_test"))
-    inside, outside = model.predict(x_test), model.predict(noise)
-    each = [ood.knn_distance(embed(m[0], noise), embed(m[0], x_train)) for m in model.members]
-    assert outside.distance.allclose(torch.stack(each).mean(dim=0), rtol=0.02)
-    assert outside.unfamiliar.equal(outside.distance > model.unfamiliar["threshold"])
-    assert outside.unfamiliar.any() and not inside.unfamiliar.any()
-    scored = values(rows, method="BBYOL ENS", metric="auroc_distance")
-    assert scored == [pytest.approx(ood.auroc(inside.distance, outside.distance))]
+    assert model.predict(noise).unfamiliar.sum() >= 10
+    trained, new = (model.predict(images).distance for images in (x, pictures(300, seed=4)[0]))
+    assert ood.auroc(trained, new) < 0.7  # with the features themselves it is 1
+    rows = (part["axes"] for summary in model.known for part in summary)
+    assert {len(axes) for axes in rows} == {3}
+
+
+def test_the_summary_gives_the_mahalanobis_distance():
+    scales = torch.tensor([9.0, 5, 2, 2, 2, 2]) / 100  # the last four have one variance
+    z = torch.randn(20_000, 6) * scales
+    new = 5 * scales * torch.eye(6)
+    found = stored_model.distance(new, stored_model.summary_of(z))
+    assert found.tolist() == pytest.approx([5] * 6, rel=0.03)

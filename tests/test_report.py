@@ -90,8 +90,11 @@ def test_every_figure_is_drawn_once_with_its_sentence_and_the_html_stands_alone(
             assert image.convert("L").entropy() > 0.2
 
     embedded = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
-    pngs = [base64.b64decode(text.removeprefix("data:image/png;base64,")) for text in embedded]
-    assert pngs == [(run.out / link).read_bytes() for link in links]
+    for text, link in zip(embedded, links, strict=True):  # the user's own images are only linked
+        encoded = base64.b64encode((run.out / link).read_bytes()).decode()
+        is_private = link[8:-4] in ("neighbours", "pairs", "certainty")
+        assert text == (link if is_private else f"data:image/png;base64,{encoded}")
+    assert str(tmp_path) not in "".join(page.text)
     assert {*LOOK_FOR.values(), f"leakage on {name}"} <= {*page.text}
     assert not {tag for tag, _ in page.tags} & {"script", "i", "link", "a"}
     assert not any("onload" in attributes for _, attributes in page.tags)

@@ -239,7 +239,14 @@ def test_every_setting_changes_the_key_of_some_work():
         return {str((job.runs, job.finetune_options(0.5), job.probe_options())) for job in jobs}
 
     base, before = make_job(BBYOL, epochs=4, fold_epochs=4).settings, keys()
-    others = ("seeds", "folds", "image_size", "_limit", "labels")  # jobs, images, and arguments
+    others = (
+        "seeds",
+        "folds",
+        "image_size",
+        "_limit",
+        "labels",
+        "keep_norms",
+    )  # jobs, images, and arguments
     for entry in (entry for entry in fields(Settings) if not entry.name.endswith(others)):
         value = getattr(base, entry.name)
         other = {bool: not value, int: value * 2, tuple: (7,)}.get(type(value))

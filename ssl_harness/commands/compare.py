@@ -63,7 +63,8 @@ def in_words(piece: Payload, versions: list[tuple]) -> str:
     number = (
         [other for same, other in versions if other and same == files].index(code) if code else 0
     )
-    return files + f" ({number + 1})" * bool(number) if code else "original"
+    words = files + f" ({number + 1})" * bool(number) if code else "original"
+    return words + ", adopted" * piece.get("adopted", False)
 
 
 def lines_in(folder: Path, versions: list[tuple]) -> Iterator[Line]:

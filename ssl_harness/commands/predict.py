@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ..data.batches import Batch
-from ..data.folders import depth_warning
 from ..data.model import Model, Predictions, load_model
 from ..device import choose_device
 from ..errors import UserError, some
@@ -48,7 +47,8 @@ class Tally:
         self.count = self.skipped = self.unfamiliar = 0
         self.labelled: dict[str, Tensor] = defaultdict(lambda: torch.zeros(3).double())
         self.extremes: list[tuple[float, Tensor, str]] = []
-        self.unlabelled, self.inside = Counter[str](), Counter[str]()  # images by their folder
+        self.unlabelled = Counter[str]()  # images by their folder
+        self.classes: dict[str, Counter[str]] = defaultdict(Counter)  # each split's labels
         self.brightest = 0
 
     def add(self, batch: Batch, found: Predictions) -> None:
@@ -60,7 +60,7 @@ class Tally:
             if not label:
                 self.unlabelled[f"{folder}/" if folder else "the source itself"] += 1
             else:
-                self.inside[f"/{folder}/".rpartition(f"/{label}/")[2].strip("/")] += 1
+                self.classes[name][label] += 1
                 nll = -found.log_probs[i, self.index[label]].item()
                 self.labelled[name] += torch.tensor([1, found.prediction[i] == label, nll])
         for i in ends(found.entropy.argsort(stable=True).tolist()):
@@ -81,17 +81,18 @@ class Tally:
         yield f"Images classified: {self.count}. Skipped as unreadable: {self.skipped}."
         if self.brightest < NEARLY_BLACK:
             yield f"warning: they are all nearly black, at most {self.brightest} of 255."
-        if self.inside.keys() - {""}:
-            yield depth_warning(self.inside)
         for name, (n, right, nll) in sorted((k, v.tolist()) for k, v in self.labelled.items()):
             which = f"{n:.0f} labelled images" + (f" in {name}" if name else "")
-            yield f"On the {which}: accuracy {right / n:.1%}, NLL {nll / n:.3f}."
+            common = f"{max(self.classes[name].values()) / n:.1%} are of the commonest class"
+            yield f"On the {which}: accuracy {right / n:.1%}, NLL {nll / n:.3f}. {common}."
         if self.unlabelled:
             listed = some(f"{n} in {name}" for name, n in self.unlabelled.most_common())
             classes = some(self.model.classes, 10)
             yield f"Without a label: {listed}. The model's classes are {classes}."
         rule = self.model.unfamiliar
-        score = "a distance from the training images" if self.model.known else "an entropy"
+        score = (
+            "a distance from the training images" if rule["score"] != "entropy" else "an entropy"
+        )
         yield (
             f"Marked as unfamiliar: {self.unfamiliar} ({self.unfamiliar / self.count:.1%}), "
             f"for {score} above {rule['threshold']:.3f}. That was fixed on {rule['fixed_on']}."
@@ -100,7 +101,7 @@ class Tally:
         seen = " and ".join(f"{rule[k]:.1%} of the {run[k]}" for k in run if k in rule)
         text = f"It also marks about {rule['ordinary']:.0%} of ordinary images."
         yield text + (f" In the run, it marked {seen}." if seen else "")
-        yield "After a short run, most real photos of other things go unmarked."
+        yield "Without pre-trained --weights, most real photos of other things go unmarked."
 
 
 def ends(ordered: list) -> list:

@@ -10,7 +10,7 @@ from functools import cache, partial
 
 from tqdm import tqdm
 
-from ..errors import UserError, clear_failures
+from ..errors import UserError, clear_failures, is_out_of_memory
 from ..files import locked
 from ..options.cli import parse
 from ..options.experiments import EXPERIMENTS
@@ -68,7 +68,9 @@ def look_for_edits(plan: Plan) -> None:
     wiring, store, yours = plan.request.wiring, plan.store, dict[str, list[str]]()
     for job in {(job.experiment, job.method): job for job in plan.jobs}.values():
         paper = wiring.p2 if job.folds > 1 else wiring.p1
-        store.version(whole_code(paper, job.experiment, job.method, stored.rows_of(job.runs[0])))
+        store.first_version(
+            whole_code(paper, job.experiment, job.method, stored.rows_of(job.runs[0]))
+        )
         for stage, code in stages(wiring, job).items():
             if store.version(code):
                 yours[stage] = yours.get(stage, []) + code.files
@@ -103,19 +105,21 @@ def steps_of(job: Job) -> int:
 
 
 def run_job(papers: tuple[Callable, Callable], job: Job) -> Job:
-    """A copy of the job, with all that it has found. That is saved for the report."""
-    job, paper = running(replace(job)), papers[job.folds > 1]
+    """Do the job, and save what it finds for the report."""
+    paper = papers[running(job).folds > 1]
     code = whole_code(paper, job.experiment, job.method, stored.rows_of(job.runs[0]))
-    version = job.store.version(code)
+    version = job.store.first_version(code)
     job.members = [*(paper(job) or ())]
     results.save_piece(job, {"results": version} if version else {}, code.files)
     return job
 
 
-def announce_and_run(papers: tuple, jobs: list[Job], start: float, i: int) -> Job:
+def announce_and_run(papers: tuple, jobs: list[Job], start: float, i: int) -> None:
     job, elapsed = jobs[i], tqdm.format_interval(time.time() - start)
     print(f"[{i + 1}/{len(jobs)}, {elapsed}] {job.experiment} on {job.train.name}: {job.name}")
-    return run_job(papers, job)
+    run_job(papers, job)
+    if i:  # only the lead's networks are needed again
+        job.members, job.projectors, job.untrained = [], [], None
 
 
 def run_plan(plan: Plan) -> None:
@@ -133,9 +137,14 @@ def run_plan(plan: Plan) -> None:
         jobs.sort(key=lambda job: -steps_of(job) * job.folds)
     jobs, papers = [lead, *jobs], (request.wiring.p1, request.wiring.p2)
     task = partial(announce_and_run, papers, jobs, time.time())
-    lead = share_out(task, len(jobs), count, request.device)
-    with locked(store.work / "report"):
-        write_report(plan, *join_other_commands(plan, lead))
+    try:
+        share_out(task, len(jobs), count, request.device)
+        with locked(store.work / "report"):
+            write_report(plan, *join_other_commands(plan, lead))
+    except Exception as error:  # a mistake in the code ends a command, and anything else stops it
+        if not (isinstance(error, UserError | OSError) or is_out_of_memory(error)):
+            unfinished.unlink(missing_ok=True)
+        raise
     unfinished.unlink(missing_ok=True)
 
 
@@ -151,11 +160,12 @@ def join_other_commands(plan: Plan, lead: Job) -> tuple[list[Payload], Job]:
             encoder = s.fold_encoder if has_folds else s.encoder
             rows = {"OBJECTIVES": method.objective, "RULES": method.rule, "ENCODERS": encoder}
             code = whole_code(wiring.p2 if has_folds else wiring.p1, experiment, method, rows)
-            return {"results": plan.store.version(code)} if code.yours else {}
+            return {"results": plan.store.first_version(code)} if code.yours else {}
         return None
 
     def is_current(piece: Payload) -> bool:
-        return piece.get("code", {}) == code_of(piece["experiment"], piece["method"])
+        is_wanted = request.adopt or not piece.get("adopted")
+        return is_wanted and piece.get("code", {}) == code_of(piece["experiment"], piece["method"])
 
     def replay(piece: Payload) -> Job | None:
         """Another command's job, if it needs no training."""
@@ -183,4 +193,6 @@ def join_other_commands(plan: Plan, lead: Job) -> tuple[list[Payload], Job]:
         plan.sources.note(f"left out, because other code computed them: {', '.join(jobs)}")
     ours = results.precedence(results.identity(lead))
     ahead = sorted((p for p in pieces if results.precedence(p) < ours), key=results.precedence)
-    return pieces, running(next(filter(None, map(replay, ahead)), lead))
+    lead = next(filter(None, map(replay, ahead)), lead)
+    lead.store = plan.store
+    return pieces, running(lead)

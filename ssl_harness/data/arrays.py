@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 import torch
 
-from ..errors import UserError, blamed_on
+from ..errors import UserError, blamed_on, some
 from ..inputs import array_reader, channels_last, plain_labels, white_level
 from .folders import SPLIT_WORDS
 from .images import Note, Split, Splits, require_memory
@@ -104,11 +104,11 @@ class Archive:
             return names
         if trained and names == [*trained.values()] and {*values} <= {*trained}:
             return [trained[value] for value in values]
-        if values[0] < 0 or values[-1] >= len(names):
-            counts = f"{len(names)} names for {len(values)} classes"
-            raise UserError(f"{self.path}: '{self.names_key}' has {counts}.")
-        if values[0] > 0:  # they could also count from 1
-            print(f"warning: {self.path}: we count its labels from 0, so 1 means {names[1]!r}.")
+        if values[0] != 0 or values[-1] >= len(names):  # without a 0, they could count from 1
+            raise UserError(
+                f"{self.path}: '{self.names_key}' has {len(names)} names for the labels "
+                f"{some(map(str, values))}. Give one name for each, in their order."
+            )
         return [names[value] for value in values]
 
     def open(self, split: str, labelled: bool) -> Split:

@@ -17,7 +17,7 @@ from ..errors import UserError
 from ..inputs import array_reader, channels_last, white_level
 from ..progress import progress
 from .arrays import Archive
-from .folders import split_named
+from .folders import masks_among, split_named
 from .listing import ARCHIVES, Listing, Opener, Parts, opener_of, read_picture
 
 BATCH = 256
@@ -64,6 +64,11 @@ def from_files(path: Path, size: int, classes: Sequence[str]) -> Iterator[Batch]
     outer = len(os.path.commonprefix([parts[:-1] for parts in paths]))  # folders around them all
     is_wrapper = len({meaning(parts[outer:], known)[1] for parts in paths} - {""}) > 1
     outer *= is_wrapper and bool(known.intersection(paths[0][:outer]))  # and named like a class
+    label_of = {parts: meaning(parts[outer:], known)[1] for parts in paths}
+    below = {p: p[p.index(name) + 1 :] if name in p else p[-1:] for p, name in label_of.items()}
+    if masks := masks_among(below):
+        said += [f"{len(masks)} masks, such as {'/'.join(min(masks))}"]
+        paths = [parts for parts in paths if parts not in masks]
     for start in progress(range(0, len(paths) or 1, BATCH), "predicting"):
         read = {}
         for parts in paths[start : start + BATCH]:

@@ -3,7 +3,7 @@
 import re
 import statistics
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection
 from functools import partial
 
@@ -24,7 +24,9 @@ SPLIT_WORDS = {
     **dict.fromkeys(("unlabeled", "unlabelled"), "unlabelled"),
 }
 NEVER_A_CLASS = SPLIT_WORDS.keys() - {"train"}
-RARELY_A_CLASS = {*NEVER_A_CLASS, "images", "imgs", "mask", "masks", "labels", "annotations"}
+IMAGES = r"(?i)images?|imgs?"
+OUR_TABLES = "predictions.csv", "comparison.csv", "watch.csv"
+MASKS = r"(?i)(.*[_ -])?(masks?|segs?|segmentations?|gt|ground.?truth|labels?|annotations?)"
 
 
 def split_named(name: str) -> str | None:
@@ -123,6 +125,21 @@ def tiny_imagenet_val(source: str, files: dict[Parts, Opener], val: Tree) -> Tre
     return val
 
 
+def masks_among(below: dict[Parts, Parts]) -> set[Parts]:
+    """Those in a folder such as masks/, or named like a_mask.png beside a.png.
+
+    `below` gives each path's part below its class, since a class may well be called "mask".
+    """
+    stems = {(*path[:-1], path[-1].rpartition(".")[0]) for path in below}
+
+    def is_mask(path: Parts) -> bool:
+        named = re.fullmatch(MASKS + r"(_\d+)?\.\w+", path[-1])
+        is_beside = named and named[1] and (*path[:-1], named[1][:-1]) in stems
+        return bool(is_beside) or any(re.fullmatch(MASKS, name) for name in below[path][:-1])
+
+    return {*filter(is_mask, below)}
+
+
 def open_split(
     source: str, pictures: dict[Parts, Opener], tree: Tree, classes: list[str], labelled: bool
 ) -> Split:
@@ -154,20 +171,15 @@ def open_split(
     return Split(files, side, read, torch.tensor([number[class_of[p]] for p in paths]), classes)
 
 
-def depth_warning(counts: Counter[str]) -> str:
-    ranked = counts.most_common()
-    listed = (f"{n} in {name}/" if name else f"{n} outside them" for name, n in ranked)
-    return (
-        f"warning: some images lie in folders inside their class's folder ({some(listed, 6)}), "
-        "and all are used. If some are masks, thumbnails or copies, move those away."
-    )
-
-
-def read_folder(source: str, listing: Listing, labelled: bool, note: Note) -> Splits:
+def read_folder(
+    source: str, listing: Listing, labelled: bool, note: Note, keeps_masks: bool = False
+) -> Splits:
     if not (pictures := listing.pictures()):
         raise UserError(f"{source} holds no images. {some(listing.lost)}".strip())
     for name in (name for name in map("/".join, pictures) if re.fullmatch(UNREADABLE, name)):
         raise UserError(f"cannot read {source}/{name}. Convert it to JPEG or PNG.")
+    for cause in (cause for cause in listing.lost if cause.startswith("cannot read")):
+        raise UserError(f"{source}: {cause} Its images would be missing.")
     trees = find_splits(source, pictures, labelled)
     if "val" in trees:
         trees["val"] = tiny_imagenet_val(source, listing.files, trees["val"])
@@ -177,13 +189,23 @@ def read_folder(source: str, listing: Listing, labelled: bool, note: Note) -> Sp
     if left := [path for path in pictures if not any(path in tree for tree in trees.values())]:
         homes = ("/".join(path[:-1]) + "/" if path[1:] else path[0] for path in left)
         note(f"skipped {len(left)} images that belong to no split: {some(homes)}")
+    for kind, tree in () if keeps_masks else trees.items():
+        top = branches(inner := unwrap(tree, classes))[0]
+        has_images = any(re.fullmatch(IMAGES, name) for name in top)  # then these are no classes
+        if masks := masks_among({path: rest[not has_images :] for path, rest in inner.items()}):
+            if labelled and has_images:
+                raise UserError(f"{source}: {some(top)} hold images and masks, and are no classes.")
+            note(f"left out {len(masks)} masks, such as {'/'.join(min(masks))}")
+            trees[kind] = {path: rest for path, rest in tree.items() if path not in masks}
     folders = branches(unwrap(trees["train"]))[0] if len(classes) > 1 else {}
-    parents = {n for n, inner in folders.items() if len(folders.keys() & branches(inner)[0]) > 1}
-    if doubtful := sorted(parents | {name for name in folders if name.lower() in RARELY_A_CLASS}):
-        note(f"warning: these folders are taken as classes, and may not be: {some(doubtful)}")
-    inside = [["/".join(r[1:-1]) for r in unwrap(t, classes).values()] for t in trees.values()]
-    if deeper := Counter(name for names in inside if any(names) for name in names):
-        note(depth_warning(deeper))
+    for name, inner in folders.items():
+        if name.lower() in NEVER_A_CLASS or len(folders.keys() & branches(inner)[0]) > 1:
+            raise UserError(
+                f"{source}: '{name}' would be a class, and is hardly one. Move it away."
+            )
+    tables = [name for name in listing.others if re.search(r"(?i)\.([ct]sv|xlsx?)$", name)]
+    if classes and (tables := [name for name in tables if not name.endswith(OUR_TABLES)]):
+        note(f"warning: the folders {some(classes)} are the classes, and not {some(tables)}")
     if listing.lost:
         note(f"warning: skipped {len(listing.lost)} entries: {some(listing.lost)}")
     for text in listing.on_others():

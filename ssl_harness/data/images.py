@@ -3,7 +3,9 @@
 import hashlib
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import psutil
 from torch import Tensor
@@ -65,11 +67,15 @@ def fingerprint(pixels: Tensor, labels: Tensor | None) -> str:
 
 
 def memory_limit() -> int:
-    """Half of the machine's memory, or of what a Slurm job has asked for, in bytes."""
+    """Half of the memory of the machine, container or Slurm job, in bytes."""
     names = "MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE"
     per_node, per_cpu, cpus = (int(os.environ.get(f"SLURM_{name}") or 0) for name in names)
-    asked = (2**20 * megabytes for megabytes in (per_node, per_cpu * cpus) if megabytes)
-    return min([psutil.virtual_memory().total, *asked]) // 2
+    limits = [psutil.virtual_memory().total, 2**20 * per_node, 2**20 * per_cpu * cpus]
+    if psutil.LINUX:
+        limits += [psutil.Process().rlimit(k)[0] for k in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA)]
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
+    return min(limit for limit in limits if limit > 0) // 2
 
 
 def require_memory(size: int, what: str, advice: str) -> None:

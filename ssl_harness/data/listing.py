@@ -27,7 +27,10 @@ UNREADABLE = (
 )
 MARKS = rb"(?s)\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|.{8}(WEBP|heic|avif)|.{128}DICM"
 ARCHIVES = r"(?i).*\.(zip|np[yz]|tar|t?gz|bz2|xz|7z|rar)"
-LITTER = r"(?i)\._.*|\.ds_store|__macosx|__pycache__|thumbs\.db|desktop\.ini|@eadir|\$recycle\.bin"
+LITTER = (  # what operating systems and tools leave behind
+    r"(?i)\._.*|\.ds_store|__macosx|__pycache__|thumbs\.db|desktop\.ini|@eadir|\$recycle\.bin"
+    r"|lost\+found|system volume information"
+)
 SHEETS = {"predictions.csv": "certainty.png", "comparison.csv": "comparison.png"}
 
 
@@ -71,7 +74,7 @@ class Listing:
                 if len(self.files) == count:
                     self.skip(parts)
             except OSError as error:
-                self.lost.append(f"cannot read {path} ({error.strerror}).")
+                self.lost.append(f"cannot read {'/'.join(parts)} ({error.strerror}).")
 
     def add_archive(self, path: Path) -> None:
         with blamed_on(path, "Is it only half downloaded?"):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import ood
@@ -18,12 +19,12 @@ from ..device import device_of
 from ..errors import UserError, blamed_on
 from ..files import read_tensors
 from ..inputs import as_pixels
-from ..networks import LARGEST_IMAGE, build_encoder, copy_to, new_classifier
+from ..networks import LARGEST_IMAGE, build_encoder, copy_to, new_classifier, with_linear_head
 from ..prediction import embed, predict
 from ..randomness import generator_for
 from .batches import BATCH, Batch, batches_of
 
-KIND, FORMAT = "bayesiam model", 2
+KIND, FORMAT = "bayesiam model", 3
 KNOWN = 2000  # training images, at most, stand for what is familiar
 
 
@@ -33,12 +34,36 @@ def known_and_others(n: int) -> tuple[Tensor, Tensor]:
 
 
 def known_features(encoder: nn.Module, x: Tensor, device: Any) -> Tensor:
-    """Two bytes a value are enough, and halve model.pt."""
     return embed(encoder, x[known_and_others(len(x))[0]], device).bfloat16()
 
 
-def distance(features: Tensor, known: Tensor) -> Tensor:
-    return torch.cat([ood.knn_distance(part, known) for part in features.split(1024)])
+def summary_of(features: Tensor) -> list[dict[str, Tensor]]:
+    """Two Gaussians, of the features and of their directions. They hold no image's own features.
+
+    Each keeps one main axis for every 20 images, and one variance for all the other axes. A full
+    covariance of few images would span just those, and so give them away.
+    """
+    found, n = [], len(features)
+    for z in features.float(), F.normalize(features.float()):
+        _, lengths, axes = torch.linalg.svd(z - z.mean(dim=0), full_matrices=False)
+        rank, variance = min(n // 20, 64, z.shape[1] // 2), lengths.square() / n
+        rest = (variance[rank:].sum() / (z.shape[1] - rank)).maximum(1e-6 * variance[0]) + 1e-20
+        spread = {"axes": axes[:rank].clone(), "variance": variance[:rank].maximum(rest)}
+        found.append({"mean": z.mean(dim=0), **spread, "rest": rest})
+    return found
+
+
+def distance(features: Tensor, known: Any) -> Tensor:
+    """The larger Mahalanobis distance from a summary, or the kNN distance from known features."""
+    if isinstance(known, Tensor):
+        return torch.cat([ood.knn_distance(part, known) for part in features.split(1024)])
+    squares = []
+    for z, gaussian in zip((features, F.normalize(features)), known, strict=True):
+        along = (z - gaussian["mean"]) @ gaussian["axes"].T
+        across = z - gaussian["mean"] - along @ gaussian["axes"]
+        inside = (along.square() / gaussian["variance"]).sum(dim=1)
+        squares.append(inside + across.square().sum(dim=1) / gaussian["rest"])
+    return torch.maximum(*squares).sqrt()
 
 
 def distances_from(encoder: nn.Module, x_train: Tensor, sets: Any, device: Any) -> list[Tensor]:
@@ -66,7 +91,7 @@ class Model:
     image_size: int
     unfamiliar: dict[str, Any]  # the threshold, and what it marks: see report/export.py
     method: str
-    known: Sequence[Tensor] = ()  # each member's features of some training images; not in format 1
+    known: Sequence[Any] = ()  # each member's summary; in format 2 its features, and in 1 nothing
     values: Sequence[Any] = ()  # each class's label in the .npz that it was trained on, if any
 
     def predict(self, images: Any) -> Predictions:
@@ -147,9 +172,12 @@ def from_content(content: dict[str, Any], device: torch.device) -> Model:
         for stored in content["members"]:
             members.append(new_classifier(encoder, size, len(classes), torch.device("cpu")).eval())
             members[-1][0].load_state_dict(stored["encoder"])
+            if "weight" in stored["head"]:
+                with_linear_head(members[-1], stored["head"])
             members[-1][1].load_state_dict(stored["head"])
         model = Model(members, classes, size, content["unfamiliar"], content["method"], *newer)
-        model.predict(torch.ones(1, 3, size, size))  # shows whether its parts fit together
+        if model.predict(torch.ones(1, 3, size, size)).log_probs.shape != (1, len(classes)):
+            raise ValueError("its parts do not fit together")
         if not is_first:
             model.distance([embed(member[0], content["check"]["pixels"]) for member in members])
             logits, expected = (

@@ -19,6 +19,7 @@ from .folders import read_folder
 from .images import Images, Split, Splits, fingerprint, require_memory
 from .listing import Listing
 from .shapes import BUILT_IN
+from .twins import first_copy, keep_together
 
 DATA_DIR, LARGEST_OWN_SIZE, TEST_SHARE = "~/.cache/bayesiam", 96, 0.2
 IN_A_TABLE = "If the labels are in a CSV file, see 'Labels in a table' in docs/own-images.md."
@@ -55,13 +56,10 @@ def is_local(source: str) -> bool:
 
 
 def census(train: Images) -> str:
-    """The first classes with their sizes, and any names that differ only in case or spaces."""
+    """The first classes with their sizes."""
     counts = train.y.bincount(minlength=len(train.classes)).tolist()
     listed = [f"{name!r} {count}" for name, count in zip(train.classes, counts, strict=True)]
-    text = ", ".join(listed[:10]) + (", ..." if len(listed) > 10 else "")
-    plain = Counter(name.strip().casefold() for name in train.classes)
-    twins = [name for name in train.classes if plain[name.strip().casefold()] > 1]
-    return text + (f". warning: {twins[:10]} are taken as different classes" if twins else "")
+    return some(listed, 10)
 
 
 class Sources:
@@ -71,8 +69,14 @@ class Sources:
     the same, since checksums pin its contents.
     """
 
-    def __init__(self, data_dir: Path, imagenet: Path | None = None, dry: bool = False) -> None:
-        self.data_dir, self.imagenet, self.dry = data_dir, imagenet, dry
+    def __init__(
+        self,
+        data_dir: Path,
+        imagenet: Path | None = None,
+        dry: bool = False,
+        as_found: bool = False,
+    ) -> None:
+        self.data_dir, self.imagenet, self.dry, self.as_found = data_dir, imagenet, dry, as_found
         self.notes: list[str] = []
         self.downloads: dict[Download, bool] = {}  # -> is it here already?
         self.names: dict[str, str] = {}
@@ -105,7 +109,7 @@ class Sources:
             return read_named(source, self.data_dir, self.imagenet, labelled, note)
         if Path(source).is_file() and source.lower().endswith(".npz"):
             return read_npz(Path(source), note)
-        return read_folder(source, Listing().add(Path(source)), labelled, note)
+        return read_folder(source, Listing().add(Path(source)), labelled, note, self.as_found)
 
     def pinned(self, source: str, split: str, size: int, limit: int) -> Images | None:
         """The stand-in for a data set that is known by name, with the key that it loads under."""
@@ -130,11 +134,6 @@ class Sources:
         require_memory(held + needed, what, "Lower --image-size or --train-limit.")
         pixels, labels = split.read(index, size), None if labels is None else labels[index]
         files = [split.files[i] for i in index.tolist()]
-        if (brightest := int(pixels.max())) < NEARLY_BLACK:
-            self.note(
-                f"warning: {name}: {files[0]} and the rest of its split are nearly black, at most "
-                f"{brightest} of 255. If they use part of their type's range, rescale them."
-            )
         key = fingerprint(pixels, labels)
         return Images(name, key, pixels, labels, split.classes, files, split.values)
 
@@ -154,26 +153,33 @@ class Sources:
             )
             if is_local(source):
                 self.note(f"{train.name}: {census(train)}")
-                self.check_test(train, test)
+                tested = {*test.y.tolist()}
+                if missing := [repr(c) for i, c in enumerate(test.classes) if i not in tested]:
+                    count = f"{len(missing)} of its {len(test.classes)} classes"
+                    self.note(f"{test.name}: {count} have no test image: {some(missing)}")
             self.loaded[slot] = train, test
         return self.loaded[slot]
 
-    def check_test(self, train: Images, test: Images) -> None:
-        """Say what would make a test score mislead. `train` may be any images that are learned."""
-        if train.x.is_meta or test.x.is_meta:
-            return
-        seen = {hash(image.tobytes()) for image in train.x.numpy()}
-        twins = [i for i, image in enumerate(test.x.numpy()) if hash(image.tobytes()) in seen]
-        if twins:
-            self.note(
-                f"warning: {test.name}: {len(twins)} of its {len(test)} test images, such as "
-                f"{test.files[twins[0]]}, are identical to training images of {train.name}."
-            )
-        if missing := sorted({*range(len(test.classes))} - {*test.y.tolist()}):
-            self.note(
-                f"{test.name}: {len(missing)} of its {len(test.classes)} classes have no test "
-                f"image, so no score covers them: {some(repr(test.classes[i]) for i in missing)}"
-            )
+    def without(self, images: Images, others: Images, what: str) -> Images:
+        """The images, less those that are identical to one of the `others`, which are `what`."""
+        if self.as_found or others.x.is_meta:
+            return images
+        is_new = first_copy(others.x, images.x)[len(others) :] >= len(others)
+        if is_new.all():
+            return images
+        if is_new.sum() < 2:
+            raise UserError(f"{images.name}: {images.files[0]} and the rest are copies of {what}.")
+        first = images.files[int(is_new.byte().argmin())]
+        self.note(f"{images.name}: left out {(~is_new).sum()} copies of {what}, such as {first}")
+        return joined([images], is_new)
+
+    def without_twins(self, train: Images, test: Images) -> tuple[Images, Images]:
+        """A split of ours, with each group of copies or of a video's frames on one side."""
+        is_test = keep_together(train.x, test.x, torch.cat([train.y, test.y]))
+        if not (moved := is_test[: len(train)].sum() + (~is_test[len(train) :]).sum()):
+            return train, test
+        self.note(f"{train.name}: {moved} images changed sides, to stay with their near twins")
+        return joined([train, test], ~is_test), joined([train, test], is_test)
 
     def read_labelled(self, source: str, size: int, limit: int) -> tuple[Images, Images]:
         name, splits = self.name(source), self.splits(source, True)
@@ -194,6 +200,9 @@ class Sources:
         if len(train.classes) < 2:
             only = train.classes[0]
             raise UserError(f"{source} has one class, '{only}'; --data needs two. {IN_A_TABLE}")
+        plain = Counter(text.strip().casefold() for text in train.classes)
+        if alike := [repr(text) for text in train.classes if plain[text.strip().casefold()] > 1]:
+            raise UserError(f"{source}: are {some(alike)} one class? Merge or rename them.")
         size = size or max(8, min(train.side(), LARGEST_OWN_SIZE))
         used, fit, test, held = "", torch.arange(len(train.files)), train, None
         for kind in (kind for kind in ("test", "val") if kind in splits):
@@ -209,10 +218,20 @@ class Sources:
         if held is None:
             self.note(f"{name}: no test split, so a seeded {TEST_SHARE:.0%} of each class is one")
             fit, held = split_by_class(train.labels, 1 - TEST_SHARE, generator_for("split"))
-        if len(fit) < 4 or len(held) < 2:
-            counts = f"{len(fit)} train and {len(held)} test images"
-            raise UserError(f"{source} gives {counts}: too few.")
-        return self.read(source, train, fit, size, limit), self.read(source, test, held, size)
+        if len(fit) >= 4 and len(held) >= 2:
+            sets = self.read(source, train, fit, size, limit), self.read(source, test, held, size)
+            for images in (images for images in sets if images.x.max() < NEARLY_BLACK):
+                raise UserError(
+                    f"{source}: {images.files[0]} and the rest of its split are nearly black. If "
+                    "they use only part of their type's range, such as 12 bits of 16, rescale them."
+                )
+            if not used and not self.as_found:
+                sets = self.without_twins(*sets)
+            elif is_local(source):  # the papers' data sets stay whole
+                sets = sets[0], self.without(sets[1], sets[0], "training images")
+            if len(sets[0]) >= 4 and len(sets[1]) >= 2:
+                return sets
+        raise UserError(f"{source} has too few different images for a training and a test set.")
 
     def unlabelled(self, source: str, purpose: str, size: int, limit: int = 0) -> Images:
         """Images for the purpose "pre-training" or "OOD", from the first split that suits it."""
@@ -235,6 +254,17 @@ class Sources:
             self.note(f"{images.name}: {len(images)} {purpose} images{which}{built_in}")
             self.loaded[slot] = (rekey(images, pin and replace(pin, key=f"{pin.key}/unlabelled")),)
         return self.loaded[slot][0]
+
+
+def joined(sets: list[Images], chosen: Tensor) -> Images:
+    """The chosen ones of all their images, under a key of their own."""
+    masks = chosen.split([*map(len, sets)])
+    parts = [
+        images.part(mask.nonzero()[:, 0], "") for images, mask in zip(sets, masks, strict=True)
+    ]
+    x, files = torch.cat([part.x for part in parts]), [f for part in parts for f in part.files]
+    y = None if sets[0].labels is None else torch.cat([part.y for part in parts])
+    return replace(sets[0], key=fingerprint(x, y), x=x, labels=y, files=files)
 
 
 def rekey(images: Images, pin: Images | None) -> Images:

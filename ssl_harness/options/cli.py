@@ -13,6 +13,7 @@ from ..data.sources import DATA_DIR
 from ..data.weights import find_encoder, kind_of, read_weights
 from ..device import choose_device, describe_device
 from ..errors import UserError, unknown
+from ..whitening import is_whitening
 from .experiments import EXPERIMENTS
 from .methods import Wiring
 from .presets import PRESETS, Preset, resolve_settings
@@ -44,9 +45,11 @@ class Request:
     imagenet: Path | None
     weights: Path | None
     dry_run: bool
+    as_found: bool
     retrain: bool
     adopt: bool
     jobs: int  # how many run at once; with 0, the command chooses
+    from_photos: bool  # --weights are a ResNet-18's that has learned from large photos
 
     @property
     def row(self) -> Preset:
@@ -56,7 +59,10 @@ class Request:
         """Their values, and where each comes from."""
         row = EXPERIMENTS[experiment] if experiment else None
         has_folds = bool(row and self.wiring.has_folds(row.methods[0]))
-        return resolve_settings(self.row, row, self.overrides, has_folds)
+        preset = self.row
+        if self.from_photos and not has_folds and not (row and row.imagenet_weights):
+            preset = replace(preset, changes=preset.changes | preset.from_photos)
+        return resolve_settings(preset, row, self.overrides, has_folds)
 
     def headline(self) -> str:
         named = self.data or ("the papers'" if self.row.papers_data else "cifar10")
@@ -98,6 +104,7 @@ def build_parser() -> Parser:
     add("--jobs", metavar="N", type=int, default=0, help=at_once)
     cache = DATA_DIR
     add("--data-dir", metavar="DIR", type=user_path, default=cache, help=f"downloads ({cache})")
+    add("--as-found", action="store_true", help="leave copies, near twins and masks where they are")
     add("--imagenet", metavar="DIR", type=user_path, help="your ImageNet folder, for imagenet10")
     start = "a state dict or a checkpoint for P1's encoder to start from"
     add("--weights", metavar="FILE", type=user_path, help=start)
@@ -115,17 +122,22 @@ def build_parser() -> Parser:
     return parser
 
 
-def for_weights(request: Request, weights: Path) -> dict[str, Any]:
-    """The settings that --weights implies: the file's encoder, and rates to choose from."""
-    implied, rates = dict[str, Any](), request.row.rates_for_weights
-    if rates and "finetune_lr" not in request.overrides:
-        implied["finetune_rates"] = rates
+def with_weights(request: Request, weights: Path) -> Request:
+    """The request with what --weights implies: the file's encoder, and settings that suit it."""
+    state, implied = find_encoder(read_weights(weights), str(weights))[0], dict[str, Any]()
+    encoder, widths = kind_of(state)
     if "encoder" not in request.overrides:
-        encoder, widths = kind_of(find_encoder(read_weights(weights), str(weights))[0])
         for s, _ in map(request.settings, request.experiments):
             if encoder != re.sub("-shallow$|-fast$", "", s.encoder) or widths not in ((), s.widths):
                 implied |= {"encoder": encoder} | ({"widths": widths} if widths else {})
-    return implied
+    # A whitened ResNet is one of ours, from small images.
+    from_photos = encoder == "resnet18" and not is_whitening(
+        state.get("conv1.weight", torch.ones(2))
+    )
+    is_set = "finetune_lr" in request.overrides or (from_photos and request.row.from_photos)
+    if request.row.rates_for_weights and not is_set:
+        implied["finetune_rates"] = request.row.rates_for_weights
+    return replace(request, overrides=implied | request.overrides, from_photos=from_photos)
 
 
 def refuse_stray_word(word: str, argv: list[str], parser: Parser) -> NoReturn:
@@ -159,13 +171,14 @@ def parse(argv: Sequence[str], wiring: Wiring) -> Request:
     args.out, preset = args.out or Path("runs", args.preset), PRESETS[args.preset]
     args.methods = args.methods or ([] if args.experiments else [*preset.methods])
     args.experiments = [*dict.fromkeys(args.experiments or preset.experiments)]
-    args.wiring, args.overrides = wiring, {}
+    args.wiring, args.overrides, args.from_photos = wiring, {}, False
     for name in (entry.name for entry in fields(Settings)):
         if isinstance(value := getattr(args, name), list):
             value = tuple(value if name == "widths" else sorted(set(value)))
         args.overrides |= {} if value is None else {name: value}
     request = Request(**{entry.name: getattr(args, entry.name) for entry in fields(Request)})
 
+    request = with_weights(request, request.weights) if request.weights else request
     tables = [EXPERIMENTS[name].methods for name in request.experiments]
     for name, methods in zip(request.experiments, tables, strict=True):
         settings, _ = request.settings(name)  # this checks every value, before images are loaded
@@ -176,5 +189,4 @@ def parse(argv: Sequence[str], wiring: Wiring) -> Request:
             if "+" in name:
                 raise UserError(f"'{name}' belongs to the other paper's experiments.")
             raise unknown("method", name, [method.name for methods in tables for method in methods])
-    implied = for_weights(request, request.weights) if request.weights else {}
-    return replace(request, overrides=implied | request.overrides)
+    return request

@@ -48,6 +48,16 @@ RESNET: Changes = {"encoder": ("resnet18", "P1 D.2")}
 ON_A_CPU = RESNET | ours(
     "ResNet-18 on a CPU", train_limit=2_000, epochs=4, cycle_epochs=1, finetune_epochs=2
 )
+# For --weights of a ResNet-18 that has learned from large photos.
+FROM_PHOTOS = (
+    NO_SHORTCUTS
+    | ours("these weights have learned from large photos", image_size=128)
+    | ours("small steps do not wreck them", lr=5e-4, sgd_lr=1e-4, snap_lr=2e-4, simclr_lr=2e-4)
+    | ours(TUNED, keep_norms=True, finetune_lr=0.005, finetune_rates=(0.0,))
+    | ours("sized for ten minutes", train_limit=2_000, pretrain_limit=640, batch_size=32)
+    | ours("sized for ten minutes", epochs=2, cycle_epochs=1, view_scale=0.75, finetune_epochs=2)
+    | ours("sized for 300 MB", samples=2, snapshots=False, probe_labels=(1.0,))
+)
 
 
 @dataclass(frozen=True)
@@ -64,11 +74,16 @@ class Preset:
     few_shapes_labels: bool = False  # ... and get fewer labels, since they are easy
     on_a_cpu: bool = False  # each experiment's `on_a_cpu` applies
     in_parallel: bool = False  # on a CPU, the command chooses --jobs by itself
+    from_photos: Changes = field(default_factory=dict)  # with such --weights, in P1
     rates_for_weights: tuple[float, ...] = _RATES  # --finetune-rates, for the unknown --weights
 
 
 _QUICK = partial(
-    Preset, experiments=(*TOUR, "p2-leakage"), works_offline=True, few_shapes_labels=True
+    Preset,
+    experiments=(*TOUR, "p2-leakage"),
+    works_offline=True,
+    few_shapes_labels=True,
+    from_photos=FROM_PHOTOS,
 )
 PRESETS = {
     "paper": Preset(
@@ -93,6 +108,7 @@ PRESETS = {
         | ours("sized for ten minutes on an H100", whiten=True, view_scale=0.75, max_crop=0.9)
         | ours("for a long run; not tuned", lr=0.07, tau=0.99, min_crop=0.2, hidden=1024),
         methods=("BBYOL",),
+        from_photos=FROM_PHOTOS,
     ),
     "quick-cpu": _QUICK(
         QUICK_CPU | ours("sized for a few minutes", fold_epochs=2),
@@ -114,6 +130,7 @@ PRESETS = {
         | ours("no one rate suits all methods", finetune_rates=_RATES),
         experiments=("p1",),
         methods=("Random", "BBYOL"),
+        from_photos=FROM_PHOTOS,
     ),
     "study": Preset(
         QUICK_CPU
@@ -121,6 +138,7 @@ PRESETS = {
         | ours("sized for a few hours", train_limit=20_000, finetune_epochs=3),
         experiments=(*STUDY, "scale-model", "leakage"),
         from_imagenet=NO_SHORTCUTS | ON_A_CPU,
+        from_photos=FROM_PHOTOS,
         ood=("cifar100",),
     ),
 }

@@ -101,6 +101,10 @@ class Settings:
         (0.0,), US, "each method takes the best of these; 0: --finetune-lr", NATURAL
     )
 
+    # For --weights
+    keep_norms: bool = setting(False, US, "their BatchNorm layers stay as they are")
+    snapshots: bool = setting(True, "P1 Table 1", "a sampler saves two more encoders each cycle")
+
     def __post_init__(self) -> None:
         for entry in fields(self):
             value = getattr(self, entry.name)

@@ -42,28 +42,33 @@ class Difference:
 
 
 def difference(rows: list[Row], curves: list[Row], a: Score, b: Score | None) -> Difference | None:
-    """Over the seeds that both have, or over the images if that is one. No `b` means guessing."""
+    """Over the seeds that both have, and never less than over the images. No `b` is guessing."""
     first = by_seed(select(rows, **a))
     second = by_seed(select(rows, **b)) if b else dict.fromkeys(first, 0.5)
-    seeds = [seed for seed in first if seed in second]
-    if not seeds:
+    if not (seeds := [seed for seed in first if seed in second]):
         return None
     means = fmean(first[seed] for seed in seeds), fmean(second[seed] for seed in seeds)
+    margin, count = over_images([c for c in curves if c["seed"] in seeds], a, b)
     _, error = mean_and_error(first[seed] - second[seed] for seed in seeds)
     if error is not None:
-        return Difference(*means, t_95(len(seeds) - 1) * error, f"{len(seeds)} seeds")
+        return Difference(*means, max(t_95(len(seeds) - 1) * error, margin), f"{len(seeds)} seeds")
+    return Difference(*means, margin, f"{count:,} images") if count else None
 
-    parts: dict[str, Any] = defaultdict(float)  # each image's part in the difference, by its set
+
+def over_images(curves: list[Row], a: Score, b: Score | None) -> tuple[float, int]:
+    """Half of the interval, and the number of images. Releases 1.0 and 1.2 kept none."""
+    parts: dict[tuple, Any] = defaultdict(float)  # each image's part in the difference, by its set
     for sign, score in [(1, a), (-1, b)] if b else [(1, a)]:
-        if not (folds := select(curves, kind="images", seed=seeds[0], **score)):
-            return None  # releases 1.0 and 1.2 kept none
-        for name, text in (item for fold in folds for item in fold["sets"].items()):
-            parts[name] += sign * from_text(text) / len(folds)
-    count, fewest = sum(map(len, parts.values())), min(map(len, parts.values()))
-    if fewest < 2:
-        return None
+        if not (found := select(curves, kind="images", **score)):
+            return 0, 0
+        for curve in found:  # in the membership test, each seed has its own images
+            seed = curve["seed"] if "membership" in score["metric"] else None
+            for name, text in curve["sets"].items():
+                parts[name, seed] += sign * from_text(text) / len(found)
+    if (fewest := min(map(len, parts.values()))) < 2:
+        return 0, 0
     error = sum(part.var().item() / len(part) for part in parts.values()) ** 0.5
-    return Difference(*means, t_95(fewest - 1) * error, f"{count:,} images")
+    return t_95(fewest - 1) * error, sum(map(len, parts.values()))
 
 
 def caught(curves: list[Row], score: Score, marked: float) -> list[float]:
@@ -164,12 +169,13 @@ def foreign(s: Section) -> Iterator[Line | str]:
         if shares := [*caught(s.curves, far, MARKED), *caught(s.curves, entropy, MARKED)]:
             best = max(shares)
             word = "Most are" if best > 2 / 3 else "Some are" if best > 1 / 3 else "Few are"
+            word = word if best > 2 * MARKED else "No"
             yield Verdict(
                 f"{word}: at {MARKED:.0%} false alarms, distance catches {shares[0]:.0%} of {ood}, "
                 f"and entropy {shares[-1]:.0%}."
             )
     yield "The table has AUROCs, where 50 is guessing, and not the shares caught."
-    yield "If you train briefly on photos, expect most photos of other things to be missed."
+    yield "After a short training from scratch, expect most photos of other things to be missed."
 
 
 def crossing(s: Section) -> Iterator[Line | str]:

@@ -11,13 +11,22 @@ from torch import Tensor
 import ood
 
 from ..data.images import Images
-from ..data.model import Model, as_content, from_content, known_and_others, known_features
+from ..data.model import (
+    Model,
+    as_content,
+    from_content,
+    known_and_others,
+    known_features,
+    summary_of,
+)
 from ..errors import UserError
 from ..files import as_bytes, as_csv, as_text
 from ..finetuning import labelled_subset
 from ..prediction import chunks, embed, predict
 from ..work import stored
+from ..work.extras import in_parts
 from ..work.jobs import Job
+from ..work.store import mark
 
 Names = Sequence[str]
 COLUMNS = ("set", "file", "label", "prediction", "confidence", "entropy", "mutual_information")
@@ -34,9 +43,32 @@ class Verdict(NamedTuple):
 
 
 def judge(members: Any, x: Tensor, predict: Any = stored.predict) -> Verdict:
-    logits = torch.stack([predict(member, x) for member in members]).double()
-    log_probs = ood.marginalize(logits)
-    return Verdict(log_probs, ood.entropy(log_probs), ood.mutual_information(logits))
+    logits = torch.stack([predict(member, x) for member in members])
+    log_probs = in_parts(ood.marginalize, logits)
+    return Verdict(log_probs, ood.entropy(log_probs), in_parts(ood.mutual_information, logits))
+
+
+def choose(job: Job) -> tuple[str, str]:
+    """What is exported, and why. With given weights, their frozen encoder may replace the members.
+
+    It does unless fine-tuning beats it by a standard error, on held-out training images.
+    """
+    method = job.where(members=len(job.members))["method"]
+    if not (job.runs[0].weights and job.members):
+        return method, ""
+    x, y, share = job.train.x, job.train.y, job.settings.labels[-1]
+    last = mark(job.store.load_encoder(job.samples[0], job.untrained), job.samples[0])
+    gains = stored.gains_over_start(last, x, y, share)
+    gain, error = gains.mean().item(), gains.std().item() / len(gains) ** 0.5
+    frozen = stored.probe(job.untrained, x, y, labels=share, **job.probe_options())
+    accuracy = ood.accuracy(stored.predict(frozen, job.test.x), job.test.y)
+    if gain <= error:
+        job.members, method = [frozen], "the given weights, frozen, with a probe"
+    return method, (
+        f"Exported: {method}. On {len(gains)} held-out training images, {job.method_name}'s "
+        f"fine-tuning changes the frozen weights' Brier score by {-gain:+.3f} ± {error:.3f}, where "
+        f"lower is better. On the test images, the frozen weights score {accuracy:.1%}."
+    )
 
 
 def lines_of(sets: Names, files: Names, labels: Names, verdict: Any, classes: Names) -> Iterator:
@@ -72,7 +104,7 @@ def threshold(model: Model, job: Job) -> dict[str, Any]:
     n = len(ordinary := distance(train.x[held]) if is_enough else test)
     rank = min(math.ceil((1 - MARKED) * (n + 1)), n)  # a new image is as likely to take any rank
     value = ordinary.kthvalue(rank).values.item() * 1.0001 + 1e-6  # beyond a device's rounding
-    found = {"score": "distance", "threshold": value, "ordinary": 1 - rank / (n + 1)}
+    found = {"score": "Mahalanobis", "threshold": value, "ordinary": 1 - rank / (n + 1)}
     found["fixed_on"] = f"{n} held-out {'training' if is_enough else 'test'} images"
     if is_enough:
         found["test"] = (test > value).double().mean().item()
@@ -81,7 +113,7 @@ def threshold(model: Model, job: Job) -> dict[str, Any]:
     return found
 
 
-def exports(job: Job, verdicts: list[Verdict]) -> dict[str, Any]:
+def exports(job: Job, method: str, verdicts: list[Verdict]) -> dict[str, Any]:
     """Only a model that loads, and then predicts as the run did, is among them."""
     run, train, lines = job.runs[0], job.train, [[*COLUMNS]]
     for images, verdict in zip((job.test, *job.ood), verdicts, strict=True):
@@ -90,8 +122,8 @@ def exports(job: Job, verdicts: list[Verdict]) -> dict[str, Any]:
     encoder = (job.store.root / job.samples[0].file).read_bytes()
     files = {"predictions.csv": as_csv(lines), "encoder.pt": encoder}
 
-    known = [known_features(member[0], train.x, job.device) for member in job.members]
-    method, classes = job.where(members=len(job.members))["method"], [*map(str, train.classes)]
+    known = [summary_of(known_features(member[0], train.x, job.device)) for member in job.members]
+    classes = [*map(str, train.classes)]
     model = Model(job.members, classes, train.x.shape[1], {}, method, known, train.values)
     model.unfamiliar.update(threshold(model, job))
     content = as_content(model, run.encoder, run.widths)

@@ -24,6 +24,7 @@ MARKDOWN = """\
 
 {% endfor %}
 </details>
+
 """
 HTML = """\
 <!doctype html>
@@ -44,6 +45,7 @@ th:first-child, td:first-child { text-align: left }
 {% elif kind == "table" %}<table>{% for line in a %}{% set tag = "th" if loop.first else "td" %}
 <tr>{% for cell in line %}<{{ tag }}>{{ cell }}</{{ tag }}>{% endfor %}</tr>
 {% endfor %}</table>
+{% elif kind == "figure" and a not in pictures %}<img alt="{{ b }}" src="{{ a }}">
 {% elif kind == "figure" %}<img alt="{{ b }}" src="data:image/png;base64,{{ pictures[a] }}">
 {% else %}<details><summary>{{ a }}</summary>
 {% endif %}
@@ -91,7 +93,7 @@ def escape(text: str) -> str:
 
 
 def pages(blocks: list[tuple], figures: dict[str, bytes]) -> dict[str, bytes]:
-    """Markdown points to the figures. The HTML holds them itself, so it can be sent alone."""
+    """Markdown points to the figures. The HTML holds those given, so it can be sent alone."""
     pictures = {path: base64.b64encode(png).decode() for path, png in figures.items()}
     given, found = {"blocks": [(*block, "")[:3] for block in blocks], "pictures": pictures}, {}
     for name, template in ("report.md", MARKDOWN), ("report.html", HTML):

@@ -8,6 +8,7 @@ from functools import partial
 
 from ..data.downloads import NAMED
 from ..data.listing import figures_in
+from ..data.sources import is_local
 from ..files import publish
 from ..options.experiments import EXPERIMENTS
 from ..options.settings import flag
@@ -17,7 +18,7 @@ from ..work.specs import key
 from ..work.store import Payload
 from . import figures, galleries, tables
 from .answers import HOW, ONE_SEED, answers, in_words
-from .export import Verdict, exports, judge
+from .export import Verdict, choose, exports, judge
 from .page import LOOK_FOR, pages
 from .results import results_file
 from .tables import Row, Table, align, distinct, grouped, one_line, select
@@ -44,6 +45,12 @@ class Report:
             self.figures[path] = figures.render(plot, title)
             yield from (("figure", path, title), ("p", "", LOOK_FOR[kind]))
 
+    def shareable(self) -> dict[str, bytes]:
+        """The figures that report.html may hold. Your own images stay in their separate files."""
+        is_own = any(is_local(g["contents"]) for g in self.plan.given if g["flag"] != "--weights")
+        private = [f"figures/{name}.png" for name in ("neighbours", "pairs", "certainty") if is_own]
+        return {path: png for path, png in self.figures.items() if path not in private}
+
     def chart(self, kind: str, pieces: list[Payload]) -> Blocks:
         (rows, curves), name, data = gathered(pieces), pieces[0]["experiment"], pieces[0]["data"]
         if figures.has_data(kind, rows, curves):
@@ -67,6 +74,9 @@ class Report:
         about = [HOW] * bool(found) + [ONE_SEED] * any("images" in f"{a.overs}" for a in found)
         if not self.at_paper_settings:
             about.insert(0, CHANGED if self.plan.request.row.papers_data else NO_REPRODUCTION)
+        shares = {p["data"]: p["commonest"] for p in self.pieces if "commonest" in p}
+        listed = ", ".join(f"{share:.1%} on {data}" for data, share in shares.items())
+        about += [f"Always answering the commonest class scores {listed}."] * bool(shares)
         yield from [("h", 2, "Answers")] * bool(found) + [("p", "", " ".join(about))]
         screen += ["== Answers =="] * bool(found) + [textwrap.fill(" ".join(about), 100), ""]
         lines = [line for answer in found for line in answer.table.cells[1:]]
@@ -82,7 +92,7 @@ class Report:
         """The pictures that say most."""
         charts = ([*self.chart("probes", pieces)] for pieces in self.sections.values())
         yield from next(filter(None, charts), ())
-        if lead.untrained:
+        if lead.history["loss"]:
             plot = partial(galleries.neighbours, job=lead)
             title = f"What was learned: nearest neighbours on {lead.train.name}"
             yield from self.draw("neighbours", "neighbours", plot, title)
@@ -119,7 +129,9 @@ class Report:
         for kind in experiment.figures:
             yield from self.chart(kind, pieces)
 
-    def blocks(self, results: Payload, lead: Job, verdicts: list[Verdict]) -> Blocks:
+    def blocks(
+        self, results: Payload, lead: Job, verdicts: list[Verdict], method: str, why: str
+    ) -> Blocks:
         where, preset = results["environment"], self.plan.request.preset
         yield "h", 1, "Bayesiam report"
         yield "p", "", f"Preset {preset} on {where['device']}, torch {where['torch']}."
@@ -132,10 +144,9 @@ class Report:
             yield from self.section(pieces)
         self.console += [f"warning: {text}\n" for text in warnings]
 
-        method = lead.where(members=len(lead.members))["method"]
         who = f"{method}, seed {lead.seed}, on {lead.train.name}"
         yield "h", 2, "Images"
-        yield "p", "", f"predictions.csv, encoder.pt and model.pt are those of {who}."
+        yield "p", "", f"predictions.csv and model.pt are those of {who}. {why}".strip()
         title = f"Augmented pairs: {lead.unlabelled.name}"
         yield from self.draw("pairs", "pairs", partial(galleries.pairs, job=lead), title)
         plot = partial(galleries.certainty, job=lead, verdicts=verdicts)
@@ -182,14 +193,18 @@ def title_of(pieces: list[Payload]) -> str:
 
 def write_report(plan: Plan, pieces: list[Payload], lead: Job) -> None:
     out, results, report = plan.store.root, results_file(plan, pieces), Report(plan, pieces)
+    method, why = choose(lead)
     verdicts = [judge(lead.members, images.x) for images in (lead.test, *lead.ood) if lead.members]
-    files: Payload = pages([*report.blocks(results, lead, verdicts)], report.figures)
+    files: Payload = pages(
+        [*report.blocks(results, lead, verdicts, method, why)], report.shareable()
+    )
     files["results.json"] = json.dumps(results, indent=1, allow_nan=False).encode()
-    files |= exports(lead, verdicts) if verdicts else {}
+    files |= exports(lead, method, verdicts) if verdicts else {}
     before = figures_in(old.read_bytes()) if (old := out / "report.md").is_file() else []
     publish(out, files | report.figures, [*before, "predictions.csv", "encoder.pt", "model.pt"])
     print("", *report.console, *report.last_screen, sep="\n")
     for note in (note for note in plan.sources.notes if note.startswith("left out")):
         print(f"note: {note}")
+    print(textwrap.fill(why, 100), end="\n" * bool(why))
     print(f"Wrote {', '.join(name for name in files if name != 'report.html')} to {out}")
     print(f"For the pictures, open {out / 'report.html'}")

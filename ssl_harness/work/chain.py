@@ -42,6 +42,12 @@ def new_networks(job: Job, run: Pretraining, x: Tensor, folds: Any) -> list[Any]
         if run.weights:
             encoder.load_state_dict(job.weights)
             freeze_if_whitened(encoder)
+        for norm in (
+            m for m in encoder.modules() if run.keep_norms and isinstance(m, nn.BatchNorm2d)
+        ):
+            # A few batches of views would spoil its statistics. Pre-training still normalises by
+            # the batch, which keeps it stable, and all later stages by those statistics.
+            norm.requires_grad_(False).momentum = 0
         encoder.precision = autocast_dtype(job.device, run.precision)
         projector, predictor = nn.Sequential(), nn.Sequential()
         if run.epochs:
@@ -53,7 +59,7 @@ def new_networks(job: Job, run: Pretraining, x: Tensor, folds: Any) -> list[Any]
         )
         if run.whiten:  # never with its validation fold
             whiten(encoder, x[folds != fold] if run.folds > 1 else x)
-    job.projectors = [network[1] for network in networks]
+    job.projectors[:] = [network[1] for network in networks]
     return networks
 
 
@@ -110,9 +116,17 @@ class Chain:
             self.losses.append(loss.detach())
             self.scaler.attach(loss)
 
-        for encoder in csghmc.sample(self.model, self.sampler, self.rest(), self.K, start, note):
-            yielded.append(self.steps_done)
-            self.keep(encoder, extras=False)
+        try:
+            for encoder in csghmc.sample(
+                self.model, self.sampler, self.rest(), self.K, start, note
+            ):
+                yielded.append(self.steps_done)
+                self.keep(encoder, extras=False)
+        except ValueError:  # if it has diverged, say where
+            check_health(
+                self.name, torch.tensor([*map(float, self.losses)]), self.model, len(self.history)
+            )
+            raise
         if yielded != [k for k in self.ends if k > start]:
             raise UserError("csghmc.sample must call `watch` each step, and yield at `is_sample`.")
         period = self.K if self.job.cyclical else 1  # a cycle of one step is a constant rate

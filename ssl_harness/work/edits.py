@@ -12,7 +12,7 @@ import linecache
 import os
 import sys
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -118,7 +118,8 @@ class Code:
     """All that some functions or values depend on. Of a table, only the row in `rows` counts."""
 
     def __init__(self, *roots: Any, rows: dict[str, str] | None = None) -> None:
-        self.rows, self.seen = rows or {}, dict[int, tuple[Any, Any]]()
+        self.roots, self.rows, self.seen = roots, rows or {}, dict[int, tuple[Any, Any]]()
+        self.words: set[str] = set()  # all names and attributes in your functions
         self.found: dict[str, tuple[str, str]] = {}  # a hash -> its module, and its statements
         for root in roots:
             if (text := self.describe(root)) != getattr(root, "__qualname__", None):
@@ -126,6 +127,9 @@ class Code:
         self.yours = {name: self.found[name] for name in sorted(self.found.keys() - SHIPPED)}
         self.contents = _hash(*self.yours)
         self.statements = _hash(sorted(self.yours.values()), self.rows)
+
+    def as_it_is_now(self) -> "Code":
+        return Code(*self.roots, rows=self.rows)
 
     @property
     def files(self) -> list[str]:
@@ -197,7 +201,9 @@ class Code:
                 exec(line, scope)
         defaults = self.describe([function.__defaults__, function.__kwdefaults__])
         values = [self.resolve(name, scope, module) for name in names]
-        return self.note(module, statements, values, defaults)
+        if (found := self.note(module, statements, values, defaults)) not in SHIPPED:
+            self.words |= {word for part in _nested(code) for word in part.co_names}
+        return found
 
     def resolve(self, name: str, scope: dict[str, Any], module: str) -> Any:
         """The value of a dotted name. What a library holds counts only if it has been replaced."""
@@ -207,11 +213,20 @@ class Code:
             self.note(module, self.rows[first], self.describe(value.get(self.rows[first])))
             return first
         while rest and isinstance(value, ModuleType):
-            owner, value = value.__name__, getattr(value, rest.pop(0), None)
-            is_replaced = isinstance(value, FunctionType) and _is_followed(_home(value))
-            if not (_is_followed(owner) or is_replaced or isinstance(value, ModuleType)):
+            owner, word = value.__name__, rest.pop(0)
+            value = getattr(value, word, None)
+            if not (
+                _is_followed(owner) or isinstance(value, ModuleType) or _is_replaced(value, word)
+            ):
                 return owner.partition(".")[0]
         return self.describe(value)
+
+
+def _is_replaced(value: Any, name: str) -> bool:
+    """Is this not what a library itself keeps under that name?"""
+    is_yours = isinstance(value, FunctionType | type) and _is_followed(_home(value))
+    is_another = callable(value) and not getattr(value, "__name__", name).endswith(name)
+    return is_yours or is_another or isinstance(value, partial)
 
 
 def _is_written(name: str, member: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import base64
 import math
+from collections.abc import Callable
 from itertools import combinations
 from statistics import fmean
 from typing import Any
@@ -31,44 +32,47 @@ AREA = 0.2 / 2 - math.sin(0.8 * math.pi) / (2 * math.pi)  # under the last fifth
 PAPERS_VARIANCE = 0.1 * 0.2 * (50 / 256) * AREA / (1 - 0.9)  # T lr (K / n) A / (1 − β)
 
 
-def score(
-    job: Job, members: list, logits: list[Tensor], averages: dict, accuracy: str, **keys: Any
-) -> None:
-    """More scores of each ensemble. Every list of sets begins with the test images."""
-    y, sets = job.test.y, [images.x for images in (job.test, *job.ood)]
-    each_far = [distances(member, job.train.x, *sets) for member in members if job.ood]
-    for S, log_probs in averages.items():
-        row, inside = keys | {"members": S}, log_probs[0]
-        entropy = [*map(ood.entropy, log_probs)]
-        information = [ood.mutual_information(each[:S]) for each in logits]
-        far = [torch.stack(each).mean(dim=0) for each in zip(*each_far[:S], strict=True)]
-        job.report({"ece": ood.ece(inside, y), "entropy": entropy[0].mean().item()}, **row)
-        if S > 1:  # one member cannot disagree with itself
-            job.report({"agreement": ood.agreement(logits[0][:S])}, **row)
-        if S == len(members) > 1 and "diversity" in job.measures:
-            job.report({"member_accuracy": fmean(ood.accuracy(m, y) for m in logits[0])}, **row)
-        job.curve("images", of_accuracy(accuracy, inside, y), **row)
+def score(job: Job, members: list, logits: list, log_probs: list, accuracy: str, row: dict) -> None:
+    """More scores of one ensemble. Every list of sets begins with the test images."""
+    S, y, inside = len(members), job.test.y, log_probs[0]
+    for member in (member for member in members if job.ood and member not in job.far):
+        job.far[member] = distances(member, job.train.x, *(s.x for s in (job.test, *job.ood)))
+    each_far = [job.far[member] for member in members if job.ood]
+    entropy = [*map(ood.entropy, log_probs)]
+    information = [in_parts(ood.mutual_information, each[:S]) for each in logits]
+    far = [torch.stack(each).mean(dim=0) for each in zip(*each_far, strict=True)]
+    job.report({"ece": ood.ece(inside, y), "entropy": entropy[0].mean().item()}, **row)
+    if S > 1:  # one member cannot disagree with itself
+        job.report({"agreement": ood.agreement(logits[0][:S])}, **row)
+    if S == len(logits[0]) > 1 and "diversity" in job.measures:
+        job.report({"member_accuracy": fmean(ood.accuracy(m, y) for m in logits[0])}, **row)
+    job.curve("images", of_accuracy(accuracy, inside, y), **row)
 
-        for i, images in enumerate(job.ood, 1):
-            scores = {
-                "auroc_max_prob": ood.auroc(-inside.amax(dim=1), -log_probs[i].amax(dim=1)),
-                "auroc_distance": ood.auroc(far[0], far[i]),
-                "ood_entropy": entropy[i].mean().item(),
-                "kl_from_uniform": ood.kl_from_uniform(log_probs[i]),
-            }
-            if S > 1:
-                scores["auroc_mutual_information"] = ood.auroc(information[0], information[i])
-            job.report(scores, ood=images.name, **row)
-            for metric, each in ("auroc", entropy), ("auroc_distance", far):
-                job.curve("images", of_auroc(metric, each[0], each[i]), ood=images.name, **row)
-
-        share, confidence, correct = (part.tolist() for part in ood.reliability(inside, y))
-        job.curve("reliability", {"share": share, "x": confidence, "y": correct}, **row)
-        top = math.log(inside.shape[1])
-        job.curve("entropy", {"top": top, "counts": histograms(job, entropy, 0, top)}, **row)
+    for i, images in enumerate(job.ood, 1):
+        scores = {
+            "auroc_max_prob": ood.auroc(-inside.amax(dim=1), -log_probs[i].amax(dim=1)),
+            "auroc_distance": ood.auroc(far[0], far[i]),
+            "ood_entropy": entropy[i].mean().item(),
+            "kl_from_uniform": ood.kl_from_uniform(log_probs[i]),
+        }
         if S > 1:
-            counts = histograms(job, [each.log10() for each in information], *INFORMATION_RANGE)
-            job.curve("information", {"counts": counts}, **row)
+            scores["auroc_mutual_information"] = ood.auroc(information[0], information[i])
+        job.report(scores, ood=images.name, **row)
+        for metric, each in ("auroc", entropy), ("auroc_distance", far):
+            job.curve("images", of_auroc(metric, each[0], each[i]), ood=images.name, **row)
+
+    share, confidence, correct = (part.tolist() for part in ood.reliability(inside, y))
+    job.curve("reliability", {"share": share, "x": confidence, "y": correct}, **row)
+    top = math.log(inside.shape[1])
+    job.curve("entropy", {"top": top, "counts": histograms(job, entropy, 0, top)}, **row)
+    if S > 1:
+        counts = histograms(job, [each.log10() for each in information], *INFORMATION_RANGE)
+        job.curve("information", {"counts": counts}, **row)
+
+
+def in_parts(function: Callable, logits: Tensor) -> Tensor:
+    """Some images at a time, since float64 logits of many classes are large."""
+    return torch.cat([function(part.double()) for part in logits.split(1024, dim=1)])
 
 
 def histograms(job: Job, values: list[Tensor], low: float, high: float) -> dict[str, list]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,8 @@ def pretrainings(
     k, encoder = start.folds, s.fold_encoder if start.folds > 1 else s.encoder
     whiten = s.whiten and not start.weights  # given weights bring their own first layer
     widths = s.widths if takes_widths(encoder) else ()
-    run = replace(start, encoder=encoder, widths=widths, whiten=whiten)
+    keep_norms = s.keep_norms and bool(start.weights)
+    run = replace(start, encoder=encoder, widths=widths, whiten=whiten, keep_norms=keep_norms)
     if method.objective == "Random":
         return [run if whiten else replace(run, images="")]
     objective, is_sampled = wiring.objectives[method.objective], wiring.rules[method.rule].sampler
@@ -45,7 +47,8 @@ def pretrainings(
     if k == 1:
         own |= {name: getattr(s, name) for name in ("hidden", "output", "jitter", "batch_size")}
         own |= {"epochs": s.epochs, "cycles": s.cycles(), "samples": s.samples}
-        own["per_cycle"] = objective.per_cycle if is_sampled else 1  # so that `ood` shares the run
+        has_more = is_sampled and (s.snapshots or method.dense)  # so that `ood` shares the run
+        own["per_cycle"] = objective.per_cycle if has_more else 1
     else:
         own |= {"tau": s.fold_tau, "jitter": s.fold_jitter, "batch_size": s.fold_batch_size}
         own |= {"hidden": s.fold_width // 4, "output": s.fold_width, "same_start": s.same_start}
@@ -65,7 +68,7 @@ def pretrainings(
 
 
 def _found() -> Any:
-    return field(default_factory=list, init=False)
+    return field(default_factory=list)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -95,10 +98,15 @@ class Job:
     samples: list[Member] = _found()
     projectors: list[nn.Module] = _found()
     members: list[nn.Sequential] = _found()  # the ensemble that is exported
-    labels_used: dict[float, float] = field(default_factory=dict, init=False)
-    history: Payload = field(default_factory=dict, init=False)  # of its last pre-training, ...
-    untrained: Any = None  # ... the encoder before that, ...
-    dealt: Any = None  # ... and each image's fold in it
+    labels_used: dict[float, float] = field(default_factory=dict)
+    far: Any = field(default_factory=WeakKeyDictionary)  # each member's distances
+    history: Payload = field(default_factory=dict)  # of its last pre-training
+    untrained: Any = None  # the encoder before that
+
+    @property
+    def dealt(self) -> Any:
+        """Each image's fold in its last pre-training."""
+        return self.history.get("dealt")
 
     @property
     def seed(self) -> int:

@@ -97,3 +97,4 @@ def upgrade_checkpoint(saved: Payload, optimizer: Any) -> None:
     for group, stored in groups:
         for name in group.keys() - stored.keys():
             stored[name] = len(saved["loss"]) if name == "step" else group[name]
+        stored["lr"] = stored.get("lr0", stored["lr"])  # each step sets it anew

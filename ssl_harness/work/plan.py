@@ -10,7 +10,7 @@ import torch
 from torchvision.models import ResNet18_Weights
 
 from ..data.downloads import Download, Unreachable, fetch
-from ..data.images import Images, fingerprint
+from ..data.images import Images, fingerprint, require_memory
 from ..data.sources import Sources, is_local, resolve
 from ..data.weights import weights_for
 from ..errors import UserError
@@ -36,7 +36,9 @@ class Plan:
 
     def __init__(self, request: Request) -> None:
         self.request, self.preset = request, request.row
-        self.sources = Sources(request.data_dir, request.imagenet, request.dry_run)
+        self.sources = Sources(
+            request.data_dir, request.imagenet, request.dry_run, request.as_found
+        )
         self.data = request.data and resolve(request.data)
         self.pretrain_data = request.pretrain_data and resolve(request.pretrain_data)
         self.ood = [*dict.fromkeys(map(resolve, request.ood))]
@@ -71,8 +73,11 @@ class Plan:
             unlabelled = train if p2 else self.unlabelled(experiment, s, source, train)
             if len(unlabelled) < 2:
                 raise UserError(f"{unlabelled.name} has one image, and pre-training needs more.")
-            if unlabelled is not train and self.pretrain_data:
-                self.sources.check_test(unlabelled, test)
+            if unlabelled is not train and self.pretrain_data and is_local(self.pretrain_data):
+                unlabelled = self.sources.without(unlabelled, test, "test images")
+            if p2:  # the folds' probes and distances hold copies of them
+                what = f"{name} needs the images of {train.name} four times over, which"
+                require_memory(4 * train.x.nbytes, what, "Lower --image-size or --train-limit.")
             ood, settings = self.ood_sets(experiment, source, test), s
             if len(s.labels) == 1 and "labels" not in request.overrides:
                 is_easy = source == "shapes" and self.preset.few_shapes_labels
@@ -80,6 +85,8 @@ class Plan:
                 share = max(share, min(1.0, math.ceil(100 * fewest / len(train)) / 100))
                 settings = replace(s, labels=(share,))  # so that a small data set has enough
             about: dict[str, Any] = {"inputs": key([train.key, test.key, unlabelled.key])}
+            if test.labels is not None:
+                about["commonest"] = test.y.bincount().max().item() / len(test)
             about |= {"settings": asdict(settings), "origins": request.settings(name)[1]}
 
             for seed, k in ((seed, k) for seed in s.seeds for k in (s.folds if p2 else (1,))):
@@ -105,7 +112,7 @@ class Plan:
                         weights=state,
                         device=request.device,
                         store=self.store,
-                        about=about,
+                        about=dict(about),
                     )
 
     def _keys_of(self, images: Images) -> dict[str, str]:

@@ -18,6 +18,7 @@ class Pretraining:
     encoder: str
     widths: tuple[int, ...] = ()
     weights: str = ""  # the fingerprint of the weights to start from
+    keep_norms: bool = False  # their BatchNorm layers are frozen
     whiten: bool = False  # the first layer is fitted to `images`, even with 0 epochs
     restart: int = 0  # which of EnsembleBYOL's independent runs
     images: str = ""  # their key

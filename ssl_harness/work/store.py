@@ -4,8 +4,8 @@ import copy
 import json
 import secrets
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -100,6 +100,7 @@ class Store:
         self.token, self.retrain = "", False  # see `begin`
         self.is_replaying = False  # for another command's job: nothing is trained
         self.versions: dict[str, str] = {}
+        self.yours: dict[str, Code] = {}
         self.has_noted = False
 
     def begin(self, command: str, retrain: bool) -> Path:
@@ -123,9 +124,27 @@ class Store:
             print(f"note: {cause}, so that and what follows runs every time. --adopt reuses it.")
         self.has_noted = True
 
-    def version(self, code: Code) -> str:
-        """Empty for our code. Yours is hashed as it is first seen, since it may keep a counter."""
-        return self.versions.setdefault(code.statements, code.contents[:8]) if code.yours else ""
+    def __getstate__(self) -> Payload:
+        return vars(self) | {"yours": {}}  # a worker finds its own
+
+    def version(self, code: Code, *context: Any) -> str:
+        """Empty for our code. For yours, a hash of it and of what else it may depend on."""
+        if not code.yours:
+            return ""
+        self.yours[code.statements] = code
+        return key([self.versions.setdefault(code.contents, code.contents), repr(context)])[:8]
+
+    def first_version(self, code: Code) -> str:
+        """A hash of your code as the command found it, whatever values it has changed since."""
+        return self.versions.setdefault(code.statements, code.contents)[:8] if code.yours else ""
+
+    @contextmanager
+    def unedited(self) -> Iterator[None]:
+        """Your code may keep a counter. What it does to itself in this block is no edit."""
+        before = {code: code.as_it_is_now().contents for code in self.yours.values()}
+        yield
+        for code, then in before.items():
+            self.versions[code.as_it_is_now().contents] = self.versions.get(then, then)
 
     def labelled(self, kind: str, spec: Payload, version: str) -> Payload:
         """The spec with its `code`, which tells apart results that are alike in all else.
@@ -148,7 +167,9 @@ class Store:
                 ours = f"+{self.token}"
             label = f"{version}-{self.group[:4]}-{self.token}" if version else ours
             if (self.adopt or self.is_replaying) and not is_begun(label):
-                label = self.adopted(version, [*filter(is_begun, used)], label)
+                own, label = label, self.adopted(version, [*filter(is_begun, used)], label)
+                if label != own and not label.startswith(f"{version}-"):
+                    running().about["adopted"] = True  # other code has made it
             after = {"ours": ours, "used": [*(old for old in used if old != label), label]}
             if not self.is_replaying and after["used"] != used:
                 write_json(path, after)
@@ -192,7 +213,8 @@ class Store:
                     raise NotStored
                 checkpoint = Checkpoint(path.with_suffix(".checkpoint.pt"), header)
                 try:
-                    write_atomically(path, as_bytes(header | {"content": compute(checkpoint)}))
+                    with self.unedited():
+                        write_atomically(path, as_bytes(header | {"content": compute(checkpoint)}))
                 except BaseException:
                     if checkpoint.state:
                         with suppress(Exception):  # the first error is the one to report

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from .. import finetuning, prediction, probing
 from ..data.model import distances_from
 from ..networks import copy_to, each_encoder
-from ..views import TwoViews
 from .chain import VIEW_SETTINGS, Chain
 from .edits import Code, caller
 from .jobs import Job
@@ -29,26 +28,35 @@ def rows_of(run: Any) -> dict[str, str]:
     return {"OBJECTIVES": run.objective, "RULES": run.rule, "ENCODERS": run.encoder}
 
 
+def version_of(job: Job, code: Code, *more: Any) -> str:
+    """Your code may read what no spec holds, so the parts of the job that it names count too."""
+    known = vars(job.settings) | {"method": job.method, "experiment": job.experiment}
+    return job.store.version(code, [(k, known[k]) for k in known if k in code.words], *more)
+
+
 def sample(
-    run: Pretraining, model: Any, sampler: Any = None, views: TwoViews | None = None, K: int = 0
+    job: Job, run: Pretraining, model: Any, sampler: Any = None, views: Any = None, K: int = 0
 ) -> list[nn.Module]:
     """`csghmc.sample`, from its checkpoint. Returns the encoders that `run` keeps, latest first.
 
     The stage's code is that of the function that calls this, which has built the model from `run`.
     With no sampler, `model` is an encoder, and is kept as it is.
     """
-    job, code = running(), Code(caller(), rows=rows_of(run))
+    code = Code(caller(), rows=rows_of(run))
     if views is not None:
         images = job.key_of(views.x, job.train.y if run.folds > 1 else None)
         run = replace(run, images=images, **{name: getattr(views, name) for name in VIEW_SETTINGS})
     elif run.whiten:
         run = replace(run, images=job.key_of(job.unlabelled.x))
-    spec = job.store.labelled("pretraining", describe(run), job.store.version(code))
+    again = sum(replace(member.run, code="") == run for member in job.samples)
+    spec = job.store.labelled("pretraining", describe(run), version_of(job, code, again))
     run = replace(run, code=spec.get("code", ""))
-    if any(member.run == run for member in job.samples):
-        raise ValueError("one run was pre-trained twice. Tell them apart by their `restart`.")
     starts = each_encoder(model if views is None else model.to(job.device).encoder)
-    job.untrained = None if views is None else copy_to(starts[0], torch.device("cpu"))
+    untrained = running().untrained = copy_to(starts[0], torch.device("cpu")).eval()
+    if run.weights and not code.yours:  # it is the encoder of "Given weights"
+        names = "seed", "encoder", "widths", "weights", "keep_norms"
+        start = {name: getattr(run, name) for name in names}
+        mark(untrained, Member(Pretraining(**start), 0))
 
     def compute(checkpoint: Checkpoint) -> Payload:
         if views is not None:
@@ -60,8 +68,8 @@ def sample(
     history = job.store.once("pretraining", spec, compute, files)
     for projector, state in zip(job.projectors, history.get("projectors", ()), strict=False):
         projector.load_state_dict(state)
-    job.history = history | {"run": run, "K": K, "n": views.n if views else 0}
-    job.dealt = views.folds if views else None
+    job.history |= history | {"run": run, "K": K, "n": views.n if views else 0}
+    job.history["dealt"] = views.folds if views else None
     kept = [member for member in run.members() if job.method.dense or not member.back]
     job.samples += kept
     return [mark(job.store.load_encoder(m, starts[m.fold]), m) for m in kept]
@@ -74,7 +82,7 @@ def spec_for(job: Job, kind: str, stage: Callable, source: Any, **parts: Any) ->
     } | parts
     usual = isinstance(source, Member) and parts.get("seed") == source.run.seed
     spec = {k: v for k, v in parts.items() if k != "device" and not (k == "seed" and usual)}
-    version = job.store.version(Code(stage))
+    version = version_of(job, Code(stage))
     if isinstance(source, dict) and "contents" in source:
         version = version or "network"
         job.store.note(f"a network of your own is used in {STAGES.get(kind, kind)}")
@@ -153,3 +161,26 @@ def distances(classifier: nn.Sequential, x_train: Tensor, *sets: Tensor) -> list
         return {"distances": distances_from(classifier[0], x_train, sets, job.device)}
 
     return job.store.once("neighbours", spec, compute)["distances"]
+
+
+def gains_over_start(encoder: nn.Module, x: Tensor, y: Tensor, share: float) -> Tensor:
+    """For each held-out image, how much fine-tuning beats a probe of the starting weights.
+
+    Both learn from three quarters of the labels, and get the Brier score on the rest.
+    """
+    job, (fit, held) = running(), finetuning.labelled_subset(y, share, 0.25, running().seed)
+    tuned, probed = job.finetune_options(share) | {"holdout": 0}, job.probe_options()
+    if tuned.pop("rates", None):
+        rates = [row["value"] for row in job.rows if row["metric"] == "finetune_lr"]
+        tuned["lr"] = rates[-1]
+    options = [each | {"device": None} for each in (tuned, probed)]
+    parts = {"images": job.key_of(x, y), "labels": share, "options": options}
+    spec = spec_for(job, "choice", gains_over_start, origin(encoder), **parts)
+
+    def compute(_: Checkpoint) -> Payload:
+        frozen = probing.probe(job.untrained, x[fit], y[fit], **probed)
+        trained = finetuning.finetune(encoder, x[fit], y[fit], **tuned)
+        before, after = (finetuning.brier_scores(m, x[held], y[held]) for m in (frozen, trained))
+        return {"gains": before - after}
+
+    return job.store.once("choice", spec, compute)["gains"] if len(held) > 1 else torch.zeros(2)

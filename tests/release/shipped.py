@@ -20,13 +20,14 @@ from ssl_harness.options.experiments import EXPERIMENTS  # noqa: E402
 from ssl_harness.options.presets import OUR_ENCODERS  # noqa: E402
 from ssl_harness.work.edits import Code  # noqa: E402
 from ssl_harness.work.plan import few_images  # noqa: E402
+from ssl_harness.work.stored import gains_over_start  # noqa: E402
 
 PATH = ROOT / "ssl_harness/work/shipped.txt"
 
 
 def definitions():
     """Each hash that some job can depend on."""
-    found = {*Code(Sources, few_images).found}
+    found = {*Code(Sources, few_images, gains_over_start).found}
     tables = {"OBJECTIVES": evaluate.OBJECTIVES, "RULES": evaluate.RULES, "ENCODERS": OUR_ENCODERS}
     random = {"OBJECTIVES": "Random", "RULES": "none", "ENCODERS": "small"}
     for table, names in tables.items():
