@@ -164,6 +164,27 @@ class CSGHMC(Optimizer):
             torch._foreach_add_(theta, m)  # θ ← θ + m: line 16
         return loss
 
+    @torch.no_grad()
+    def temperatures(self) -> Tensor:
+        """Two thermometers, to read after a step. In equilibrium, both read T on average.
+
+            kinetic          (1 + β) ‖m‖² / (ℓ d),   since m's variance settles at T ℓ / (1 + β)
+            configurational  ⟨θ, ∇U⟩ / d,            by parts, from the density exp(−U / T)
+
+        There are d weights. The momentum settles within a few steps, and θ far more slowly. From
+        Wenzel et al., "How Good is the Bayes Posterior in Deep Neural Networks Really?" (2020).
+        """
+        readings, d = [], 0
+        for group in self.param_groups:
+            ell = cyclical_lr(group["step"] - 1, group["cycle_steps"], group["lr"]) / group["n"]
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                m = self.momentum_of(weight)
+                theta, d = weight - m, d + weight.numel()  # θ as it was when it got this gradient
+                kinetic = (1 + group["beta"]) * m.square().sum() / ell
+                readings += [kinetic, (theta * (theta + group["n"] * weight.grad)).sum()]
+        _require(d, "read the temperatures after a step, and before zero_grad")
+        return torch.stack(readings).view(-1, 2).sum(dim=0) / d
+
     def momentum_of(self, weight: Tensor) -> Tensor:
         """This weight's part of m, which starts at 0."""
         _require(weight.element_size() >= 4, "half precision rounds the noise away: use float32")
@@ -196,7 +217,7 @@ class CyclicSGD(torch.optim.SGD):
         return super().step(closure)
 
 
-def run_chains(modes: Tensor, lr: float, K: int) -> Tensor:
+def run_chains(modes: Tensor, lr: float, K: int, readings: list | None = None) -> Tensor:
     """Sample a mixture of narrow Gaussians: [modes, 2] -> [20 chains, 80 samples, 2]."""
     theta = torch.zeros(20, 1, 2, requires_grad=True)
     sampler = CSGHMC([theta], lr, n=1, cycle_steps=K, beta=0.5, temperature=1, explore=0)
@@ -209,6 +230,8 @@ def run_chains(modes: Tensor, lr: float, K: int) -> Tensor:
         sampler.zero_grad()
         loss.backward()
         sampler.step()
+        if readings is not None and 50 < k % 100 <= 80:  # late in a cycle, but before its end
+            readings.append(sampler.temperatures())
         if is_sample(k, 100):
             samples.append(theta.detach().clone())
     return torch.cat(samples, dim=1)
@@ -223,16 +246,19 @@ def demo() -> None:
     modes = torch.cartesian_prod(line, line)  # [25, 2]
     _, axes = plt.subplots(1, 4, figsize=(14, 3.6), sharex=True, sharey=True)
     for ax, (lr, K) in zip(axes, [(0.2, 100), (0.2, 1), (0.1, 1), (0.002, 1)], strict=True):
-        name, samples = f"{'cyclical' if K > 1 else 'constant'} {lr}", run_chains(modes, lr, K)
+        name, readings = f"{'cyclical' if K > 1 else 'constant'} {lr}", list[Tensor]()
+        samples = run_chains(modes, lr, K, readings)
         distances = torch.cdist(samples, modes)  # [chains, samples, modes]
         found = (distances < 0.5).any(dim=1).sum() / len(samples)
         variance = distances.amin(dim=2).square().mean() / 2
         print(f"{name:>14}: a chain finds {found:4.1f} modes, with variance {variance:.3f} in each")
+        kinetic, configurational = torch.stack(readings).mean(dim=0)
+        print(f"{'':16}its momentum is at T = {kinetic:.1f}, its position at {configurational:.1f}")
         ax.scatter(*modes.T, s=400, color="0.9")
         ax.scatter(*samples[0].T, s=8)
         ax.set_title(f"{name}: one chain")
     plt.savefig("csghmc_demo.png")
-    print("The true variance is 0.03. Large steps explore, and only small ones are accurate.")
+    print("The true variance is 0.03, at T = 1. Large steps explore, and small ones are accurate.")
     print("A cycle has both. See csghmc_demo.png.")
 
 

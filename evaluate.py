@@ -98,12 +98,15 @@ def sample_and_average(job: Job) -> list[nn.Sequential]:
     """P1, section 4: sample encoders, fine-tune each one, and average their predictions."""
     encoders = [e for run in job.runs for e in pretrain(job, run)]  # only EnsembleBYOL has several
     x, y = job.train.x, job.train.y
+    own = job.settings.own_seeds  # without that, all members get one head and one order of batches
     for share in job.settings.labels:  # section 5.2; see ssl_harness/finetuning.py
-        members = [
-            finetune(encoder, x, y, labels=share, **job.finetune_options(share))
-            for encoder in encoders
-        ]
+        options = job.finetune_options(share) | {"labels": share}
+        members = [finetune(e, x, y, member=i * own, **options) for i, e in enumerate(encoders)]
         score(job, members, job.ensemble_sizes, "accuracy", labels=share)
+        if job.reseeds > 1:  # our control: would one sample, fine-tuned as often, gain as much?
+            more = [finetune(encoders[0], x, y, member=i, **options) for i in range(1, job.reseeds)]
+            name = f"{job.method_name} reseeded"
+            score(job, [members[0], *more], [job.reseeds], "accuracy", labels=share, method=name)
     extras.study(job, encoders)  # our additions: probes, and how far the samples lie apart
     return members  # those of the last share, which are saved as model.pt
 

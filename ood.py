@@ -7,8 +7,8 @@ high for images out of distribution (OOD). But all members can be sure of an ima
 Its distance from the training images, in the network's features, is a second kind of evidence.
 
 P1 (Bayesian self-supervised learning), "Marginalizing over Representations" in section 4,
-and the metrics of sections 5.1 and 5.3. ECE, mutual information and the distance are our
-additions. Logarithms are natural.
+and the metrics of sections 5.1 and 5.3. ECE, the calibrated NLL, mutual information and the
+distance are our additions. Logarithms are natural.
 
     p(y | x) = (1 / S) Σₛ p(y | x, θₛ)          H = −Σ_c p(c | x) log p(c | x)
     I = H(p) − (1 / S) Σₛ H(pₛ)
@@ -45,6 +45,28 @@ def nll(log_probs: Tensor, y: Tensor) -> float:
     log_probs = as_log_probs(log_probs)
     y = as_labels(y, log_probs)
     return -log_probs[torch.arange(len(y)), y].mean().item()
+
+
+def calibrated_nll(log_probs: Tensor, y: Tensor) -> float:
+    """The NLL that is left once a single number has cured too much or too little confidence.
+
+        q = softmax(b · log p),   where b, an inverse temperature, minimises the NLL
+
+    Each half of the images is scored with the b that suits the other half. From Ashukha, Lyzhov,
+    Molchanov and Vetrov, "Pitfalls of In-Domain Uncertainty Estimation and Ensembling in Deep
+    Learning" (ICLR 2020). An ensemble must beat one model here too, or b does its work for free.
+    """
+    log_probs = as_log_probs(log_probs).cpu().clamp(min=-1e4)  # or 0 · log 0 is NaN
+    y = as_labels(y, log_probs)
+    order, total = torch.randperm(len(y), generator=torch.Generator().manual_seed(0)), 0.0
+    for fit, scored in (order[::2], order[1::2]), (order[1::2], order[::2]):
+        log_p, low, high = log_probs[fit], 1 / 20, 20.0
+        for _ in range(16):  # the NLL is convex in b, so its slope says on which side the best lies
+            b = math.sqrt(low * high)
+            slope = ((b * log_p).softmax(dim=1) * log_p).sum() - log_probs[fit, y[fit]].sum()
+            low, high = (low, b) if slope > 0 else (b, high)
+        total += F.cross_entropy(b * log_probs[scored], y[scored], reduction="sum").item()
+    return total / len(y)
 
 
 def reliability(log_probs: Tensor, y: Tensor, bins: int = 15) -> tuple[Tensor, Tensor, Tensor]:

@@ -20,7 +20,7 @@ from .networks import new_classifier
 from .precision import LossScaler, autocast_dtype
 from .prediction import predict
 from .progress import progress
-from .randomness import batches, epoch_shape, generator_for, seeded, split_by_class
+from .randomness import batches, epoch_shape, generator_for, seed_for, seeded, split_by_class
 
 State = dict[str, Any]
 
@@ -40,6 +40,7 @@ def finetune(
     min_steps: int = 10,
     classes: int | None = None,
     seed: int = 0,
+    member: int = 0,
     precision: str = "float32",
     device: torch.device | str | None = None,
     name: str = "fine-tuning",
@@ -52,6 +53,7 @@ def finetune(
     holdout  the share of those that picks the best epoch. With 0, as in --quick, the last is kept.
     seed     fixes the labelled images, the new head and the batches. With one seed, the members
              of an ensemble differ through their encoders alone.
+    member   another number draws another head and other batches, of the same labelled images
     save     is given the state after each epoch. Pass that back as `state` to go on from there.
     """
     pixels = as_pixels(x)
@@ -62,6 +64,7 @@ def finetune(
     device = torch.device(device or device_of(encoder))
     dtype = autocast_dtype(device, precision)
     fit, held = labelled_subset(y, labels, holdout, seed)
+    seed = seed_for("member", seed, member) if member else seed
     images = DeviceImages(pixels[fit], device)
     steps, size = epoch_shape(len(fit), batch_size, min_steps)
 

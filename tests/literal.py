@@ -174,16 +174,17 @@ def cross_entropy(logits, y):
     return -logits.log_softmax(dim=1)[range(len(y)), y].mean()
 
 
-def finetune(encoder, pixels, y):
+def finetune(encoder, pixels, y, member=0):
+    seed = seed_for("member", SEED, member) if member else SEED
     labelled = torch.tensor(some_of_each_class(y, 0.5, generator_for("labels", SEED))[0])
     parts = some_of_each_class(y[labelled], 0.75, generator_for("holdout", SEED))
     x, (fit, held) = normalised(pixels), (labelled[part] for part in parts)
-    torch.manual_seed(seed_for("head", SEED))
+    torch.manual_seed(seed_for("head", seed))
     model, kept, step = nn.Sequential(copy.deepcopy(encoder), nn.Linear(8, 3)), [], 0
     theta = list(model.parameters())
     m = [0] * len(theta)
     for epoch in range(4):
-        for index in shuffled_batches(len(fit), 8, generator_for("fit", SEED, epoch)):
+        for index in shuffled_batches(len(fit), 8, generator_for("fit", seed, epoch)):
             loss = cross_entropy(model.train()(x[fit[index]]), y[fit[index]])
             for i, g in enumerate(torch.autograd.grad(loss, theta)):
                 m[i] = 0.9 * m[i] + g

@@ -54,7 +54,7 @@ def test_a_sweep_within_one_folder_and_across_two(run, compare, tmp_path):
     assert [*ax.containers[1][0].get_ydata()] == pytest.approx([nll[lr] for lr in sorted(nll)])
     with Image.open(tmp_path / "compared/comparison.png") as image:
         assert image.convert("L").entropy() > 0.2
-    assert len(compare(run.out)) == 4
+    assert len(compare(run.out)) == 6
 
 
 def test_an_experiments_own_settings_are_no_difference_and_each_of_the_users_is(run, compare):

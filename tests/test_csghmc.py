@@ -74,6 +74,23 @@ def test_step_samples_an_exact_gaussian_posterior(T, n):
     assert last.var().item() == pytest.approx(T / (n + 1), rel=0.08)
 
 
+@pytest.mark.parametrize("T, n, beta", [(0.3, 1, 0.9), (1, 50, 0.5)])
+def test_both_thermometers_read_T_on_a_gaussian_even_with_a_noisy_gradient(T, n, beta):
+    theta = torch.zeros(20_000, requires_grad=True)
+    sampler = csghmc.CSGHMC([theta], 0.02, n, cycle_steps=1, beta=beta, temperature=T, explore=0)
+    advance(sampler, theta, 400, lambda theta: theta + 0.03 * torch.randn_like(theta))
+    assert sampler.temperatures().tolist() == pytest.approx([T, T], rel=0.05)
+
+
+def test_the_thermometers_use_the_last_steps_rate_and_the_weights_before_it():
+    theta = torch.tensor([3.0, 4.0], requires_grad=True)
+    sampler = csghmc.CSGHMC([theta], 0.2, n=2, cycle_steps=2, temperature=0)
+    with pytest.raises(ValueError, match="after a step"):
+        sampler.temperatures()
+    advance(sampler, theta, 1, lambda theta: theta.clone())  # ℓ = 0.1, ∇U = 3 θ, m = −0.15 θ
+    assert sampler.temperatures().tolist() == pytest.approx([1.9 * 0.15**2 * 25 / 0.2, 3 * 25 / 2])
+
+
 def test_step_resumes_from_its_state_dict():
     theta = torch.ones(3, requires_grad=True)
     sampler = csghmc.CSGHMC([theta], 0.1, n=2, cycle_steps=5, temperature=0)

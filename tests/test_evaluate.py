@@ -20,10 +20,12 @@ def with_ensembles(*names):
     return {name + ending for name in names for ending in ("", " ENS")}
 
 
+RESEEDED = "BBYOL reseeded"
 FIG_2 = with_ensembles("BYOL", "SnapBYOL", "BBYOL") | {"Random", "EnsembleBYOL"}
 EXPECTED = {  # its methods; and a key of its rows, with the values that it takes
     "p1": (
-        with_ensembles("BYOL", "SnapBYOL", "BBYOL", "Step-matched SGD", "BSimCLR") | {"Random"},
+        with_ensembles("BYOL", "SnapBYOL", "BBYOL", "Step-matched SGD", "BSimCLR")
+        | {"Random", RESEEDED},
         ("ood", {"odd"}),
     ),
     "p2": (with_ensembles("ParaSiam", "CrossSiam"), ("folds", {2})),
@@ -32,7 +34,14 @@ EXPECTED = {  # its methods; and a key of its rows, with the values that it take
     "restart-lr": (with_ensembles("BBYOL", "BBYOL lr x0.5", "BBYOL lr x1.5"), ("members", {1, 2})),
     "ood": (with_ensembles("BYOL", "SnapBYOL", "BBYOL"), ("members", {1, 2, 6})),
     "tiny-imagenet": (FIG_2, ("labels", {0.1, 0.25, 0.5, 1.0})),
-    "imagenet-init": (with_ensembles("BYOL", "SnapBYOL", "BBYOL"), ("members", {1, 2})),
+    "imagenet-init": (
+        with_ensembles("BYOL", "SnapBYOL", "BBYOL") | {RESEEDED},
+        ("members", {1, 2}),
+    ),
+    "reseeding": (
+        with_ensembles("Step-matched SGD", "BBYOL") | {"Random", "Random reseeded", RESEEDED},
+        ("members", {1, 2}),
+    ),
     "simclr": (with_ensembles("SimCLR", "SnapSimCLR", "BSimCLR"), ("members", {1, 2})),
     "crosssiam": (with_ensembles("ParaSiam", "CrossSiam"), ("fold", {0, 1, 2, 3, 4})),
     "controls": (
@@ -130,7 +139,7 @@ def test_test_labels_choose_nothing(run, tmp_path):
     before = run.saved("finetuning-*")
     write_npz(run.data, y_test=[0] * 12)
     run("p1 --methods BBYOL --finetune-epochs 3")
-    assert len(before) == 2 and run.saved("finetuning-*") == before
+    assert len(before) == 3 and run.saved("finetuning-*") == before
 
 
 def test_collapse_gets_a_warning(run, monkeypatch):
@@ -145,5 +154,5 @@ def test_collapse_gets_a_warning(run, monkeypatch):
 def test_the_test_images_given_as_ood_score_one_half(run, tmp_path):
     copy = write_npz(tmp_path / "copy.npz")
     rows = run("p1 --methods BBYOL --image-size 12", "--ood", copy)
-    assert [row["value"] for row in rows if row["metric"].startswith("auroc")] == [0.5] * 7
+    assert [row["value"] for row in rows if row["metric"].startswith("auroc")] == [0.5] * 11
     assert values(rows, metric="entropy") == values(rows, metric="ood_entropy")

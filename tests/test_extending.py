@@ -65,7 +65,7 @@ def test_each_example_runs_and_is_safe_to_edit(run, follow, monkeypatch, name, o
 def test_a_new_sampler_is_given_the_temperature(run, follow):
     follow("sgld")
     rows = [run(f"p1 --methods BYOL+sgld --explore 0 --temperature {T}") for T in (0, 1)]
-    run("p1 --methods BBYOL --explore 0 --temperature 0 --momentum 0")
+    run("p1 --methods BBYOL --no-reseed --explore 0 --temperature 0 --momentum 0")
     assert values(rows[0]) != values(rows[1])
     assert values(rows[0]) == pytest.approx(values(run.results["rows"]), abs=1e-4)
 

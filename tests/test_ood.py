@@ -17,6 +17,21 @@ def test_marginalize_averages_probabilities_and_not_logits():
     assert ood.marginalize(shifted).exp()[0].tolist() == pytest.approx([0.7, 0.3], abs=1e-5)
 
 
+@pytest.mark.parametrize("sharpness", [0.2, 1, 5])
+def test_calibrated_nll_undoes_any_temperature(sharpness):
+    truth = (2 * torch.randn(4000, 5)).log_softmax(dim=1)
+    y = torch.multinomial(truth.exp(), 1)[:, 0]
+    found = ood.calibrated_nll((sharpness * truth).log_softmax(dim=1), y)
+    assert found == pytest.approx(ood.nll(truth, y), abs=0.003)
+
+
+def test_calibrated_nll_scores_each_image_with_the_other_halfs_temperature():
+    log_probs = torch.tensor([[1.0, 0, -math.inf]] * 2).log_softmax(dim=1)
+    # The right image asks for b = 20, which costs the wrong one 20. That one asks for 1 / 20.
+    expected = (20 + math.log(1 + math.exp(-1 / 20))) / 2
+    assert ood.calibrated_nll(log_probs, [0, 1]) == pytest.approx(expected, rel=1e-3)
+
+
 def test_marginalize_keeps_a_tiny_probability():
     assert ood.marginalize(torch.tensor([[[0.0, -200]]]))[0].tolist() == pytest.approx([0, -200])
 

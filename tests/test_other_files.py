@@ -178,10 +178,10 @@ def test_a_models_limits_are_checked_before_anything_is_built(command, monkeypat
 
 
 def test_a_watch_file_without_its_last_newline_gets_a_row_of_its_own(tmp_path):
-    watch.append(path := tmp_path / "watch.csv", ["1"] * 12)
+    watch.append(path := tmp_path / "watch.csv", ["1"] * 14)
     path.write_bytes(path.read_bytes().rstrip())
-    watch.append(path, ["2"] * 12)
-    assert path.read_text("utf-8-sig").split()[1:] == [",".join(n * 12) for n in "12"]
+    watch.append(path, ["2"] * 14)
+    assert path.read_text("utf-8-sig").split()[1:] == [",".join(n * 14) for n in "12"]
 
 
 def test_fine_tuning_that_loses_clearly_to_a_probe_is_warned_of(run):

@@ -75,11 +75,11 @@ def test_a_finished_run_is_not_trained_again_and_no_file_of_it_changes(released)
 @pytest.mark.parametrize(
     "release, line, steps_left",  # of pre-training, of the probes, and of each fine-tuning
     [
-        *((r, "p1 --methods BBYOL", [5, 6, 9, 9]) for r in ALL[:2]),
+        *((r, "p1 --methods BBYOL", [5, 6, 9, 9, 9]) for r in ALL[:2]),  # the last is reseeded
         *((r, "p1 --methods SnapBYOL", [10, 6, 9, 9]) for r in ALL[:2]),
         *((r, "p2 --methods CrossSiam", [5, 12]) for r in ALL[:2]),
         *((r, "p1 --methods BSimCLR", [0, 0, 6, 9]) for r in ALL[:2]),
-        ("1.3", "p1 --methods BBYOL", [5, 12, 12, 6, 6]),  # the second 12 choose a rate
+        ("1.3", "p1 --methods BBYOL", [5, 12, 12, 6, 6, 6]),  # the second 12 choose a rate
         ("1.3", "p2 --methods CrossSiam", [5, 24]),
         ("1.3", "p1 --methods BYOL+cyclic", [0, 12, 0, 3, 6]),
     ],
@@ -162,14 +162,15 @@ def test_a_model_of_format_2_predicts_as_before(released):
 
 
 @pytest.mark.parametrize("release", ["1.3"])
-@pytest.mark.parametrize("name", EXPERIMENTS)
+@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name != "reseeding"])
 @pytest.mark.slow
 def test_each_experiment_gives_the_rows_of_1_3(released, name):
     flags = f"{TINY} --data toy.npz --ood odd.npz --out out --fold-lr 0.02 --lr 0.05"
     shutil.rmtree("out")
     rows = released(name, flags + " --weights weights.pt" * EXPERIMENTS[name].imagenet_weights)
     assert_same(rows, expected := read("rows.json")[name])
-    assert len(rows) == len(expected)
+    new = [r for r in rows if r["metric"] == "calibrated_nll" or r["method"] == "BBYOL reseeded"]
+    assert len(rows) == len(expected) + len(new)
 
 
 def finetuning_spec(job, member, share):

@@ -9,6 +9,7 @@ import torch
 from helpers import steps_taken, write_npz
 from torch import nn
 
+import csghmc
 from ssl_harness import networks
 from ssl_harness.work import chain, watch
 
@@ -26,10 +27,28 @@ def test_each_cycle_is_printed_and_written_as_it_ends(run, monkeypatch):
     run(BBYOL, "--data", write_npz(run.out.with_name("=猫.npz")))
     lines = lines_of(run)
     assert [(x["step"], x["cycle"]) for x in lines] == [("6", "1"), ("12", "2")]
-    assert early == lines[:1] and {(x["format"], x["data"]) for x in lines} == {("1", "'=猫")}
+    assert early == lines[:1] and {(x["format"], x["data"]) for x in lines} == {("2", "'=猫")}
     assert list(run.out.glob(f"encoders/*{lines[0]['run']}"))
     assert float(lines[1]["knn_accuracy"]) > 0.6 and 0.02 < float(lines[1]["spread"]) < 1
     assert f"cycle 2/2: loss {float(lines[1]['loss']):.3f}, kNN" in run.printed
+
+
+def test_the_temperatures_are_those_of_the_noisy_steps_and_join_a_file_of_format_1(
+    run, monkeypatch
+):
+    old = dict.fromkeys(watch.COLUMNS[:-2], "1")
+    run.out.mkdir()
+    (run.out / "watch.csv").write_text(f"{','.join(old)}\n{','.join(old.values())}", "utf-8-sig")
+
+    def step_and_its_negative(sampler):
+        return sampler.param_groups[0]["step"] * torch.tensor([1.0, -1])
+
+    monkeypatch.setattr(csghmc.CSGHMC, "temperatures", step_and_its_negative)
+    run(BBYOL, "--methods", "BBYOL", "BYOL")
+    lines = lines_of(run)
+    found = [[line[name] for name in watch.COLUMNS[-2:]] for line in lines]
+    assert found == [["", ""], ["5", "-5"], ["11", "-11"], ["", ""], ["", ""]]
+    assert old.items() < lines[0].items()
 
 
 def test_a_run_of_one_cycle_is_seen_before_its_end_and_asked_about_its_validation_fold(

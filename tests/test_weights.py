@@ -134,3 +134,16 @@ def test_kept_norms_stay_as_they_are_through_every_stage(run, tmp_path):
     (tuned, *_) = (torch.load(file)["content"]["model"] for file in run.saved("finetuning-*"))
     for name in "bn1.running_mean", "bn1.weight", "conv1.weight":
         assert tuned[f"0.{name}"].equal(state[name]) == name.startswith("bn")
+
+
+def test_a_dead_filter_behind_a_kept_norm_stays_silent(run, tmp_path):
+    """timm's ResNet-18 has eight, and waking them wrecks its features."""
+    state = build_encoder("small", (4, 8)).state_dict()
+    state["conv0.weight"][0], state["bn0.running_var"][0], state["bn0.bias"][0] = 0, 0, 0.5
+    torch.save(state, path := tmp_path / "start.pt")
+    run("p1 --methods BBYOL --keep-norms --finetune-lr 0.1 --weights", path)
+    (tuned, *_) = (torch.load(file)["content"]["model"] for file in run.saved("finetuning-*"))
+    encoder = build_encoder("small", (4, 8)).eval()
+    encoder.load_state_dict({name[2:]: value for name, value in tuned.items() if name[0] == "0"})
+    maps = encoder[:2](torch.randn(5, 3, 16, 16))
+    assert maps[:, 0].unique().tolist() == [0.5] and maps[:, 1].std() > 0.01

@@ -37,13 +37,14 @@ def command(data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(figures, "render", lambda *_: b"")
 
-    def run(line, method):
+    def run(line, method, ending=""):
         line += f" {literal.FLAGS} --data data.npz --ood ood.npz --out out --methods"
         evaluate.main([*line.split(), method])
         found = {}
         for row in json.loads((tmp_path / "out/results.json").read_bytes())["rows"]:
             where = row.get("labels"), row["members"], row.get("fold")
-            found.setdefault(where, {})[row["metric"]] = row["value"]
+            if row["method"].endswith(ending):
+                found.setdefault(where, {})[row["metric"]] = row["value"]
         return found
 
     return run
@@ -88,6 +89,15 @@ def test_p1_gives_the_literal_numbers(data, command, experiment, method, loss, r
         linear = literal.scores([literal.probe(encoders[0], x, y)], *tests)
         expected[None, 1, None] = {"linear_accuracy": linear["accuracy"]}
     assert_same(command(experiment, method), expected)
+
+
+@pytest.mark.parametrize("flag, ending, age", [("", "reseeded", 0), ("--own-seeds", "ENS", 1)])
+def test_other_seeds_give_the_literal_numbers(data, command, flag, ending, age):
+    x, y, *tests = data
+    path = literal.pretrain_p1(x, byol_loss, "csghmc", 0.1)
+    members = [literal.finetune(path[0], x, y), literal.finetune(path[age * K], x, y, member=1)]
+    expected = {(0.5, 2, None): literal.scores(members, *tests)}
+    assert_same(command(f"p1 {flag}", "BBYOL", ending), expected)
 
 
 @pytest.mark.parametrize(

@@ -45,10 +45,12 @@ PARASIAM = Method("ParaSiam", "ParaSiam", "cyclic", "fold_lr")
 CROSSSIAM = Method("CrossSiam", "CrossSiam", "cyclic", "fold_lr")
 BCROSSSIAM = Method("BCrossSiam", "CrossSiam", "csghmc", "fold_lr", 2.0)  # CrossSiam's own step
 MATCHED_CROSSSIAM = replace(CROSSSIAM, name="Step-matched CrossSiam", keeps_cycles=True)
+RESEEDED = replace(BBYOL, reseeded=True)
 RESTARTS = [replace(BBYOL, name=f"BBYOL lr x{scale}", scale=scale) for scale in (0.5, 1.5)]
 TEMPERATURES = [replace(BBYOL, name=f"BBYOL T={t:g}", temperature=t) for t in (0.0, 0.01, 1.0)]
 
 _OF_P2 = partial(Experiment, methods=(PARASIAM, CROSSSIAM), contrasts=(("CrossSiam", "ParaSiam"),))
+AVERAGING = ("BBYOL ENS", "BBYOL"), ("BBYOL ENS", "BBYOL reseeded")
 FOUR_SETS = ("cifar10", "cifar100", "stl10", "imagenet10")
 FRACTIONS: Changes = {"labels": ((0.1, 0.25, 0.5, 1.0), "P1 Table 2")}
 SEMI_SUPERVISED = Experiment(
@@ -83,10 +85,10 @@ def leakage(about: str, **size: int) -> Experiment:
 EXPERIMENTS = {
     "p1": Experiment(
         "A tour of P1: pre-train, fine-tune each snapshot, average, detect OOD images",
-        (RANDOM, BYOL, SNAP, BBYOL, MATCHED, BSIMCLR),
+        (RANDOM, BYOL, SNAP, RESEEDED, MATCHED, BSIMCLR),
         ("overview",),
-        ("training", "entropy"),
-        (("BBYOL", "BYOL"), ("BBYOL", "Step-matched SGD"), ("BBYOL ENS", "BBYOL")),
+        ("training", "thermometers", "entropy"),
+        (("BBYOL", "BYOL"), ("BBYOL", "Step-matched SGD"), *AVERAGING),
         ood=("svhn",),
     ),
     "p2": _OF_P2(
@@ -138,10 +140,10 @@ EXPERIMENTS = {
     ),
     "imagenet-init": Experiment(
         "P1 Table 3: BYOL methods, starting from supervised ImageNet weights",
-        (BYOL, SNAP, BBYOL),
+        (BYOL, SNAP, RESEEDED),
         ("accuracy",),
         ("ensemble-size",),
-        (("BBYOL", "BYOL"), ("BBYOL ENS", "BYOL ENS")),
+        (("BBYOL", "BYOL"), ("BBYOL ENS", "BYOL ENS"), *AVERAGING),
         dict.fromkeys(("lr", "sgd_lr", "snap_lr"), (0.1, "P1 D.2")),
         data=FOUR_SETS,
         imagenet_weights=True,
@@ -172,6 +174,19 @@ EXPERIMENTS = {
         ),
         ood=("svhn",),
     ),
+    "reseeding": Experiment(
+        "Where an ensemble's gain comes from: the start, SGD's snapshots, the samples or the seeds",
+        (replace(RANDOM, reseeded=True), MATCHED, RESEEDED),
+        ("overview",),
+        ("training", "thermometers"),
+        (
+            *AVERAGING,
+            ("BBYOL ENS", "Step-matched SGD ENS"),
+            *(("BBYOL ENS", f"{start} reseeded") for start in ("Random", "Given weights")),
+        ),
+        ood=("svhn",),
+        data=("cifar100",),
+    ),
     "bayesian-crosssiam": Experiment(
         "CrossSiam sampled with cSGHMC; ensembles over folds and samples, agreement and OOD",
         (PARASIAM, CROSSSIAM, MATCHED_CROSSSIAM, BCROSSSIAM),
@@ -190,7 +205,7 @@ EXPERIMENTS = {
         "The sampler at P1's strength: few images, and cycles with as much noise as the paper's",
         (RANDOM, BYOL, SNAP, ENSEMBLE, MATCHED, TEMPERATURES[0], BBYOL),
         ("overview", "diversity"),
-        ("diversity", "training", "entropy"),
+        ("diversity", "training", "thermometers", "entropy"),
         (
             *(("BBYOL", rival) for rival in ("BYOL", "Step-matched SGD", "BBYOL T=0")),
             *((f"{name} ENS", name) for name in ("BBYOL", "Step-matched SGD")),

@@ -38,6 +38,7 @@ class Method:
     restarts: bool = False  # members come from independent runs, which share the budget
     dense: bool = False  # all the snapshots of each cycle are evaluated as well
     keeps_cycles: bool = False  # with folds, it has a sampler's cycles and snapshots, even as SGD
+    reseeded: bool = False  # its last encoder also makes an ensemble, by fine-tuning's seeds alone
 
 
 @dataclass(frozen=True)

@@ -53,10 +53,10 @@ FROM_PHOTOS = (
     NO_SHORTCUTS
     | ours("these weights have learned from large photos", image_size=128)
     | ours("small steps do not wreck them", lr=5e-4, sgd_lr=1e-4, snap_lr=2e-4, simclr_lr=2e-4)
-    | ours(TUNED, keep_norms=True, finetune_lr=0.005, finetune_rates=(0.0,))
+    | ours(TUNED, keep_norms=True, finetune_lr=0.02, finetune_rates=(0.0,))
     | ours("sized for ten minutes", train_limit=2_000, pretrain_limit=640, batch_size=32)
     | ours("sized for ten minutes", epochs=2, cycle_epochs=1, view_scale=0.75, finetune_epochs=2)
-    | ours("sized for 300 MB", samples=2, snapshots=False, probe_labels=(1.0,))
+    | ours("sized for 300 MB", samples=2, snapshots=False, reseed=False, probe_labels=(1.0,))
 )
 
 

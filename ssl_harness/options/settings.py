@@ -105,6 +105,10 @@ class Settings:
     keep_norms: bool = setting(False, US, "their BatchNorm layers stay as they are")
     snapshots: bool = setting(True, "P1 Table 1", "a sampler saves two more encoders each cycle")
 
+    # Is an ensemble's gain from its samples, or from the luck of fine-tuning?
+    reseed: bool = setting(True, US, "the control: fine-tune the last sample once for each member")
+    own_seeds: bool = setting(False, US, "each sample is fine-tuned with a seed of its own")
+
     def __post_init__(self) -> None:
         for entry in fields(self):
             value = getattr(self, entry.name)

@@ -150,7 +150,11 @@ def averaging(s: Section) -> Iterator[Line | str]:
         for name, score in s.scores(f"{method} ENS", "accuracy"):
             topic = method if method == s.methods[0] else ""
             yield Line(topic, name, score, score | {"method": method, "members": 1})
+            control, topic = score | {"method": f"{method} reseeded"}, topic and "Beyond reseeding"
+            yield Line(topic, f"  the same, against {method} reseeded", score, control)
     yield "ENS averages the last few encoders of a run. Baseline: the last, which trained longest."
+    if any(method.endswith(" reseeded") for method in s.methods):
+        yield "Reseeded averages several fine-tunings of that last one, and needs no sampling."
 
 
 def foreign(s: Section) -> Iterator[Line | str]:

@@ -212,6 +212,19 @@ def shade_noise(ax: Axes, curves: list[Row]) -> None:
         ax.axvspan(*span, color="gold", alpha=0.3, lw=0, label=None if i else "samplers add noise")
 
 
+def thermometers(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    """Each sampler's last cycle, at its first seed."""
+    groups = grouped(select(curves, kind="thermometers"), "method").values()
+    for ax, (curve, *_) in zip(panels(figure, len(groups), sharey=True), groups, strict=True):
+        names = ["kinetic: the momentum", "configurational: the weights"]
+        ax.plot(curve["share"], curve["readings"], ".-", label=names)
+        ax.axhline(curve["T"], color="black", linestyle="--", linewidth=1, label="T")
+        ax.axvspan(curve["explore"], 1, color="gold", alpha=0.3, lw=0, label="it adds noise")
+        ax.set_yscale("symlog", linthresh=curve["T"] / 100)  # one reading may be negative
+        ax.set(title=curve["method"], xlabel="share of the last cycle", ylabel="temperature")
+    legend(figure, ax)
+
+
 def entropy(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     """The first trained method alone; then the main one's ensemble, by both kinds of doubt."""
     curves = most_labels([curve for curve in curves if curve["kind"] in SCORES])
@@ -285,6 +298,7 @@ def leakage(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
 
 FIGURES = {  # how to draw it, and its title
     "training": (training, "Loss and step size"),
+    "thermometers": (thermometers, "Is the chain at its temperature?"),
     "ensemble-size": (ensemble_size, "Accuracy and NLL against ensemble size"),
     "probes": (probes, "Accuracy against the number of labels"),
     "labels": (labels, "Accuracy and NLL against the share of labels"),
@@ -301,6 +315,7 @@ def has_data(kind: str, rows: list[Row], curves: list[Row]) -> bool:
     needs = {
         "probes": select(rows, metric="probe_accuracy") and select(curves, kind="labels"),
         "training": any(curve.get("loss") for curve in curves),
+        "thermometers": select(curves, kind="thermometers"),
         "diversity": select(rows, metric="cka"),
     }
     return bool(needs.get(kind, kind in FIGURES))

@@ -15,6 +15,7 @@ METRICS = {  # heading, (factor, format)
     "probe_accuracy": ("probe %", PERCENT),
     "finetune_lr": ("rate", (1, ".2g")),
     "nll": ("NLL", PLAIN),
+    "calibrated_nll": ("calibrated", PLAIN),
     "ece": ("ECE", PLAIN),
     "agreement": ("agreement %", PERCENT),
     "entropy": ("test entropy", PLAIN),
@@ -39,9 +40,11 @@ OOD = ("auroc", "auroc_max_prob", "auroc_mutual_information", "ood_entropy", "kl
 SCORES = "Scores are of the fine-tuned network; lower NLL and ECE are better."
 LINEAR = "'linear' probes the frozen encoder with all the labels."
 AGREEMENT = "Agreement is how often two members predict the same class."
-_AUROCS = "auroc", "auroc_distance"
+_AUROCS, _NLLS = ("auroc", "auroc_distance"), ("nll", "calibrated_nll")
 _FOOTNOTES = {  # each for the tables that have this column, or this row
+    "calibrated_nll": "'calibrated' is the NLL at the best softmax temperature.",
     "agreement": AGREEMENT,
+    "BBYOL reseeded": "'reseeded' fine-tunes the last encoder several times, with different seeds.",
     "auroc": "AUROC is how well entropy finds OOD images; 50 is guessing.",
     "auroc_distance": "'by distance' uses their distance from the training images instead.",
     "auroc_mutual_information": "MI is mutual information.",
@@ -53,11 +56,14 @@ _FOOTNOTES = {  # each for the tables that have this column, or this row
 }
 TABLES = {  # the metrics, and how to read them
     "overview": (
-        ("accuracy", "nll", "ece", "agreement", *_AUROCS, OOD[2], "linear_accuracy"),
+        ("accuracy", *_NLLS, "ece", "agreement", *_AUROCS, OOD[2], "linear_accuracy"),
         SCORES,
     ),
-    "accuracy": (("accuracy", "nll", "ece", "linear_accuracy"), SCORES),
-    "members": (("accuracy", "nll", "ece"), f"{SCORES} Members are added from the last backwards."),
+    "accuracy": (("accuracy", *_NLLS, "ece", "linear_accuracy"), SCORES),
+    "members": (
+        ("accuracy", *_NLLS, "ece"),
+        f"{SCORES} Members are added from the last backwards.",
+    ),
     "ood": (
         (*_AUROCS, *OOD[1:], "entropy"),
         "KL is from the uniform prediction on OOD images; lower is humbler.",
@@ -71,7 +77,7 @@ TABLES = {  # the metrics, and how to read them
         "Only a distance well above its floor means anything. Ratios divide by FD train-test.",
     ),
     "fold-ensembles": (
-        ("linear_accuracy", "nll", "ece", "agreement"),
+        ("linear_accuracy", *_NLLS, "ece", "agreement"),
         "Linear probes. ENS averages the k folds' networks, and any samples of them too.",
     ),
     "diversity": (
@@ -86,7 +92,7 @@ TABLES = {  # the metrics, and how to read them
         "or its validation fold, from unseen images; 50 is guessing.",
     ),
 }
-CONTRASTED = ("accuracy", "nll", *_AUROCS, "membership_train", "membership_val", "linear_accuracy")
+CONTRASTED = ("accuracy", *_NLLS, *_AUROCS, "membership_train", "membership_val", "linear_accuracy")
 INDEX = ("method", "folds", "labels", "members")
 
 

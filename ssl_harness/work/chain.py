@@ -48,6 +48,9 @@ def new_networks(job: Job, run: Pretraining, x: Tensor, folds: Any) -> list[Any]
             # A few batches of views would spoil its statistics. Pre-training still normalises by
             # the batch, which keeps it stable, and all later stages by those statistics.
             norm.requires_grad_(False).momentum = 0
+            if norm.affine and norm.running_var is not None:
+                # A dead filter's output is constant. Any step on it would be magnified 300 times.
+                norm.weight[norm.running_var < norm.eps] = 0
         encoder.precision = autocast_dtype(job.device, run.precision)
         projector, predictor = nn.Sequential(), nn.Sequential()
         if run.epochs:
@@ -96,11 +99,12 @@ class Chain:
         self.parts: Payload = {"model": model, "optimizer": sampler, "scaler": self.scaler}
         self.history = torch.empty(0)  # the loss of each step, up to the last checkpoint
         self.losses: list[Tensor] = []  # since then, still on the device
+        self.readings: dict[int, Tensor] = {}  # of the thermometers, by the step, in this cycle
         if saved := checkpoint.state:
             earlier = (member for member, step in self.due.items() if step <= len(saved["loss"]))
             if all((job.store.root / member.file).exists() for member in earlier):
                 upgrade_checkpoint(saved, sampler)
-                self.history = saved["loss"]
+                self.history, self.readings = saved["loss"], dict(saved.get("readings", {}))
                 for name in filter(saved.get, self.parts):
                     self.parts[name].load_state_dict(copy.deepcopy(saved[name]))
 
@@ -135,6 +139,7 @@ class Chain:
             "loss": self.history.tolist(),
             "rate": [csghmc.cyclical_lr(step, period, run.lr) for step in range(self.steps_done)],
             "samples": sorted({step for member, step in self.due.items() if not member.back}),
+            "readings": [[step, *both.tolist()] for step, both in self.readings.items()],
             "projectors": [copy_to(g, torch.device("cpu")).state_dict() for g in projectors],
         }
 
@@ -153,9 +158,11 @@ class Chain:
                     set_random_state(self.job.device, self.checkpoint.state["random"])
             yield next(pairs)
             self.keep(self.model.encoder, extras=True)  # Algorithm 1 yields only a cycle's end
+            self.read_thermometers(step)
             if watch.is_due(step + 1):
                 latest = [loss.cpu()[None] for loss in self.losses[-20:]]
-                watch.look(self.model, step + 1, torch.cat([self.history[-20:], *latest])[-20:])
+                losses = torch.cat([self.history[-20:], *latest])[-20:]
+                watch.look(self.model, step + 1, losses, self.readings)
             if (
                 within + 1 == self.views.epoch_steps
                 or step + 1 == steps
@@ -164,6 +171,13 @@ class Chain:
                 self.scaler.check(self.name, finished=step + 1 == steps)
                 self.end_epoch()
                 bar.set_postfix_str(f"loss {self.history[-20:].mean():.3f}", refresh=False)
+
+    def read_thermometers(self, step: int) -> None:
+        """About 40 times in a cycle, and at its last step. `step` counts from 0."""
+        self.readings = self.readings if step % self.K else {}
+        is_due = (self.K - 1 - step % self.K) % max(self.K // 40, 1) == 0
+        if is_due and type(self.sampler) is csghmc.CSGHMC:  # another rule needs other formulas
+            self.readings[step + 1] = self.sampler.temperatures().nan_to_num()
 
     def keep(self, encoder: nn.Module, extras: bool) -> None:
         for member, step in self.due.items():
@@ -175,6 +189,5 @@ class Chain:
         check_health(self.name, latest, self.model, len(self.history))
         self.history = torch.cat([self.history, latest])
         states = {name: part.state_dict() for name, part in self.parts.items()}
-        self.checkpoint.hold(
-            states | {"loss": self.history, "random": random_state(self.job.device)}
-        )
+        states |= {"loss": self.history, "readings": self.readings}
+        self.checkpoint.hold(states | {"random": random_state(self.job.device)})

@@ -42,6 +42,7 @@ def score(job: Job, members: list, logits: list, log_probs: list, accuracy: str,
     information = [in_parts(ood.mutual_information, each[:S]) for each in logits]
     far = [torch.stack(each).mean(dim=0) for each in zip(*each_far, strict=True)]
     job.report({"ece": ood.ece(inside, y), "entropy": entropy[0].mean().item()}, **row)
+    job.report({"calibrated_nll": ood.calibrated_nll(inside, y)}, **row)
     if S > 1:  # one member cannot disagree with itself
         job.report({"agreement": ood.agreement(logits[0][:S])}, **row)
     if S == len(logits[0]) > 1 and "diversity" in job.measures:
@@ -152,6 +153,10 @@ def trace(
             ell = sum(csghmc.cyclical_lr(k, K, run.lr) / n for k in noisy)
             values["noise"] = run.temperature * ell / (1 - run.momentum) / PAPERS_VARIANCE
     job.curve("training", values, objective=job.method.objective)
+    if noisy and (readings := job.history.get("readings")):
+        share = [((step - 1) % K + 1) / K for step, *_ in readings]
+        values = {"share": share, "readings": [both for _, *both in readings]}
+        job.curve("thermometers", values | {"T": run.temperature, "explore": run.explore})
 
 
 def probes(job: Job, encoder: nn.Module, x: Tensor, y: Tensor, shares: list, **keys: Any) -> None:

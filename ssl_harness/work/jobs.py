@@ -136,6 +136,11 @@ class Job:
             return sorted({self.folds, count})
         return sorted({*range(1, min(count, self.settings.samples) + 1), count})
 
+    @property
+    def reseeds(self) -> int:
+        """How often its last encoder is fine-tuned, for the control."""
+        return self.settings.samples if self.method.reseeded and self.settings.reseed else 1
+
     def finetune_options(self, labels: float) -> Payload:
         """The arguments of `finetune`, for a share of the labels."""
         s, rates = self.settings, tuple(filter(None, self.settings.finetune_rates))

@@ -91,13 +91,14 @@ def spec_for(job: Job, kind: str, stage: Callable, source: Any, **parts: Any) ->
 
 def finetune(encoder: nn.Module, x: Any, y: Any, *, rates: Any = (), **options: Any) -> Any:
     """With `rates` in place of `lr`, all samples of a run take the one that suits the last."""
+    draw = options.pop("member", 0)  # in a spec, "member" is the encoder
     job, member, options = running(), origin(encoder), {"seed": 0} | options
     chosen = {"rates": rates, "lr": 0.0} if rates and not options.get("lr") else {}  # a quirk
     images = job.key_of(x, y)
     spec = spec_for(job, "finetuning", finetune, member, images=images, **options | chosen)
     job.check_labels(y, options.get("labels", 1), options.get("holdout"))
     number = job.samples.index(member) + 1 if member in job.samples else "of your own"
-    options["name"] = f"fine-tuning {job.name}, member {number}"
+    options["name"] = f"fine-tuning {job.name}, member {number}" + f", draw {draw}" * bool(draw)
     if chosen:
         last = member.run.members()[member.fold] if isinstance(member, Member) else member
 
@@ -106,8 +107,9 @@ def finetune(encoder: nn.Module, x: Any, y: Any, *, rates: Any = (), **options: 
             return {"lr": finetuning.choose_rate(judged, x, y, rates, **options)}
 
         options |= job.store.once("rate", {"finetuning": spec | {"member": describe(last)}}, choose)
-        if number == 1:
+        if number == 1 and not draw:
             job.report({"finetune_lr": options["lr"]}, labels=options.get("labels", 1), members=1)
+    spec, options = spec | ({"draw": draw} if draw else {}), options | {"member": draw}
 
     def train(checkpoint: Checkpoint) -> Payload:
         finetuning.finetune(encoder, x, y, **options, state=checkpoint.state, save=checkpoint.hold)

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from csghmc import is_noisy
+
 from ..comparing import knn_accuracy
-from ..files import as_text, locked
+from ..files import as_csv, as_text, locked, write_atomically
 from ..health import COLLAPSED, spread
 from ..networks import each_encoder, evaluating
 from ..prediction import apply
@@ -18,10 +20,11 @@ from ..randomness import generator_for, seeded
 from ..views import TwoViews
 from .jobs import Job
 from .specs import Pretraining, key
-from .store import FORMAT
 
+FORMAT = 2  # 1 had no temperatures
 NAMES = ["format", "run", "data", "method", "folds", "seed", "step"]  # these tell the lines apart
 COLUMNS = [*NAMES, "cycle", "loss", "knn_accuracy", "spread", "projection_spread"]
+COLUMNS += ["kinetic_temperature", "configurational_temperature"]
 SHARE_OF_TRAINING = 0.025  # of its arithmetic, which decides how many images a look may use
 FEWEST_IMAGES, MOST_IMAGES = 30, 6000
 COLLAPSED_PROJECTIONS = 0.1  # BatchNorm can keep the features apart while these fall together
@@ -47,7 +50,7 @@ class Watch:
     def is_due(self, step: int) -> bool:
         return step % self.interval == 0 or step % self.K == 0
 
-    def look(self, model: Any, step: int, losses: Tensor) -> None:
+    def look(self, model: Any, step: int, losses: Tensor, readings: dict[int, Tensor]) -> None:
         job, held, network = self.job, self.held, getattr(model, "networks", [model])[0]
         projector = getattr(network, "projector", nn.Identity())
         # It is seeded, so that not even a random layer moves the run's numbers.
@@ -68,20 +71,26 @@ class Watch:
         say(line + " (collapsed)" * is_flat)
         names = key(self.run), as_text(job.train.name), as_text(job.method.name)
         numbers = (round(value, 5) for value in (loss, knn, *spreads))
-        cells = FORMAT, *names, job.folds, job.seed, step, cycle, *numbers
+        late = [r.cpu() for k, r in readings.items() if is_noisy(k - 1, self.K, self.run.explore)]
+        heat = [f"{t:.4g}" for t in torch.stack(late).median(dim=0).values] if late else ["", ""]
+        cells = FORMAT, *names, job.folds, job.seed, step, cycle, *numbers, *heat
         append(job.store.root / "watch.csv", [*map(str, cells)])
 
 
 def append(path: Path, cells: list[str]) -> None:
     """Add a line, unless a run that was stopped and has gone on wrote it before."""
     try:
-        with locked(path), path.open("a", encoding="utf-8-sig", newline="") as file:
-            text = path.read_text("utf-8-sig")
+        with locked(path):
+            text = path.read_text("utf-8-sig") if path.exists() else ""
             lines = [*csv.reader(text.splitlines(keepends=True))]
+            if lines[:1] == [COLUMNS[:-2]]:  # format 1
+                text, lines = "", [COLUMNS, *([*line, "", ""] for line in lines[1:])]
+                write_atomically(path, as_csv(lines))
             if lines and lines[0] != COLUMNS:
                 say(f"warning: {path} has other columns than ours, and is left as it is.")
-            elif not any(other[: len(NAMES)] == cells[: len(NAMES)] for other in lines):
-                file.write("\r\n" if text and not text.endswith("\n") else "")
-                csv.writer(file).writerows([cells] if lines else [COLUMNS, cells])
+            elif not any(other[1 : len(NAMES)] == cells[1 : len(NAMES)] for other in lines):
+                with path.open("a", encoding="utf-8-sig", newline="") as file:
+                    file.write("\r\n" if text and not text.endswith("\n") else "")
+                    csv.writer(file).writerows([cells] if lines else [COLUMNS, cells])
     except (PermissionError, UnicodeError) as error:  # a spreadsheet has it open, or has saved it
         say(f"warning: this line is missing from {path}: {error}")
