@@ -217,10 +217,11 @@ def thermometers(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     groups = grouped(select(curves, kind="thermometers"), "method").values()
     for ax, (curve, *_) in zip(panels(figure, len(groups), sharey=True), groups, strict=True):
         names = ["kinetic: the momentum", "configurational: the weights"]
+        ax.set_yscale("symlog", linthresh=curve["T"] / 100)  # one reading may be negative
+        ax.yaxis.set_major_formatter("{x:g}")
         ax.plot(curve["share"], curve["readings"], ".-", label=names)
         ax.axhline(curve["T"], color="black", linestyle="--", linewidth=1, label="T")
         ax.axvspan(curve["explore"], 1, color="gold", alpha=0.3, lw=0, label="it adds noise")
-        ax.set_yscale("symlog", linthresh=curve["T"] / 100)  # one reading may be negative
         ax.set(title=curve["method"], xlabel="share of the last cycle", ylabel="temperature")
     legend(figure, ax)
 
@@ -298,7 +299,7 @@ def leakage(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
 
 FIGURES = {  # how to draw it, and its title
     "training": (training, "Loss and step size"),
-    "thermometers": (thermometers, "Is the chain at its temperature?"),
+    "thermometers": (thermometers, "The chain's two temperatures"),
     "ensemble-size": (ensemble_size, "Accuracy and NLL against ensemble size"),
     "probes": (probes, "Accuracy against the number of labels"),
     "labels": (labels, "Accuracy and NLL against the share of labels"),
