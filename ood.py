@@ -47,26 +47,31 @@ def nll(log_probs: Tensor, y: Tensor) -> float:
     return -log_probs[torch.arange(len(y)), y].mean().item()
 
 
-def calibrated_nll(log_probs: Tensor, y: Tensor) -> float:
-    """The NLL that is left once a single number has cured too much or too little confidence.
+def calibrate(log_probs: Tensor, y: Tensor) -> Tensor:
+    """Cure too much or too little confidence with a single number: [N, C], [N] -> [N, C].
 
         q = softmax(b · log p),   where b, an inverse temperature, minimises the NLL
 
-    Each half of the images is scored with the b that suits the other half. From Ashukha, Lyzhov,
-    Molchanov and Vetrov, "Pitfalls of In-Domain Uncertainty Estimation and Ensembling in Deep
-    Learning" (ICLR 2020). An ensemble must beat one model here too, or b does its work for free.
+    Each half of the images gets the b that suits the other half. From Ashukha, Lyzhov, Molchanov
+    and Vetrov, "Pitfalls of In-Domain Uncertainty Estimation and Ensembling in Deep Learning"
+    (ICLR 2020).
     """
     log_probs = as_log_probs(log_probs).cpu().clamp(min=-1e4)  # or 0 · log 0 is NaN
-    y = as_labels(y, log_probs)
-    order, total = torch.randperm(len(y), generator=torch.Generator().manual_seed(0)), 0.0
+    y, log_q = as_labels(y, log_probs), torch.empty_like(log_probs)
+    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
     for fit, scored in (order[::2], order[1::2]), (order[1::2], order[::2]):
         log_p, low, high = log_probs[fit], 1 / 20, 20.0
         for _ in range(16):  # the NLL is convex in b, so its slope says on which side the best lies
             b = math.sqrt(low * high)
             slope = ((b * log_p).softmax(dim=1) * log_p).sum() - log_probs[fit, y[fit]].sum()
             low, high = (low, b) if slope > 0 else (b, high)
-        total += F.cross_entropy(b * log_probs[scored], y[scored], reduction="sum").item()
-    return total / len(y)
+        log_q[scored] = (b * log_probs[scored]).log_softmax(dim=1)
+    return log_q
+
+
+def calibrated_nll(log_probs: Tensor, y: Tensor) -> float:
+    """The NLL that is left then. An ensemble must beat one model here too, or b does its work."""
+    return nll(calibrate(log_probs, y), y)
 
 
 def reliability(log_probs: Tensor, y: Tensor, bins: int = 15) -> tuple[Tensor, Tensor, Tensor]:

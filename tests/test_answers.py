@@ -1,6 +1,7 @@
 """The answers at the end of a run: their numbers, their intervals and their words."""
 
 import re
+from statistics import fmean
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from scipy import stats
 import ood
 from ssl_harness import load_encoder, load_images, predict, probe
 from ssl_harness.report.answers import answers, caught, difference
-from ssl_harness.work.extras import of_accuracy, of_auroc
+from ssl_harness.work.extras import of_accuracy, of_auroc, of_nll
 
 A, B = ({"method": name, "metric": "linear_accuracy"} for name in ("BBYOL", "Random"))
 
@@ -22,7 +23,7 @@ def rows_of(score, by_seed):
 
 def one_seed(score, value, evidence, **keys):
     (row,) = rows_of(score | keys, [value])
-    return [row], [row | {"kind": "images", "sets": evidence["sets"]}]
+    return [row], [evidence | row | {"kind": "images"}]
 
 
 def joined(*found):
@@ -75,45 +76,66 @@ def test_caught_counts_the_foreign_images_beyond_the_false_alarms():
 @pytest.mark.parametrize(
     "scores, verdict",
     [
-        ([0.6, 0.61, 0.62], "yes"),
-        ([0.4, 0.39, 0.38], "no, it does worse"),
-        ([0.52, 0.53, 0.54], "yes, narrowly"),
+        ([0.6, 0.61, 0.62], "better"),
+        ([0.4, 0.39, 0.38], "worse"),
+        ([0.52, 0.53, 0.54], "better, narrowly"),
         ([0.6, 0.45, 0.7], "no clear difference"),
         ([0.5, 0.5, 0.5], "no clear difference"),
     ],
 )
 def test_the_verdict_follows_the_interval(scores, verdict):
     (answer,) = answers([(rows_of(A, scores) + rows_of(B, [0.5] * 3), [])])
-    assert (answer.question, answer.verdict) == (
+    assert (answer.question, [x[-1] for x in answer.cells]) == (
         "Does pre-training help?",
-        f"BBYOL, frozen: {verdict}.",
+        [verdict],
     )
 
 
-def test_the_tour_answers_every_question_from_its_rows_at_the_top_and_at_the_end(run):
-    rows = run("--methods Random BBYOL SimCLR+sgd ParaSiam CrossSiam", "Step-matched SGD")
-    screen = run.printed.split("== Answers ==")[1]
+def test_an_nll_has_the_paired_interval_over_the_images_and_lower_is_better():
+    y, found = torch.zeros(500, dtype=torch.long), []
+    logits = torch.randn(500, 3) + torch.tensor([[[1.0, 0, 0]], [[0, 0, 0]]])
+    log_probs = (logits + torch.randn(2, 500, 3) / 2).log_softmax(dim=2)
+    for method, each in zip(("BBYOL ENS", "BYOL"), log_probs, strict=True):
+        score = {"method": method, "metric": "nll"}
+        found.append(one_seed(score, ood.nll(each, y), of_nll("", each, y)))
+    (answer,) = answers([joined(*found)])
+    ((*_, gap, verdict),) = answer.cells
+    low, high = stats.ttest_rel(*-log_probs[:, :, 0]).confidence_interval()
+    expected = [(low + high) / 2, (high - low) / 2]
+    assert [*map(float, gap.split("±"))] == pytest.approx(expected, abs=0.001)
+    assert verdict == "better"
+
+
+def test_the_tour_ends_on_one_screen_that_answers_every_question_from_its_rows(run):
+    papers = "Random BYOL BBYOL ParaSiam CrossSiam"
+    rows = run(f"--methods {papers} SimCLR+sgd", "Step-matched SGD")
+    screen = run.printed[run.printed.index("This run is") :]
     top = (run.out / "report.md").read_text("utf-8").split("![")[0]
-    assert screen.count("?") == top.count("?") == 7 and "==" not in screen
-    for name, keys, baseline in (
-        ("BBYOL probed, 12.5% (asked: 10%)", {"metric": "probe_accuracy", "labels": 0.1}, "Random"),
-        ("SimCLR+sgd probed, all", {"metric": "linear_accuracy"}, "Random"),
-        ("BBYOL ENS fine-tuned, 100%", {"metric": "accuracy"}, "Step-matched SGD ENS"),
-        ("CrossSiam, validation", {"metric": "membership_val"}, "ParaSiam"),
+    assert screen.count("?") == top.count("?") == 7
+    assert len(screen.splitlines()) <= 32 and "members" not in run.printed  # 2 are for SimCLR+sgd
+    for name, metric, *pair in (
+        ("untrained, frozen", "linear_accuracy", "BBYOL", "Random"),
+        ("BYOL, fine-tuned", "accuracy", "BBYOL", "BYOL"),
+        ("the steps:", "linear_accuracy", "Step-matched SGD", "BYOL"),
+        ("the noise:", "linear_accuracy", "BBYOL", "Step-matched SGD"),
+        ("the seeds:", "accuracy", "BBYOL reseeded", "BBYOL"),
+        ("the samples:", "accuracy", "BBYOL ENS", "BBYOL reseeded"),
+        ("vs one BYOL", "nll", "BBYOL ENS", "BYOL"),
+        ("both rescaled", "calibrated_nll", "BBYOL ENS", "Step-matched SGD"),
+        ("by distance", "auroc_distance", "BBYOL ENS", "Random"),
+        ("the leak", "membership_val", "CrossSiam", "ParaSiam"),
+        ("SimCLR+sgd vs", "linear_accuracy", "SimCLR+sgd", "BBYOL"),
     ):
-        each = (
-            values(rows, method=method, **keys)
-            for method in (re.split(" [pf]|,", name)[0], baseline)
-        )
-        expected = [f"{100 * sum(found) / len(found):.1f}" for found in each]
-        assert re.search(re.escape(name) + r"\D+ (\S+) +(\S+)", screen).groups() == (*expected,)
-    assert "12 images" in screen and "over 2 seeds" not in screen
+        means = [fmean(values(rows, method=method, metric=metric)) for method in pair]
+        expected = [f"{mean:.3f}" if "nll" in metric else f"{100 * mean:.1f}" for mean in means]
+        found = re.search(re.escape(name) + r".*?  ([\d.]+) +([\d.]+)", screen)
+        assert [*found.groups()] == expected, name
+    assert "over images" in screen
 
 
 def test_two_seeds_give_intervals_over_seeds(run):
     run("p1 --methods Random BBYOL --seeds 0 1")
-    screen = run.printed.split("== Answers ==")[1]
-    assert "2 seeds" in screen and "one seed" not in screen and "12 images" not in screen
+    assert "interval over 2 seeds." in " ".join(run.printed.split())
 
 
 def test_a_probe_with_few_labels_is_the_plain_probe_of_those_images(run):
@@ -140,5 +162,5 @@ def test_the_test_images_as_foreign_ones_are_not_noticed_and_the_commonest_class
     write_npz(run.data, x_test=pictures(200, seed=2)[0], y_test=[0] * 190 + [1] * 10)
     run("p1 --methods BBYOL --ood", run.data)
     printed = " ".join(run.printed.split())
-    assert "No: at 5% false alarms, distance catches 5% of toy" in printed
+    assert "No: at 5% false alarms, BBYOL's entropy catches 5%, and its distance 5%" in printed
     assert "commonest class scores 95.0%" in printed

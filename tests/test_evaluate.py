@@ -81,7 +81,12 @@ def test_each_experiment(run, tmp_path, name):
         share = re.search("accuracy|auroc|ece|agreement|membership|cka", row["metric"])
         low = -1 if row["metric"] == "weight_cosine" else -1e-9
         assert low <= row["value"] <= (1 if share else math.inf) and math.isfinite(row["value"])
-    lines_with_numbers = re.findall(r"^(?!method)(\S.*?)  .*\d\.\d", run.printed, re.MULTILINE)
+    tables = run.printed
+    if name in PRESETS["quick-cpu"].experiments:  # these leave their tables to the report
+        tables = (run.out / "report.md").read_text("utf-8").split("Tables</summary>")[1]
+        tables = re.sub(r"^\| | \|", " ", tables.split("</details>")[0], flags=re.MULTILINE)
+        tables = re.sub(r"^ (?=\S)", "", tables, flags=re.MULTILINE)
+    lines_with_numbers = re.findall(r"^(?!method)(\S.*?)  .*\d\.\d", tables, re.MULTILINE)
     assert set(lines_with_numbers) == ({"ParaSiam", "CrossSiam"} if "leakage" in name else methods)
     assert "no reproduction" in run.printed
 

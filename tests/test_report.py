@@ -6,6 +6,7 @@ import re
 from html.parser import HTMLParser
 
 import pytest
+import torch
 from helpers import write_npz
 from PIL import Image
 
@@ -120,11 +121,19 @@ def test_a_part_of_an_experiment_draws_what_it_can(run, monkeypatch, line):
     assert "entropy" in drawn
 
 
-def test_the_settings_are_folded_away_and_no_note_is_repeated_or_about_absent_rows(run):
-    run("p1 p2 --methods BBYOL CrossSiam")
-    for name in "report.md", "report.html":
-        shown, folded = (run.out / name).read_text("utf-8").split("<details>")
-        assert "--cycle-epochs" in folded.split("</details>")[0] and "--cycle-epochs" not in shown
-        assert "Step-matched" not in shown
+def test_tables_and_settings_are_folded_away_and_no_note_is_repeated_or_about_absent_rows(run):
+    run("ensemble-size ood --methods BBYOL")
+    for name, table in ("report.md", "| --- |"), ("report.html", "<table>"):
+        text = (run.out / name).read_text("utf-8")
+        shown = re.sub("<details>.*?</details>", "", text, flags=re.DOTALL)
+        assert "--cycle-epochs" in text and "--cycle-epochs" not in shown
+        assert shown.count(table) == 1 and "Step-matched" not in text
     printed = " ".join(run.printed.split())
-    assert printed.count("no reproduction") == printed.count("Each probe has") == 1
+    assert printed.count("no reproduction") == printed.count("lower NLL and ECE") == 1
+
+
+def test_a_mosaic_keeps_each_image_in_its_place_and_frames_only_the_marked_ones():
+    pixels = torch.arange(6, dtype=torch.uint8).view(2, 3, 1, 1, 1).expand(2, 3, 8, 8, 3)
+    picture = galleries.mosaic(pixels, torch.arange(6).view(2, 3) == 4)
+    assert picture[5::11, 5::11, 0].tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert picture[::11, ::11, 0].tolist() == [[255, 255, 255], [255, 0, 255]]

@@ -21,7 +21,7 @@ def lines_of(run):
         return list(csv.DictReader(file))
 
 
-def test_each_cycle_is_printed_and_written_as_it_ends(run, monkeypatch):
+def test_each_cycle_is_written_as_it_ends(run, monkeypatch):
     early = []
     steps_taken(monkeypatch, stop_at=7, stop=lambda: early.extend(lines_of(run)))
     run(BBYOL, "--data", write_npz(run.out.with_name("=猫.npz")))
@@ -30,7 +30,6 @@ def test_each_cycle_is_printed_and_written_as_it_ends(run, monkeypatch):
     assert early == lines[:1] and {(x["format"], x["data"]) for x in lines} == {("2", "'=猫")}
     assert list(run.out.glob(f"encoders/*{lines[0]['run']}"))
     assert float(lines[1]["knn_accuracy"]) > 0.6 and 0.02 < float(lines[1]["spread"]) < 1
-    assert f"cycle 2/2: loss {float(lines[1]['loss']):.3f}, kNN" in run.printed
 
 
 def test_the_temperatures_are_those_of_the_noisy_steps_and_join_a_file_of_format_1(
@@ -94,12 +93,12 @@ def test_a_collapse_of_the_features_or_of_the_projections_shows_at_once(run, mon
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(watch, "apply", lambda encoder, x, device: torch.ones(len(x), 8))
         run(BBYOL, "--seeds", 1)
-    assert re.search(r"cycle 1/2: .* spread 0.00, .* \(collapsed\)", run.printed)
+    assert re.search(r"step 6: spread 0.00, .* \(collapsed\)", run.printed)
     monkeypatch.setattr(
         chain, "mlp", lambda *widths: networks.mlp(*widths).append(nn.Threshold(9, 1))
     )
     run(BBYOL, "--seeds", 2)
-    assert re.search(r"cycle 1/2: .* spread 0.[1-9].* projections 0.00 \(collapsed\)", run.printed)
+    assert re.search(r"step 6: spread 0.[1-9].* projections 0.00 \(collapsed\)", run.printed)
 
 
 def test_a_file_that_is_held_open_or_is_not_ours_costs_only_its_lines(run, monkeypatch):

@@ -8,19 +8,15 @@ from typing import Any, NamedTuple
 
 from ..work.extras import from_text
 from .export import MARKED
-from .figures import UNTRAINED, family, most_labels
-from .tables import Row, Table, by_seed, distinct, grouped, mean_and_error, select, share_of, t_95
+from .figures import UNTRAINED, family
+from .tables import METRICS, Row, by_seed, distinct, mean_and_error, select, t_95
 
 Score = dict[str, Any]  # the keys of its rows
+HEADING = ["", "score", "baseline", "difference", "verdict"]
 WORDS = {1: "better", 0: "no clear difference", -1: "worse"}
-VERDICTS = {1: "yes", 0: "no clear difference", -1: "no, it does worse"}
 LEAKS = {1: "leaks", 0: "no clear leak", -1: "below the control"}
-SAME_STEPS = {"BBYOL": "Step-matched SGD", "BCrossSiam": "Step-matched CrossSiam"}
-HOW = "Scores are in percent. ± is a paired 95% interval, and a clear difference lies beyond it."
-ONE_SEED = (
-    "With one seed, the intervals are over the images, and leave out the luck of training. For "
-    "intervals over seeds, pass --seeds 0 1 2."
-)
+MATCHED = "Step-matched SGD"
+PAPERS = {"BYOL", "SnapBYOL", "EnsembleBYOL", MATCHED, "SimCLR", "SnapSimCLR", "BSimCLR"}
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,7 @@ def over_images(curves: list[Row], a: Score, b: Score | None) -> tuple[float, in
         for curve in found:  # in the membership test, each seed has its own images
             seed = curve["seed"] if "membership" in score["metric"] else None
             for name, text in curve["sets"].items():
-                parts[name, seed] += sign * from_text(text) / len(found)
+                parts[name, seed] += sign * from_text(text) * curve.get("unit", 1) / len(found)
     if (fewest := min(map(len, parts.values()))) < 2:
         return 0, 0
     error = sum(part.var().item() / len(part) for part in parts.values()) ** 0.5
@@ -84,14 +80,9 @@ def in_words(share: float) -> str:
 
 
 class Line(NamedTuple):
-    topic: str  # the lines of a topic get one verdict; those with none are only listed
     name: str
     score: Score
     baseline: Score | None  # None is guessing
-
-
-class Verdict(str):
-    """One that a question words itself. Any other text that it yields is a note."""
 
 
 @dataclass
@@ -102,175 +93,140 @@ class Section:
     curves: list[Row]
 
     def __post_init__(self) -> None:
-        names = dict.fromkeys(map(family, self.rows))
-        self.untrained = next((name for name in names if name in UNTRAINED), None)
+        names = [m for m in dict.fromkeys(map(family, self.rows)) if not m.endswith(" reseeded")]
+        self.untrained = next((name for name in names if name in UNTRAINED), "")
         self.methods = sorted((m for m in names if m not in UNTRAINED), key=lambda m: m != "BBYOL")
-        self.has_folds = "folds" in self.rows[0]
+        self.main, self.has_folds = next(iter(self.methods), ""), "folds" in self.rows[0]
+        self.labels = max(distinct(select(self.rows, metric="accuracy"), "labels"), default=None)
 
-    def scores(self, method: str, *metrics: str) -> Iterator[tuple[str, Score]]:
-        """The names and keys of a method's scores, for each share of the labels."""
-        for metric in metrics:
-            rows = select(self.rows, method=method, metric=metric)
-            rows = select(rows, members=max(distinct(rows, "members"), default=0))
-            for (labels,), found in grouped(rows, "labels").items():
-                how = "fine-tuned" if labels and metric != "probe_accuracy" else "probed"
-                name = f"{method} {how}, {share_of(labels, found) if labels else 'all'} labels"
-                keys = "method", "metric", "labels", "members"
-                yield name, {k: found[0].get(k) for k in keys}
+    def score(self, method: str, metric: str, **keys: Any) -> Score:
+        """With the most labels, and for an ensemble with all its members."""
+        labels = None if metric == "linear_accuracy" else self.labels
+        score = {"method": method, "metric": metric, "labels": labels} | keys
+        return score | {"members": max(distinct(select(self.rows, **score), "members"), default=0)}
+
+    def line(self, name: str, method: str, baseline: str, metric: str = "linear_accuracy") -> Line:
+        return Line(name, self.score(method, metric), self.score(baseline, metric))
+
+
+# Each question yields its lines, and sentences to go with them. A line without scores is left out.
 
 
 def pretraining(s: Section) -> Iterator[Line | str]:
-    for method in s.methods if s.untrained else ():
-        is_first = method == s.methods[0]
-        metrics = ("probe_accuracy", "linear_accuracy", "accuracy")
-        for name, score in s.scores(method, *(metrics if is_first else metrics[1:2])):
-            how = "fine-tuned" if score["metric"] == "accuracy" else "frozen"
-            topic = f"{method}, {how}" if is_first else ""
-            yield Line(topic, name, score, score | {"method": s.untrained})
-    start = "the untrained encoder" if s.untrained == "Random" else "the start"
-    yield f"Baseline: {s.untrained}, {start}."
+    pair, start = (s.main, s.untrained), "untrained" if s.untrained == "Random" else "its start"
+    yield s.line(f"{s.main} vs {start}, frozen", *pair)
+    yield s.line(f"{s.main} vs {start}, fine-tuned", *pair, "accuracy")
 
 
 def sampling(s: Section) -> Iterator[Line | str]:
-    for method in (method for method in SAME_STEPS if method in s.methods):
-        for end in "", " ENS":
-            for name, score in s.scores(method + end, "linear_accuracy", "accuracy"):
-                yield Line(method, name, score, score | {"method": SAME_STEPS[method] + end})
-        yield f"Baseline: {SAME_STEPS[method]}, which takes {method}'s steps but adds no noise."
-        traces = select(s.curves, kind="training", method=method)
-        if (noise := max((trace.get("noise", 1) for trace in traces), default=1)) < 0.5:
-            yield Verdict(
-                f"But this run has only {in_words(noise)} of the paper's noise, too little to "
-                "judge sampling by. The experiment scale-model has all of it."
-            )
+    yield s.line("BBYOL vs BYOL, fine-tuned", "BBYOL", "BYOL", "accuracy")
+    yield s.line("BBYOL vs BYOL, frozen", "BBYOL", "BYOL")
+    yield s.line("  the steps: SGD with BBYOL's steps vs BYOL", MATCHED, "BYOL")
+    yield s.line("  the noise: BBYOL vs SGD with its steps", "BBYOL", MATCHED)
+    traces = select(s.curves, kind="training", method="BBYOL")
+    if (noise := max((trace.get("noise", 1) for trace in traces), default=1)) < 0.5:
+        yield f"With {in_words(noise)} of the paper's noise this says little: scale-model has all."
 
 
 def averaging(s: Section) -> Iterator[Line | str]:
-    for method in s.methods:
-        for name, score in s.scores(f"{method} ENS", "accuracy"):
-            topic = method if method == s.methods[0] else ""
-            yield Line(topic, name, score, score | {"method": method, "members": 1})
-            control, topic = score | {"method": f"{method} reseeded"}, topic and "Beyond reseeding"
-            yield Line(topic, f"  the same, against {method} reseeded", score, control)
-    yield "ENS averages the last few encoders of a run. Baseline: the last, which trained longest."
-    if any(method.endswith(" reseeded") for method in s.methods):
-        yield "Reseeded averages several fine-tunings of that last one, and needs no sampling."
+    samples, seeds = f"{s.main} ENS", f"{s.main} reseeded"
+    S = s.score(samples, "accuracy")["members"]
+    yield s.line(f"{s.main}: {S} samples vs the last, fine-tuned", samples, s.main, "accuracy")
+    yield s.line(f"  the seeds: {S} tunings of the last vs one", seeds, s.main, "accuracy")
+    yield s.line(f"  the samples: {S} samples vs those {S} tunings", samples, seeds, "accuracy")
+
+
+def calibration(s: Section) -> Iterator[Line | str]:
+    if not s.has_folds:
+        ensemble, rival, name = f"{s.main} ENS", s.main, "its last"
+        yield s.line(f"{s.main}'s average vs one BYOL", ensemble, "BYOL", "nll")
+        if s.main == "BBYOL" and MATCHED in s.methods:
+            rival, name = MATCHED, "one SGD with its steps"
+        yield s.line(f"  vs {name}, both rescaled", ensemble, rival, "calibrated_nll")
 
 
 def foreign(s: Section) -> Iterator[Line | str]:
-    rows = [row for row in select(s.rows, metric="auroc") if family(row) == s.methods[0]]
-    rows = rows and most_labels(rows)
-    size = max(distinct(rows, "members"), default=0)
-    for method, labels, ood in grouped(select(rows, members=size), "method", "labels", "ood"):
-        entropy = {"metric": "auroc", "method": method, "labels": labels, "ood": ood}
-        entropy |= {"members": size}
-        far, name = entropy | {"metric": "auroc_distance"}, f"{method} on {ood}"
-        yield Line("", f"{name}, distance", far, None)
-        if s.untrained:
-            untrained = far | {"method": s.untrained, "members": 1}
-            yield Line("", f"  the same, against {s.untrained}'s distance", far, untrained)
-        yield Line("", f"{name}, entropy", entropy, None)
-        if shares := [*caught(s.curves, far, MARKED), *caught(s.curves, entropy, MARKED)]:
+    method = f"{s.main} ENS" if select(s.rows, method=f"{s.main} ENS") else s.main
+    for ood in distinct(select(s.rows, metric="auroc"), "ood"):
+        entropy, far = (s.score(method, metric, ood=ood) for metric in ("auroc", "auroc_distance"))
+        yield Line(f"{ood} by entropy vs guessing", entropy, None)
+        start = s.score(s.untrained, "auroc_distance", ood=ood) if s.untrained else None
+        rival = {"": "guessing", "Random": "untrained"}.get(s.untrained, "its start")
+        yield Line(f"{ood} by distance vs {rival}", far, start)
+        if shares := [*caught(s.curves, entropy, MARKED), *caught(s.curves, far, MARKED)]:
             best = max(shares)
             word = "Most are" if best > 2 / 3 else "Some are" if best > 1 / 3 else "Few are"
-            word = word if best > 2 * MARKED else "No"
-            yield Verdict(
-                f"{word}: at {MARKED:.0%} false alarms, distance catches {shares[0]:.0%} of {ood}, "
-                f"and entropy {shares[-1]:.0%}."
+            yield (
+                f"{word if best > 2 * MARKED else 'No'}: at {MARKED:.0%} false alarms, {s.main}'s "
+                f"entropy catches {shares[0]:.0%}, and its distance {shares[-1]:.0%}."
             )
-    yield "The table has AUROCs, where 50 is guessing, and not the shares caught."
-    yield "After a short training from scratch, expect most photos of other things to be missed."
 
 
 def crossing(s: Section) -> Iterator[Line | str]:
     for method in (method for method in s.methods if method != "ParaSiam"):
-        for name, score in s.scores(method, "linear_accuracy") if s.has_folds else ():
-            yield Line(method, name, score, score | {"method": "ParaSiam"})
-    yield "Baseline: ParaSiam, whose networks train apart."
+        yield s.line(f"{method} vs ParaSiam, probed on its folds", method, "ParaSiam")
+        for curve in select(s.curves, kind="membership")[:1]:
+            n = curve.get("n") or len(curve["train"] + curve["val"])
+            name = f"{method} on {n:,} images: the leak's AUROC"
+            yield s.line(name, method, "ParaSiam", "membership_val")
 
 
-def leaking(s: Section) -> Iterator[Line | str]:
-    for method in (method for method in s.methods if method != "ParaSiam"):
-        for _, score in s.scores(method, "membership_val"):
-            name = f"{method}, validation fold against unseen"
-            yield Line(method, name, score, score | {"method": "ParaSiam"})
-    yield "Can a network tell its held-out images from new ones? An AUROC of 50 is chance."
-    for curve in select(s.curves, kind="membership")[:1]:
-        n = curve.get("n") or len(curve["train"] + curve["val"])
-        yield f"The networks shared {n:,} images."
-    yield "Baseline: ParaSiam, which cannot leak."
+def others(s: Section) -> Iterator[Line | str]:
+    for method in () if s.has_folds else s.methods[1:]:
+        if method not in PAPERS and not method.startswith("BBYOL "):
+            yield s.line(f"{method} vs {s.main}, frozen", method, s.main)
 
 
 QUESTIONS: dict[str, Callable[[Section], Iterator[Line | str]]] = {
     "Does pre-training help?": pretraining,
-    "Does sampling beat SGD with the same steps?": sampling,
-    "Does averaging help?": averaging,
-    "Are foreign images noticed?": foreign,
-    "Does CrossSiam help?": crossing,
-    "Does CrossSiam leak?": leaking,
+    "Does BBYOL beat BYOL, and is that the noise or the larger steps?": sampling,
+    "Does averaging help, and is that the samples or the fine-tuning's seeds?": averaging,
+    "Is it better calibrated? (NLL, so lower is better; rescaled by a temperature)": calibration,
+    "Are foreign images noticed? (AUROC: 50 is guessing)": foreign,
+    "Does CrossSiam help, and does it leak? (ParaSiam trains apart, and cannot)": crossing,
+    "How does your method do?": others,
 }
 
 
 class Answer(NamedTuple):
     question: str
-    verdict: str
-    table: Table
+    cells: list[list[str]]  # as in HEADING
+    note: str
     overs: list[str]  # what its intervals are over
 
 
-def in_a_word(words: dict[int, str], *found: Difference) -> str:
-    return words[found[0].sign] + ", narrowly" * all(d.is_narrow for d in found)
-
-
-def verdict(found: list[Difference], words: dict[int, str]) -> str:
-    if len({*(signs := [d.sign for d in found])}) == 1:
-        return in_a_word(words, *found)
-    counts = (f"{WORDS[sign]} in {signs.count(sign)}" for sign in WORDS if sign in signs)
-    return f"{', '.join(counts)} of {len(signs)} comparisons"
-
-
-def answer(question: str, s: Section) -> Answer | None:
-    said = [*QUESTIONS[question](s)]
-    lines = [line for line in said if isinstance(line, Line)]
-    pairs = ((x, difference(s.rows, s.curves, x.score, x.baseline)) for x in lines)
-    found: list[tuple[Line, Difference]] = [(line, gap) for line, gap in pairs if gap]
-    topics: dict[str, list[Difference]] = {}
-    is_leak = QUESTIONS[question] is leaking
-    cells = [["", "score", "baseline", "difference", "verdict"]]
-    overs = [*dict.fromkeys(d.over for _, d in found)]
-    for line, d in found:
-        topics.setdefault(line.topic, []).append(d)
-        score, baseline, margin = 100 * d.score, 100 * d.baseline, 100 * d.margin
-        gap, word = score - baseline, in_a_word(LEAKS if is_leak else WORDS, d)
-        numbers = f"{score:.1f}", f"{baseline:.1f}", f"{gap:+.1f} ± {margin:.1f}"
-        cells.append(
-            [line.name + (f" (over {d.over})" if d.over != overs[0] else ""), *numbers, word]
-        )
-    words = LEAKS | {1: "yes"} if is_leak else VERDICTS
-    verdicts = [f"{topic}: {verdict(topics[topic], words)}." for topic in topics if topic]
-    if not found or not (verdicts := verdicts + [x for x in said if isinstance(x, Verdict)]):
-        return None
-    first = s.rows[0]
-    where = f"{first['experiment']} on {first['data']}"
-    where += f", k = {first['folds']}" if s.has_folds else ""
-    note = " ".join(text for text in said if type(text) is str)
-    note += f" (± over {overs[0]}; {where})"
-    return Answer(question, " ".join(verdicts), Table(cells, note), overs)
+def cells_of(line: Line, d: Difference) -> list[str]:
+    metric = line.score["metric"]
+    (factor, form), sign = METRICS[metric][1], -d.sign if metric.endswith("nll") else d.sign
+    score, baseline, margin = factor * d.score, factor * d.baseline, factor * d.margin
+    word = (LEAKS if metric == "membership_val" else WORDS)[sign] + ", narrowly" * d.is_narrow
+    gap = f"{score - baseline:+{form}} ± {margin:{form}}"
+    return [f"  {line.name}", f"{score:{form}}", f"{baseline:{form}}", gap, word]
 
 
 def answers(sections: list[tuple[list[Row], list[Row]]]) -> Iterator[Answer]:
-    """For each question, from every section that adds a line to the earlier ones."""
+    """Each line comes from the first experiment that has it, for each data set and each k."""
     parts = [
         Section(select(rows, folds=k), select(curves, folds=k))
         for rows, curves in sections
         for k in distinct(rows, "folds")
     ]
-    for question in QUESTIONS:
-        told: set[tuple] = set()
-        for s in (s for s in parts if s.methods):
-            is_extra = QUESTIONS[question] is foreign and s.has_folds and told  # P1's question
-            if not is_extra and (found := answer(question, s)):
-                where = s.rows[0]["data"], s.rows[0].get("folds")
-                lines = {(*where, line[0]) for line in found.table.cells}
-                yield from [found] if lines - told else []
-                told |= lines
+    for question, ask in QUESTIONS.items():
+        found: dict[str, dict[str, tuple[Line, Difference]]] = {}  # by where, and by the name
+        notes: dict[str, list[str]] = {}
+        for s in (s for s in parts if s.main):
+            if ask is foreign and s.has_folds and found:  # it is P1's question
+                continue
+            said, first = [*ask(s)], s.rows[0]
+            where = first["data"] + (f", k = {first['folds']}" if s.has_folds else "")
+            for line in (line for line in said if isinstance(line, Line)):
+                if d := difference(s.rows, s.curves, line.score, line.baseline):
+                    found.setdefault(where, {}).setdefault(line.name, (line, d))
+                    notes.setdefault(where, [text for text in said if isinstance(text, str)])
+        for where, lines in found.items():
+            is_needed = len(found) > 1 or len({s.rows[0]["data"] for s in parts}) > 1
+            cells, overs = (
+                [cells_of(*x) for x in lines.values()],
+                [d.over for _, d in lines.values()],
+            )
+            yield Answer(question + f" [{where}]" * is_needed, cells, " ".join(notes[where]), overs)

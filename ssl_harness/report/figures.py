@@ -13,7 +13,7 @@ from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..work.extras import INFORMATION_RANGE
+from ..work.extras import RANGES
 from ..work.jobs import GIVEN_WEIGHTS
 from .tables import (
     METRICS,
@@ -31,8 +31,9 @@ from .tables import (
 CJK_FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Malgun Gothic", "Arial Unicode MS")
 UNTRAINED = ("Random", GIVEN_WEIGHTS)
 SCORES = {  # a kind of curve -> the metric that ranks images by it, and what it is
-    "entropy": ("auroc", "predictive entropy"),
-    "information": ("auroc_mutual_information", "mutual information"),
+    "entropy": ("auroc", "predictive entropy (nats)"),
+    "information": ("auroc_mutual_information", "mutual information (nats)"),
+    "distance": ("auroc_distance", "distance / the test median"),
 }
 
 
@@ -132,15 +133,22 @@ def probes(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
         (axes[1], "fine-tuned", ("accuracy",)),
     ):
         shown = [r | {"n": counts[r.get("labels", 1)]} for r in rows if r["metric"] in metrics]
+        ticks = sorted(distinct(shown, "n"))
+        apart = 1.04 if len(ticks) > 1 else 1.25  # side by side, so that none is hidden
         for i, method in enumerate(methods):
-            shift = 1.04 ** (i - (len(methods) - 1) / 2)  # side by side, so that none is hidden
+            shift = apart ** (i - (len(methods) - 1) / 2)
             line = [row | {"n": row["n"] * shift} for row in select(shown, method=method)]
             is_random = method == "Random"
             name, style = (f"{method}: no pre-training", "--") if is_random else (method, "-")
             paint, above = colour(line[0], rows), 2 + (method in UNTRAINED)
             plot_means(ax, line, "n", label=name, color=paint, ls=style, zorder=above)
-        ticks = sorted(distinct(shown, "n"))
-        ax.set(xscale="log", xlim=(min(counts.values()) / 1.5, counts[1] * 1.5), title=title)
+            if len(ticks) == 1:
+                where = line[0]["n"], 100 * fmean(by_seed(line).values())
+                ax.annotate(
+                    f"{where[1]:.1f}", where, (0, 7), textcoords="offset points", ha="center"
+                )
+        margin = max(1.5, apart ** (len(methods) / 2))
+        ax.set(xscale="log", xlim=(ticks[0] / margin, ticks[-1] * margin), title=title)
         ax.set_xticks(ticks, [f"{n:,}\n{100 * n / counts[1]:.3g}%" for n in ticks])
         ax.minorticks_off()
         ax.grid(axis="y", color="0.9")
@@ -227,7 +235,7 @@ def thermometers(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
 
 
 def entropy(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
-    """The first trained method alone; then the main one's ensemble, by both kinds of doubt."""
+    """The first trained method alone; then the main one's ensemble, by each score."""
     curves = most_labels([curve for curve in curves if curve["kind"] in SCORES])
     curves = select(curves, folds=curves[0].get("folds"))
     families = sorted(dict.fromkeys(map(family, curves)), key=lambda name: name in UNTRAINED)
@@ -244,15 +252,19 @@ def entropy(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
         scores = select(rows, metric=metric, **which)
         for name in first["counts"]:
             counts = np.sum([c["counts"][name] for c in group if name in c["counts"]], axis=0)
-            edges = np.logspace(*INFORMATION_RANGE, len(counts) + 1)
             if first["kind"] == "entropy":
                 edges = np.linspace(0, first["top"], len(counts) + 1)
+            else:
+                edges = np.logspace(*RANGES[first["kind"]], len(counts) + 1)
             ax.stairs(counts / counts.sum(), edges, fill=True, alpha=0.5, label=one_line(name))
         aurocs = [by_seed(select(scores, ood=name)).values() for name in distinct(scores, "ood")]
         title = first["method"] + (f" ({first['members']})" if first["members"] > 1 else "")
         ax.set_title(title + "".join(f"\nAUROC {show(metric, values)}" for values in aurocs))
-        ax.set(xlabel=f"{meaning} (nats)", xscale="linear" if "top" in first else "log")
+        ax.set(xlabel=meaning, xscale="linear" if "top" in first else "log")
         ax.xaxis.set_major_formatter("{x:g}")
+        ax.minorticks_off()
+        if first["kind"] == "distance":
+            ax.set_xticks([0.5, 1, 2])
     figure.supylabel("share of the images", fontsize=9)
     legend(figure, ax)
 
@@ -303,7 +315,7 @@ FIGURES = {  # how to draw it, and its title
     "ensemble-size": (ensemble_size, "Accuracy and NLL against ensemble size"),
     "probes": (probes, "Accuracy against the number of labels"),
     "labels": (labels, "Accuracy and NLL against the share of labels"),
-    "entropy": (entropy, "Entropy in and out of distribution"),
+    "entropy": (entropy, "Test images and foreign ones"),
     "reliability": (reliability, "Reliability"),
     "distances": (distances, "Fréchet distances against their noise floor"),
     "diversity": (diversity, "Diversity against accuracy"),

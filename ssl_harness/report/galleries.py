@@ -17,7 +17,8 @@ from ..work.jobs import Job
 from .export import Verdict, labels_of
 from .tables import one_line
 
-QUERIES, NEIGHBOURS, SEARCHED = 6, 5, 5000
+QUERIES, NEIGHBOURS, SEARCHED = 30, 5, 5000
+MATCH = torch.tensor([0, 200, 60], dtype=torch.uint8)  # green
 
 
 def gallery(figure: Figure, strips: dict[str, list[tuple[Any, str]]], height: float) -> None:
@@ -65,30 +66,40 @@ def certainty(figure: Figure, job: Job, verdicts: list[Verdict]) -> None:
     gallery(figure, strips, 1.45)
 
 
+def mosaic(pixels: torch.Tensor, framed: torch.Tensor) -> Any:
+    """[down, across, S, S, 3] as one picture. The images that `framed` marks get a green frame."""
+    down, across, size = pixels.shape[:3]
+    edge = max(size // 8, 1)
+    tiles = torch.full((down, across, size + 3 * edge, size + 3 * edge, 3), 255, dtype=torch.uint8)
+    tiles[framed, :-edge, :-edge] = MATCH
+    tiles[:, :, edge : edge + size, edge : edge + size] = pixels
+    return tiles.transpose(1, 2).flatten(2, 3).flatten(0, 1).numpy()
+
+
 def neighbours(figure: Figure, job: Job) -> None:
-    """Test images, with the training images that lie nearest before and after pre-training."""
+    """Test images, with the training images that lie nearest before and after pre-training.
+
+    With only a few, chance would often show the reverse of what holds for all.
+    """
     train, test = job.train, job.test
     queries = varied(test)
     shown = queries[:QUERIES]
     bank = torch.randperm(len(train), generator=generator_for("figure"))[:SEARCHED]
-    figure.set_size_inches(9.4, 0.8 * len(shown) + 0.8)
-    widths = [1.5, NEIGHBOURS, NEIGHBOURS]
-    left, *sides = figure.subfigures(1, 3, squeeze=False, width_ratios=widths, wspace=0.12).flat
-    left.suptitle("test image")
-    for ax, i in zip(left.subplots(len(shown), squeeze=False).flat, shown.tolist(), strict=True):
-        ax.imshow(test.x[i].numpy())
-        ax.set(xticks=[], yticks=[], frame_on=False)
-        ax.set_ylabel(one_line(test.classes[int(test.y[i])])[:11], fontsize=7)
+    figure.set_size_inches(12, 6.4)
+    bare = {"xticks": [], "yticks": [], "frame_on": False}
+    top, *axes = figure.subplots(3, height_ratios=[1, NEIGHBOURS, NEIGHBOURS], subplot_kw=bare)
+    unframed = torch.zeros(1, len(shown), dtype=torch.bool)
+    top.imshow(mosaic(test.x[shown][None], unframed), extent=(0, len(shown), 0, 1))
+    classes = [one_line(test.classes[int(label)])[:11] for label in test.y[shown]]
+    top.set_xticks(torch.arange(len(shown)) + 0.45, classes, rotation=90, fontsize=7)
+    top.tick_params(labeltop=True, labelbottom=False, length=0)
 
     names = "before pre-training", f"after {one_line(job.method.name)}"
     encoders = job.untrained, job.store.load_encoder(job.samples[0], job.untrained)
-    for side, name, encoder in zip(sides, names, encoders, strict=True):
+    for ax, name, encoder in zip(axes, names, encoders, strict=True):
         z, z_bank = (embed(encoder, x, job.device) for x in (test.x[queries], train.x[bank]))
-        found = bank[nearest(z, z_bank, NEIGHBOURS)]  # [queries, neighbours]
-        same = train.y[found] == test.y[queries, None]
-        side.suptitle(f"{name}: {same.float().mean():.0%} match, over {len(queries)} images")
-        axes = side.subplots(len(shown), found.shape[1], squeeze=False)
-        for ax, i, is_same in zip(axes.flat, found.flatten(), same.flatten(), strict=False):
-            ax.imshow(train.x[i].numpy())
-            ax.set(xticks=[], yticks=[], frame_on=bool(is_same))
-            ax.spines[:].set(visible=True, color="#00b050", linewidth=3)
+        found = bank[nearest(z, z_bank, NEIGHBOURS)].T  # [neighbours, queries]
+        same = train.y[found] == test.y[queries]
+        ax.imshow(mosaic(train.x[found[:, :QUERIES]], same[:, :QUERIES]))
+        here, overall = same[:, :QUERIES].float().mean(), same.float().mean()
+        ax.set_title(f"{name}: {here:.0%} match here, and {overall:.0%} over {len(queries)} images")

@@ -8,7 +8,7 @@ from jinja2 import Environment
 from .tables import one_line
 
 # A block is a kind and its parts: ("h", level, text), ("p", bold words, text), ("list", items),
-# ("table", cells), ("figure", path, title), or ("fold", title), which holds all that follows.
+# ("table", cells), ("figure", path, title), or ("fold", title), which holds all up to ("end",).
 MARKDOWN = """\
 {% for kind, a, b in blocks %}
 {% if kind == "h" %}{{ "#" * a }} {{ b | md }}
@@ -19,12 +19,11 @@ MARKDOWN = """\
 {% if loop.first %}| --- |{{ " ---: |" * (line | length - 1) }}
 {% endif %}{% endfor %}
 {% elif kind == "figure" %}![{{ b | md }}]({{ a }})
-{% else %}<details><summary>{{ a }}</summary>
+{% elif kind == "fold" %}<details><summary>{{ a }}</summary>
+{% else %}</details>
 {% endif %}
 
 {% endfor %}
-</details>
-
 """
 HTML = """\
 <!doctype html>
@@ -47,13 +46,14 @@ th:first-child, td:first-child { text-align: left }
 {% endfor %}</table>
 {% elif kind == "figure" and a not in pictures %}<img alt="{{ b }}" src="{{ a }}">
 {% elif kind == "figure" %}<img alt="{{ b }}" src="data:image/png;base64,{{ pictures[a] }}">
-{% else %}<details><summary>{{ a }}</summary>
+{% elif kind == "fold" %}<details><summary>{{ a }}</summary>
+{% else %}</details>
 {% endif %}
 {% endfor %}
-</details></body></html>
+</body></html>
 """
 LOOK_FOR = {
-    "neighbours": "Each row shows a test image, and the training images whose features lie "
+    "neighbours": "Under each test image are the training images whose features lie "
     "nearest to it. A green frame marks its own class, which pre-training was never told. Look at "
     "whether the neighbours share only its colours, or also what it shows.",
     "probes": "On the left the encoder is frozen, and only a linear head learns from the labels. "
@@ -70,7 +70,8 @@ LOOK_FOR = {
     "stay far below T are those of an optimiser with a little noise, and no posterior samples.",
     "entropy": "A classifier that notices foreign images moves them to the right of the test "
     "images. The AUROC is the chance that a foreign image lies to the right of a test image, and "
-    "50 is guessing. Mutual information counts only the members' disagreement.",
+    "50 is guessing. Mutual information counts only the members' disagreement, and the distance "
+    "only how far the features lie from the training images'.",
     "leakage": "Each dot is an image. A network makes the views of an image agree by training on "
     "it, so look at whether the validation fold lies with the unseen images, or has moved towards "
     "the training images. ParaSiam has no path to its validation fold, so it shows chance.",
@@ -98,7 +99,7 @@ def escape(text: str) -> str:
 def pages(blocks: list[tuple], figures: dict[str, bytes]) -> dict[str, bytes]:
     """Markdown points to the figures. The HTML holds those given, so it can be sent alone."""
     pictures = {path: base64.b64encode(png).decode() for path, png in figures.items()}
-    given, found = {"blocks": [(*block, "")[:3] for block in blocks], "pictures": pictures}, {}
+    given, found = {"blocks": [(*block, "", "")[:3] for block in blocks], "pictures": pictures}, {}
     for name, template in ("report.md", MARKDOWN), ("report.html", HTML):
         jinja = Environment(autoescape=template is HTML, trim_blocks=True)
         jinja.filters["md"] = escape

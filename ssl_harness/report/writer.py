@@ -1,4 +1,4 @@
-"""The report: tables on the console, and report.md and report.html beside results.json."""
+"""The report: answers on the console, and report.md and report.html beside results.json."""
 
 import json
 import re
@@ -10,21 +10,24 @@ from ..data.downloads import NAMED
 from ..data.listing import figures_in
 from ..data.sources import is_local
 from ..files import publish
-from ..options.experiments import EXPERIMENTS
+from ..options.experiments import EXPERIMENTS, TOUR
 from ..options.settings import flag
 from ..work.jobs import Job
 from ..work.plan import Plan
 from ..work.specs import key
 from ..work.store import Payload
 from . import figures, galleries, tables
-from .answers import HOW, ONE_SEED, answers, in_words
+from .answers import HEADING, answers, in_words
 from .export import Verdict, choose, exports, judge
+from .figures import most_labels
 from .page import LOOK_FOR, pages
 from .results import results_file
-from .tables import Row, Table, align, distinct, grouped, one_line, select
+from .tables import Row, Table, align, distinct, grouped, one_line, select, share_of
 
 NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."
 CHANGED = "These are not the papers' own settings and data, so this is no reproduction."
+ONE_SEED = "images; --seeds 0 1 2 adds the luck of training"
+QUICK = (*TOUR, "p2-leakage")  # their answers say enough, so the console leaves out their tables
 Blocks = Iterator[tuple]  # see page.py
 
 
@@ -38,6 +41,7 @@ class Report:
         self.console: list[str] = []
         self.last_screen: list[str] = []
         self.said: set[str] = set()
+        self.is_answered = False
 
     def draw(self, name: str, kind: str, plot: Callable, title: str) -> Blocks:
         """A figure and what to look for in it, unless the report has shown it already."""
@@ -68,25 +72,43 @@ class Report:
             self.console += [*align(table.cells), f"{textwrap.fill(new, 100)}\n".lstrip()]
             yield from (("table", table.cells), ("p", "", " ".join(sentences)))
 
-    def answers(self) -> Blocks:
-        """For the top of the report, and for the end of the console."""
-        found, screen = [*answers([*map(gathered, self.sections.values())])], self.last_screen
-        about = [HOW] * bool(found) + [ONE_SEED] * any("images" in f"{a.overs}" for a in found)
-        if not self.at_paper_settings:
-            about.insert(0, CHANGED if self.plan.request.row.papers_data else NO_REPRODUCTION)
+    def preamble(self, overs: set[str]) -> str:
+        """What a reader must know before the answers."""
+        about = [CHANGED if self.plan.request.row.papers_data else NO_REPRODUCTION]
+        about *= not self.at_paper_settings
         shares = {p["data"]: p["commonest"] for p in self.pieces if "commonest" in p}
         listed = ", ".join(f"{share:.1%} on {data}" for data, share in shares.items())
         about += [f"Always answering the commonest class scores {listed}."] * bool(shares)
-        yield from [("h", 2, "Answers")] * bool(found) + [("p", "", " ".join(about))]
-        screen += ["== Answers =="] * bool(found) + [textwrap.fill(" ".join(about), 100), ""]
-        lines = [line for answer in found for line in answer.table.cells[1:]]
-        aligned = iter(align([*(answer.table.cells[0] for answer in found[:1]), *lines]))
-        screen += [f"  {next(aligned)}"] if found else []
-        for question, verdict, table, _ in found:
-            yield from (("p", question, verdict), ("table", table.cells), ("p", "", table.note))
-            screen += [textwrap.fill(one_line(f"{question} {verdict}"), 100)]
-            screen += [f"  {next(aligned)}" for _ in table.cells[1:]]
-            screen += [textwrap.indent(textwrap.fill(one_line(table.note), 98), "  "), ""]
+        if overs:
+            tuned = [select(gathered(p)[0], metric="accuracy") for p in self.sections.values()]
+            most = (most_labels(rows) for rows in tuned if rows)
+            labels = " or ".join(dict.fromkeys(share_of(r[0]["labels"], r) for r in most))
+            how = f" fine-tuned on {labels} of the labels, or" * bool(labels)
+            about += [f"Scores are accuracy %:{how} frozen and probed on all."]
+            seeds = " or ".join(sorted(over for over in overs if over.endswith("seeds")))
+            single = ONE_SEED * any(over.endswith("images") for over in overs)
+            about += [
+                f"± is a paired 95% interval over {' or '.join(filter(None, [seeds, single]))}."
+            ]
+        return " ".join(about)
+
+    def answers(self) -> Blocks:
+        """For the top of the report, and for the end of the console."""
+        found = [*answers([*map(gathered, self.sections.values())])]
+        about = self.preamble({over for answer in found for over in answer.overs})
+        self.last_screen.append(textwrap.fill(one_line(about), 100))
+        yield from [("h", 2, "Answers")] * bool(found) + [("p", "", about)]
+        if not found:
+            return
+        self.is_answered = True
+        lines, table = [line for answer in found for line in answer.cells], [HEADING]
+        aligned = iter(align([["== Answers ==", *HEADING[1:]], *lines]))
+        self.last_screen.append(next(aligned))
+        for question, cells, note, _ in found:
+            self.last_screen += [one_line(question), *(next(aligned) for _ in cells)]
+            self.last_screen += [f"  {line}" for line in textwrap.wrap(one_line(note), 98)]
+            table += [[question, "", "", "", ""], *cells]
+        yield from (("table", table), ("list", [answer.note for answer in found if answer.note]))
 
     def opening(self, lead: Job) -> Blocks:
         """The pictures that say most."""
@@ -111,6 +133,7 @@ class Report:
         if len(pieces) < len(seeds) * len(grouped(pieces, "method", "folds")):
             about += " Some methods have not yet run on every seed."
         about += on_noise(select(curves, kind="training"))
+        start = len(self.console)
         self.console += [f"== {one_line(title_of(pieces))} ==", textwrap.fill(about, 100), ""]
         yield from (("h", 2, title_of(pieces)), ("p", "", about))
 
@@ -121,11 +144,16 @@ class Report:
         samples, kinds = first["settings"]["samples"], list(experiment.tables)
         if not {"overview", "ood"} & set(kinds) and select(rows, metric="auroc"):
             kinds += ["ood"]
+        yield "fold", "Tables"
         for kind in kinds:
             yield from self.table(tables.build_table(kind, rows, samples, theirs), caveat)
         if select(rows, metric="probe_accuracy") and "membership" not in kinds:
             yield from self.table(tables.probe_table(rows))
         yield from self.table(tables.contrast_table(experiment.contrasts, rows, samples))
+        yield ("end",)
+        if first["experiment"] in QUICK and self.is_answered:
+            del self.console[start:]
+            self.said.clear()
         for kind in experiment.figures:
             yield from self.chart(kind, pieces)
 
@@ -167,7 +195,7 @@ class Report:
             lines += [
                 [f"{flag(n)} in {experiment}", *map(str, c.values())] for n, c in changes.items()
             ]
-        yield "table", [["setting", "value", "origin"], *lines]
+        yield from (("table", [["setting", "value", "origin"], *lines]), ("end",))
 
 
 def on_noise(traces: list[Row]) -> str:
@@ -207,4 +235,4 @@ def write_report(plan: Plan, pieces: list[Payload], lead: Job) -> None:
         print(f"note: {note}")
     print(textwrap.fill(why, 100), end="\n" * bool(why))
     print(f"Wrote {', '.join(name for name in files if name != 'report.html')} to {out}")
-    print(f"For the pictures, open {out / 'report.html'}")
+    print(f"For the tables and pictures, open {out / 'report.html'}")

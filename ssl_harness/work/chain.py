@@ -170,7 +170,7 @@ class Chain:
             ):
                 self.scaler.check(self.name, finished=step + 1 == steps)
                 self.end_epoch()
-                bar.set_postfix_str(f"loss {self.history[-20:].mean():.3f}", refresh=False)
+                bar.set_postfix_str(f"loss {self.history[-20:].mean():.3f}{watch.latest}", False)
 
     def read_thermometers(self, step: int) -> None:
         """About 40 times in a cycle, and at its last step. `step` counts from 0."""

@@ -26,7 +26,8 @@ from .jobs import Job
 from .stored import distances, predict, probe
 
 MOST_TESTED, COMPARED = 3000, 500  # images of each set, in the membership test and for CKA
-BINS, INFORMATION_RANGE = 30, (-4.0, 0.0)  # of the histograms; the second in powers of ten
+BINS = 30  # of the histograms. Two of them span powers of ten:
+RANGES = {"information": (-4.0, 0.0), "distance": (-0.3, 0.5)}
 # What the noise of one of P1's cycles adds to the variance of a weight: see docs/experiments.md.
 AREA = 0.2 / 2 - math.sin(0.8 * math.pi) / (2 * math.pi)  # under the last fifth of the cosine
 PAPERS_VARIANCE = 0.1 * 0.2 * (50 / 256) * AREA / (1 - 0.9)  # T lr (K / n) A / (1 − β)
@@ -48,6 +49,8 @@ def score(job: Job, members: list, logits: list, log_probs: list, accuracy: str,
     if S == len(logits[0]) > 1 and "diversity" in job.measures:
         job.report({"member_accuracy": fmean(ood.accuracy(m, y) for m in logits[0])}, **row)
     job.curve("images", of_accuracy(accuracy, inside, y), **row)
+    for metric, each in ("nll", inside), ("calibrated_nll", ood.calibrate(inside, y)):
+        job.curve("images", of_nll(metric, each, y), **row)
 
     for i, images in enumerate(job.ood, 1):
         scores = {
@@ -59,16 +62,19 @@ def score(job: Job, members: list, logits: list, log_probs: list, accuracy: str,
         if S > 1:
             scores["auroc_mutual_information"] = ood.auroc(information[0], information[i])
         job.report(scores, ood=images.name, **row)
-        for metric, each in ("auroc", entropy), ("auroc_distance", far):
-            job.curve("images", of_auroc(metric, each[0], each[i]), ood=images.name, **row)
+        for metric, ranked in ("auroc", entropy), ("auroc_distance", far):
+            job.curve("images", of_auroc(metric, ranked[0], ranked[i]), ood=images.name, **row)
 
     share, confidence, correct = (part.tolist() for part in ood.reliability(inside, y))
     job.curve("reliability", {"share": share, "x": confidence, "y": correct}, **row)
     top = math.log(inside.shape[1])
     job.curve("entropy", {"top": top, "counts": histograms(job, entropy, 0, top)}, **row)
     if S > 1:
-        counts = histograms(job, [each.log10() for each in information], *INFORMATION_RANGE)
+        counts = histograms(job, [each.log10() for each in information], *RANGES["information"])
         job.curve("information", {"counts": counts}, **row)
+    if job.ood:
+        relative = [(each / far[0].median()).nan_to_num(1).log10() for each in far]
+        job.curve("distance", {"counts": histograms(job, relative, *RANGES["distance"])}, **row)
 
 
 def in_parts(function: Callable, logits: Tensor) -> Tensor:
@@ -85,6 +91,12 @@ def histograms(job: Job, values: list[Tensor], low: float, high: float) -> dict[
 def of_accuracy(metric: str, logits: Tensor, y: Tensor) -> dict:
     """Each image's part in a score, so that even one seed gives a difference an interval."""
     return {"metric": metric, "sets": {"test": to_text(logits.argmax(dim=1) == y)}}
+
+
+def of_nll(metric: str, log_probs: Tensor, y: Tensor) -> dict:
+    losses = -log_probs[torch.arange(len(y)), y]
+    unit = max(losses.max().item(), 1e-9)
+    return {"metric": metric, "sets": {"test": to_text(losses / unit)}, "unit": unit}
 
 
 def of_auroc(metric: str, inside: Tensor, outside: Tensor, name: str = "foreign") -> dict:

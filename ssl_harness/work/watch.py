@@ -35,6 +35,7 @@ class Watch:
 
     def __init__(self, job: Job, run: Pretraining, views: TwoViews, K: int) -> None:
         self.job, self.run, self.K, train = job, run, K, job.train
+        self.latest = ""  # for the progress bar
         self.interval = K if run.cycles > 1 else math.ceil(K / 4)  # one cycle gets four looks
         # In a step, two views of each image go forward, and backward at twice that cost.
         images_a_step = views.share * views.n_folds * max(views.n_folds - 1, 1)
@@ -62,13 +63,10 @@ class Watch:
         cycle, loss = math.ceil(step / self.K), losses.mean().item()
         knn = knn_accuracy(z[held], self.y[held], z[~held], self.y[~held])
         spreads = spread(z), spread(projections)
-        where = (
-            f"cycle {cycle}/{self.run.cycles}" if self.run.cycles > 1 else f"step {step}/{self.K}"
-        )
-        line = f"  {job.name}, {where}: loss {loss:.3f}, kNN {knn:.1%} of {held.sum()} images, "
-        line += "spread {:.2f}, of the projections {:.2f}".format(*spreads)
-        is_flat = spreads[0] < COLLAPSED or spreads[1] < COLLAPSED_PROJECTIONS
-        say(line + " (collapsed)" * is_flat)
+        self.latest = f", kNN {knn:.0%}, spread {spreads[0]:.2f}"
+        if spreads[0] < COLLAPSED or spreads[1] < COLLAPSED_PROJECTIONS:
+            found = "spread {:.2f}, of the projections {:.2f}".format(*spreads)
+            say(f"  {job.name}, step {step}: {found} (collapsed)")
         names = key(self.run), as_text(job.train.name), as_text(job.method.name)
         numbers = (round(value, 5) for value in (loss, knn, *spreads))
         late = [r.cpu() for k, r in readings.items() if is_noisy(k - 1, self.K, self.run.explore)]
