@@ -116,14 +116,14 @@ def test_the_tour_ends_on_one_screen_that_answers_every_question_from_its_rows(r
     for name, metric, *pair in (
         ("untrained, frozen", "linear_accuracy", "BBYOL", "Random"),
         ("BYOL, fine-tuned", "accuracy", "BBYOL", "BYOL"),
-        ("the steps:", "linear_accuracy", "Step-matched SGD", "BYOL"),
-        ("the noise:", "linear_accuracy", "BBYOL", "Step-matched SGD"),
+        ("the step size:", "accuracy", "Step-matched SGD", "BYOL"),
+        ("the noise:", "accuracy", "BBYOL", "Step-matched SGD"),
         ("the seeds:", "accuracy", "BBYOL reseeded", "BBYOL"),
         ("the samples:", "accuracy", "BBYOL ENS", "BBYOL reseeded"),
         ("vs one BYOL", "nll", "BBYOL ENS", "BYOL"),
         ("both rescaled", "calibrated_nll", "BBYOL ENS", "Step-matched SGD"),
         ("by distance", "auroc_distance", "BBYOL ENS", "Random"),
-        ("the leak", "membership_val", "CrossSiam", "ParaSiam"),
+        ("leak AUROC", "membership_val", "CrossSiam", "ParaSiam"),
         ("SimCLR+sgd vs", "linear_accuracy", "SimCLR+sgd", "BBYOL"),
     ):
         means = [fmean(values(rows, method=method, metric=metric)) for method in pair]

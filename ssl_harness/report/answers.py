@@ -119,21 +119,24 @@ def pretraining(s: Section) -> Iterator[Line | str]:
 
 
 def sampling(s: Section) -> Iterator[Line | str]:
-    yield s.line("BBYOL vs BYOL, fine-tuned", "BBYOL", "BYOL", "accuracy")
     yield s.line("BBYOL vs BYOL, frozen", "BBYOL", "BYOL")
-    yield s.line("  the steps: SGD with BBYOL's steps vs BYOL", MATCHED, "BYOL")
-    yield s.line("  the noise: BBYOL vs SGD with its steps", "BBYOL", MATCHED)
+    yield s.line("BBYOL vs BYOL, fine-tuned", "BBYOL", "BYOL", "accuracy")
+    yield s.line("  the step size: large-step SGD vs BYOL", MATCHED, "BYOL", "accuracy")
+    yield s.line("  the noise: BBYOL vs large-step SGD", "BBYOL", MATCHED, "accuracy")
     traces = select(s.curves, kind="training", method="BBYOL")
     if (noise := max((trace.get("noise", 1) for trace in traces), default=1)) < 0.5:
-        yield f"With {in_words(noise)} of the paper's noise this says little: scale-model has all."
+        yield (
+            f"The noise is {in_words(noise)} of the paper's, too little to judge. "
+            "The experiment scale-model has all of it."
+        )
 
 
 def averaging(s: Section) -> Iterator[Line | str]:
     samples, seeds = f"{s.main} ENS", f"{s.main} reseeded"
     S = s.score(samples, "accuracy")["members"]
-    yield s.line(f"{s.main}: {S} samples vs the last, fine-tuned", samples, s.main, "accuracy")
-    yield s.line(f"  the seeds: {S} tunings of the last vs one", seeds, s.main, "accuracy")
-    yield s.line(f"  the samples: {S} samples vs those {S} tunings", samples, seeds, "accuracy")
+    yield s.line(f"{S} {s.main} samples vs the last, fine-tuned", samples, s.main, "accuracy")
+    yield s.line(f"  the seeds: the last, fine-tuned {S}x, vs once", seeds, s.main, "accuracy")
+    yield s.line(f"  the samples: {S} samples vs the last {S}x", samples, seeds, "accuracy")
 
 
 def calibration(s: Section) -> Iterator[Line | str]:
@@ -141,8 +144,8 @@ def calibration(s: Section) -> Iterator[Line | str]:
         ensemble, rival, name = f"{s.main} ENS", s.main, "its last"
         yield s.line(f"{s.main}'s average vs one BYOL", ensemble, "BYOL", "nll")
         if s.main == "BBYOL" and MATCHED in s.methods:
-            rival, name = MATCHED, "one SGD with its steps"
-        yield s.line(f"  vs {name}, both rescaled", ensemble, rival, "calibrated_nll")
+            rival, name = MATCHED, "one large-step SGD"
+        yield s.line(f"  it vs {name}, both rescaled", ensemble, rival, "calibrated_nll")
 
 
 def foreign(s: Section) -> Iterator[Line | str]:
@@ -164,10 +167,10 @@ def foreign(s: Section) -> Iterator[Line | str]:
 
 def crossing(s: Section) -> Iterator[Line | str]:
     for method in (method for method in s.methods if method != "ParaSiam"):
-        yield s.line(f"{method} vs ParaSiam, probed on its folds", method, "ParaSiam")
+        yield s.line(f"{method} vs ParaSiam, frozen", method, "ParaSiam")
         for curve in select(s.curves, kind="membership")[:1]:
             n = curve.get("n") or len(curve["train"] + curve["val"])
-            name = f"{method} on {n:,} images: the leak's AUROC"
+            name = f"{method} vs ParaSiam, leak AUROC, n = {n}"
             yield s.line(name, method, "ParaSiam", "membership_val")
 
 
@@ -181,9 +184,9 @@ QUESTIONS: dict[str, Callable[[Section], Iterator[Line | str]]] = {
     "Does pre-training help?": pretraining,
     "Does BBYOL beat BYOL, and is that the noise or the larger steps?": sampling,
     "Does averaging help, and is that the samples or the fine-tuning's seeds?": averaging,
-    "Is it better calibrated? (NLL, so lower is better; rescaled by a temperature)": calibration,
+    "Is it better calibrated? (NLL: lower is better. Rescaling fits a temperature)": calibration,
     "Are foreign images noticed? (AUROC: 50 is guessing)": foreign,
-    "Does CrossSiam help, and does it leak? (ParaSiam trains apart, and cannot)": crossing,
+    "Does CrossSiam help, and do its held-out images leak? (ParaSiam's cannot)": crossing,
     "How does your method do?": others,
 }
 

@@ -26,7 +26,7 @@ from .tables import Row, Table, align, distinct, grouped, one_line, select, shar
 
 NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."
 CHANGED = "These are not the papers' own settings and data, so this is no reproduction."
-ONE_SEED = "images; --seeds 0 1 2 adds the luck of training"
+ONE_SEED = "images, for one seed only: try --seeds 0 1 2"
 QUICK = (*TOUR, "p2-leakage")  # their answers say enough, so the console leaves out their tables
 Blocks = Iterator[tuple]  # see page.py
 
@@ -84,7 +84,7 @@ class Report:
             most = (most_labels(rows) for rows in tuned if rows)
             labels = " or ".join(dict.fromkeys(share_of(r[0]["labels"], r) for r in most))
             how = f" fine-tuned on {labels} of the labels, or" * bool(labels)
-            about += [f"Scores are accuracy %:{how} frozen and probed on all."]
+            about += [f"Scores are accuracy %:{how} frozen with all labels."]
             seeds = " or ".join(sorted(over for over in overs if over.endswith("seeds")))
             single = ONE_SEED * any(over.endswith("images") for over in overs)
             about += [
