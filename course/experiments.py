@@ -1,16 +1,18 @@
-"""The experiments of the first four assignments. This file is yours to edit.
+"""The experiments of the first four assignments, and one on P2's folds. This file is yours to edit.
 
-    python course/experiments.py byol|simclr|ood|mixing [--data SOURCE] [--seeds 0 1 2]
+    python course/experiments.py byol|simclr|ood|mixing|folds [--data SOURCE] [--seeds 0 1 2]
 
 Each needs none of the later weeks' functions, and takes a few minutes on a CPU.
 """
 
 import argparse
+import copy
+import re
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import combinations
+from collections.abc import Callable, Iterator
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,9 @@ from torch import nn
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import byol
+import crosssiam
 import csghmc
+import frechet
 import ood
 import simclr
 from ssl_harness import (
@@ -40,10 +44,12 @@ from ssl_harness import (
 from ssl_harness.comparing import weight_cosine
 from ssl_harness.errors import clear_failures
 from ssl_harness.health import spread
+from ssl_harness.networks import each_encoder
 
 Findings = Iterator[tuple[str, dict[str, float]]]  # a row's name, and its numbers
 Table = dict[str, dict[str, list[float]]]  # a row's name -> each number's name -> one for each seed
 DATA_WEIGHTS, TEMPERATURES = (1, 0.1, 0.025), (0.1, 0)
+FOLD_SHARES = 1 / 200, 1 / 50, 1 / 5  # of the training images, in each of two folds
 
 
 def new_parts(seed: int) -> tuple[nn.Module, nn.Module, nn.Module]:
@@ -165,6 +171,49 @@ def vary_mixing(train: Any, test: Any, seed: int, epochs: int) -> Findings:
     yield "independent runs", scores([chain(train, run, 1, 2 * epochs, 1, 0)[0] for run in runs])
 
 
+class Alone(byol.BYOL):
+    """The baseline that P2 lacks: one network with the same loss, which holds nothing out."""
+
+    def loss(self, x1: torch.Tensor, x2: torch.Tensor) -> torch.Tensor:
+        targets = self.target(x1), self.target(x2)
+        return crosssiam.four_pair_loss(self.predict(x1), self.predict(x2), *targets)
+
+
+FOLD_METHODS: dict[str, Callable] = {  # each is given two networks
+    "all images": lambda nets: Alone(nets[0].encoder, nets[0].projector, nets[0].predictor, 0.9),
+    "ParaSiam": crosssiam.ParaSiam,
+    "CrossSiam": crosssiam.CrossSiam,
+}
+
+
+def vary_folds(train: Any, test: Any, seed: int, epochs: int) -> Findings:
+    """Two folds of a few sizes. Whatever the size, a network takes 250 steps for each "epoch".
+
+    Every probe has the same labelled images, which lie in no fold. So only pre-training differs.
+    """
+    order = torch.randperm(len(train), generator=torch.Generator().manual_seed(seed))
+    sizes = [max(round(share * len(train)), 2) for share in FOLD_SHARES]
+    labelled = train.part(order[2 * max(sizes) :], "others")
+    start = quick_model(labelled, seed)
+    yield "untrained", judge(start.encoder, labelled, test)
+    recipe: Any = {"view_scale": 0.625, "max_crop": 0.7, "layout": torch.channels_last}
+    recipe |= {"batch_size": min(sizes), "min_steps": 250, "seed": seed}
+    for size, (name, method) in product(sizes, FOLD_METHODS.items()):
+        x, folds = train.x[order[: 2 * size]], torch.arange(2 * size) % 2
+        model = method([copy.deepcopy(start), copy.deepcopy(start)])
+        views = two_views(x, epochs, folds=None if isinstance(model, Alone) else folds, **recipe)
+        sgd = csghmc.CyclicSGD(model.parameters(), 0.3, len(views), momentum=0.9, weight_decay=5e-4)
+        encoders = each_encoder(*csghmc.sample(model, sgd, views))
+        each = [judge(encoder, labelled, test) for encoder in encoders]
+        for i, encoder in enumerate(() if isinstance(model, Alone) else encoders):
+            a, b = (nn.functional.normalize(embed(encoder, x[folds == j])) for j in (1 - i, i))
+            each[i] |= {
+                "FD": frechet.frechet_distance(a, b),
+                "its floor": frechet.noise_floor(a, b),
+            }
+        yield f"{name}, {size}", {k: statistics.fmean(s[k] for s in each) for k in each[0]}
+
+
 def plot_mixing(table: Table, path: Path) -> None:
     figure = Figure(figsize=(9, 4.2), layout="constrained")
     ax = figure.subplots()
@@ -200,7 +249,9 @@ def _print_differences(table: Table, baseline: str, seeds: int) -> None:
     print(f"\nEach row minus '{baseline}'. A * marks more than {t:.1f} standard errors, which")
     print("chance gives once in twenty times:")
     others = [(name, name, baseline) for name in table if name != baseline]
-    others += [(f"'{a}' minus '{b}'", a, b) for a, b in _CONTROLS.items() if {a, b} <= table.keys()]
+    controls = {n: re.sub("all images|CrossSiam", "ParaSiam", n) for n in table}
+    controls = {a: b for a, b in (controls | _CONTROLS).items() if a != b}
+    others += [(f"'{a}' minus '{b}'", a, b) for a, b in controls.items() if {a, b} <= table.keys()]
     for title, name, other in others:
         cells = []
         for metric in (metric for metric in table[name] if metric in table.get(other, ())):
@@ -215,6 +266,7 @@ EXPERIMENTS = {
     "simclr": vary_temperature,
     "ood": vary_members,
     "mixing": vary_mixing,
+    "folds": vary_folds,
 }
 _BASELINES = {  # the row that each experiment's others are compared with
     "byol": "tau = 0.9",

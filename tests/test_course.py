@@ -16,6 +16,7 @@ from mistakes import MISTAKES, feedback
 from course import assignments, experiments
 from course.assignments import TASKS, build, mark
 from course.grader import marking
+from ssl_harness import two_views
 
 
 def spoil(folder, name, old, new):
@@ -209,6 +210,22 @@ def test_the_dial_runs_every_chain_and_draws_its_figure(run, tmp_path):
     figure = tmp_path / "mixing.png"
     experiments.main(f"mixing --epochs 1 --seeds 0 --data {run.data} --figure {figure}".split())
     assert run.capsys.readouterr().out.count("gain") == 7 and figure.stat().st_size > 10_000
+
+
+@pytest.mark.slow
+def test_the_sweep_of_folds_gives_each_network_its_own_images_for_as_many_steps(run, monkeypatch):
+    seen = []
+
+    def short_views(x, epochs, **recipe):
+        views = two_views(x, epochs, **recipe | {"min_steps": 40})
+        seen.append((views.n, len(views), views.share))
+        return views
+
+    monkeypatch.setattr(experiments, "two_views", short_views)
+    monkeypatch.setattr(experiments, "FOLD_SHARES", (0.1, 0.2))
+    experiments.main(f"folds --epochs 1 --seeds 0 1 --limit 40 --data {run.data}".split())
+    assert seen == [(n, 40, 4) for n in (8, 4, 4, 16, 8, 8)] * 2
+    assert "'CrossSiam, 8' minus 'ParaSiam, 8': linear %" in run.capsys.readouterr().out
 
 
 def test_differences_are_taken_within_each_seed(capsys):
