@@ -135,7 +135,7 @@ def averaging(s: Section) -> Iterator[Line | str]:
     samples, seeds = f"{s.main} ENS", f"{s.main} reseeded"
     S = s.score(samples, "accuracy")["members"]
     yield s.line(f"{S} {s.main} samples vs the last, fine-tuned", samples, s.main, "accuracy")
-    yield s.line(f"  the seeds: the last, fine-tuned {S}x, vs once", seeds, s.main, "accuracy")
+    yield s.line(f"  the seeds: the last, tuned {S}x, vs once", seeds, s.main, "accuracy")
     yield s.line(f"  the samples: {S} samples vs the last {S}x", samples, seeds, "accuracy")
 
 
