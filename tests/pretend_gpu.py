@@ -50,7 +50,7 @@ class PretendGpu(Pretend):
         monkeypatch.setattr(torch, "Generator", GpuGenerator)
 
         def on_the_cpu(device_type, dtype=None, **options):
-            if device_type != "cpu":
+            if device_type != "cpu" and options.get("enabled", True):
                 self.dtypes.add(dtype)
             return autocast("cpu", dtype, **options)
 

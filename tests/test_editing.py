@@ -190,7 +190,7 @@ def test_one_command_never_computes_a_stage_twice(run, monkeypatch):
     calls = []  # a counter must not look like a further edit
     monkeypatch.setattr(byol, "ema_update", lambda *x: calls.append(other_solution.ema_update(*x)))
     run("p1 ensemble-size controls --methods BBYOL BYOL")
-    assert len(run.saved("pretraining-*")) == 2 and len(run.saved("finetuning-*")) == 4
+    assert len(run.saved("pretraining-*")) == 2 and len(run.saved("finetuning-*")) == 5
 
 
 @slow
@@ -320,7 +320,7 @@ HARMLESS = [
     ("ssl_harness/finetuning.py", "steps: int) -> float", "steps: float) -> float"),
     ("evaluate.py", "# Section 5.3: is", TOP_2),
     ("evaluate.py", '    "sgd": Rule(', '    "mine": Rule(lambda *_: None),\n    "sgd": Rule('),
-    ("ssl_harness/options/experiments.py", "(RANDOM, BYOL, SNAP, BB", "(RANDOM, SIMCLR, SNAP, BB"),
+    ("ssl_harness/options/experiments.py", "(RANDOM, BYOL, SNAP, RE", "(RANDOM, SIMCLR, SNAP, RE"),
     ("ood.py", "def demo(", "def unused():\n    pass\n\n\ndef demo("),
 ]
 
@@ -362,7 +362,7 @@ def test_a_model_is_refused_by_code_that_would_answer_differently(run):
 
 @slow
 def test_jobs_share_no_training_that_your_code_tells_apart(run):
-    named = "(RANDOM, BYOL, SNAP, BB", '(RANDOM, replace(BBYOL, name="NoEMA"), SNAP, BB'
+    named = "(RANDOM, BYOL, SNAP, RE", '(RANDOM, replace(BBYOL, name="NoEMA"), SNAP, RE'
     own = '    model.tau = 0 if job.method.name == "NoEMA" else model.tau\n    K = len'
     edits = ("ssl_harness/options/experiments.py", *named), ("evaluate.py", "    K = len", own)
     rows = edited_copy(run, *edits)(*run.arguments(f"{BBYOL} NoEMA"))

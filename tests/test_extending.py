@@ -56,7 +56,7 @@ def follow(run, tmp_path, monkeypatch):
 def test_each_example_runs_and_is_safe_to_edit(run, follow, monkeypatch, name, old, new):
     more = "--explore", 0.5
     first = run(follow(name), *more)
-    assert len({row["method"].removesuffix(" ENS") for row in first}) == 2
+    assert len({row["method"].split()[0] for row in first}) == 2
     assert values(run(follow(name, old, new), *more)) != values(first)
     steps = steps_taken(monkeypatch)
     assert run(follow(name, "from ", "# a comment\nfrom "), *more, "--adopt") == first and not steps

@@ -2,16 +2,19 @@
 
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 
 import pytest
 import torch
-from helpers import ROOT, parse, steps_taken
+from helpers import ROOT, make_job, parse, steps_taken
 
 from ssl_harness.commands import workers
+from ssl_harness.options.experiments import BBYOL
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it sends signals")
 # The command, in which a worker meets a fault. The command's own process waits until one has.
@@ -99,7 +102,10 @@ def test_a_stopped_command_leaves_no_process_and_loses_nothing(
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background shell ignores it
     with subprocess.Popen(command, **pipes, start_new_session=True, preexec_fn=heed) as process:
-        next(said for said in process.stdout if "SnapBYOL, seed 0, cycle 2/" in said)
+        watched = run.out / "watch.csv"
+        while not (watched.exists() and watched.read_bytes().count(b"SnapBYOL") > 1):
+            assert process.poll() is None
+            time.sleep(0.01)
         (os.killpg if stop == "SIGINT" else os.kill)(process.pid, getattr(signal, stop))
         rest = process.stdout.read()  # it ends once every process has closed it
     assert process.returncode == status
@@ -108,3 +114,8 @@ def test_a_stopped_command_leaves_no_process_and_loses_nothing(
     resumed, taken = run(line), len(steps)
     assert resumed == run(line, out=tmp_path / "alone")
     assert taken <= len(steps) - taken - 2 * 7 * 3  # each has kept seven epochs of three steps
+
+
+def test_a_job_can_be_sent_to_a_worker():
+    job = make_job(BBYOL)
+    assert pickle.loads(pickle.dumps(job)).runs == job.runs

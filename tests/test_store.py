@@ -246,6 +246,8 @@ def test_every_setting_changes_the_key_of_some_work():
         "_limit",
         "labels",
         "keep_norms",
+        "reseed",
+        "own_seeds",
     )  # jobs, images, and arguments
     for entry in (entry for entry in fields(Settings) if not entry.name.endswith(others)):
         value = getattr(base, entry.name)

@@ -176,7 +176,7 @@ class Chain:
         """About 40 times in a cycle, and at its last step. `step` counts from 0."""
         self.readings = self.readings if step % self.K else {}
         is_due = (self.K - 1 - step % self.K) % max(self.K // 40, 1) == 0
-        if is_due and type(self.sampler) is csghmc.CSGHMC:  # another rule needs other formulas
+        if is_due and "temperatures" in vars(type(self.sampler)):  # a subclass needs its own
             self.readings[step + 1] = self.sampler.temperatures().nan_to_num()
 
     def keep(self, encoder: nn.Module, extras: bool) -> None:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -99,7 +98,6 @@ class Job:
     projectors: list[nn.Module] = _found()
     members: list[nn.Sequential] = _found()  # the ensemble that is exported
     labels_used: dict[float, float] = field(default_factory=dict)
-    far: Any = field(default_factory=WeakKeyDictionary)  # each member's distances
     history: Payload = field(default_factory=dict)  # of its last pre-training
     untrained: Any = None  # the encoder before that
 
