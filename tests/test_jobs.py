@@ -103,7 +103,7 @@ def test_a_stopped_command_leaves_no_process_and_loses_nothing(
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background shell ignores it
     with subprocess.Popen(command, **pipes, start_new_session=True, preexec_fn=heed) as process:
         watched = run.out / "watch.csv"
-        while not (watched.exists() and watched.read_bytes().count(b"SnapBYOL") > 1):
+        while not (watched.exists() and watched.read_bytes().count(b"SnapBYOL") > 4):
             assert process.poll() is None
             time.sleep(0.01)
         (os.killpg if stop == "SIGINT" else os.kill)(process.pid, getattr(signal, stop))
@@ -113,7 +113,7 @@ def test_a_stopped_command_leaves_no_process_and_loses_nothing(
     steps = steps_taken(monkeypatch)
     resumed, taken = run(line), len(steps)
     assert resumed == run(line, out=tmp_path / "alone")
-    assert taken <= len(steps) - taken - 2 * 7 * 3  # each has kept seven epochs of three steps
+    assert taken <= len(steps) - taken - 19 * 3  # the worker has kept its epochs, of three steps
 
 
 def test_a_job_can_be_sent_to_a_worker():

@@ -119,7 +119,7 @@ def announce_and_run(papers: tuple, jobs: list[Job], start: float, i: int) -> No
     print(f"[{i + 1}/{len(jobs)}, {elapsed}] {job.experiment} on {job.train.name}: {job.name}")
     run_job(papers, job)
     if i:  # only the lead's networks are needed again
-        job.members, job.projectors, job.untrained = [], [], None
+        job.members, job.projectors, job.far, job.untrained = [], [], {}, None
 
 
 def run_plan(plan: Plan) -> None:

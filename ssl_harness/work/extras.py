@@ -36,12 +36,11 @@ PAPERS_VARIANCE = 0.1 * 0.2 * (50 / 256) * AREA / (1 - 0.9)  # T lr (K / n) A / 
 def score(job: Job, members: list, logits: list, log_probs: list, accuracy: str, row: dict) -> None:
     """More scores of one ensemble. Every list of sets begins with the test images."""
     S, y, inside = len(members), job.test.y, log_probs[0]
-    for member in (member for member in members if job.ood and not hasattr(member, "far")):
-        member.far = distances(member, job.train.x, *(s.x for s in (job.test, *job.ood)))
-    each_far = [member.far for member in members if job.ood]
+    sets = [images.x for images in (job.test, *job.ood)]
+    job.far = {m: job.far.get(m) or distances(m, job.train.x, *sets) for m in members if job.ood}
     entropy = [*map(ood.entropy, log_probs)]
     information = [in_parts(ood.mutual_information, each[:S]) for each in logits]
-    far = [torch.stack(each).mean(dim=0) for each in zip(*each_far, strict=True)]
+    far = [torch.stack(each).mean(dim=0) for each in zip(*job.far.values(), strict=True)]
     job.report({"ece": ood.ece(inside, y), "entropy": entropy[0].mean().item()}, **row)
     job.report({"calibrated_nll": ood.calibrated_nll(inside, y)}, **row)
     if S > 1:  # one member cannot disagree with itself

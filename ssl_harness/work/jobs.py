@@ -98,6 +98,7 @@ class Job:
     projectors: list[nn.Module] = _found()
     members: list[nn.Sequential] = _found()  # the ensemble that is exported
     labels_used: dict[float, float] = field(default_factory=dict)
+    far: dict[nn.Module, Any] = field(default_factory=dict)  # the latest members' distances
     history: Payload = field(default_factory=dict)  # of its last pre-training
     untrained: Any = None  # the encoder before that
 
