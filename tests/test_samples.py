@@ -72,7 +72,7 @@ def test_the_scale_model_pre_trains_on_few_images_and_fine_tunes_on_all():
 
 def test_the_report_states_the_share_that_the_run_really_had(run):
     """Few images repeat here, so an epoch is 10 steps, not 3: K / n is 20 / 48."""
-    run("controls p2 --min-steps 10 --epochs 4 --cycle-epochs 2")
+    run("controls crosssiam --folds 2 --min-steps 10 --epochs 4 --cycle-epochs 2")
     share = sum(1 + torch.cos(torch.pi * torch.arange(16, 20) / 20)) / 2 / 48 / 0.00645 / (50 / 256)
     said = f"0 for BBYOL T=0, {share / 10:.0%} for BBYOL T=0.01, {share:.0f}x for BBYOL,"
     for text in (" ".join(run.printed.split()), (run.out / "report.html").read_text("utf-8")):
