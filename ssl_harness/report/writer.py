@@ -26,7 +26,7 @@ from .tables import Row, Table, align, distinct, grouped, one_line, select, shar
 
 NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."
 CHANGED = "These are not the papers' own settings and data, so this is no reproduction."
-ONE_SEED = "images, for one seed only: try --seeds 0 1 2"
+ONE_SEED = "images, for one seed: try --seeds 0 1 2"
 QUICK = (*TOUR, "p2-leakage")  # their answers say enough, so the console leaves out their tables
 Blocks = Iterator[tuple]  # see page.py
 
