@@ -235,4 +235,5 @@ EXPERIMENTS = {
     ),
 }
 TOUR = ("p1", "p2")
+QUICK = (*TOUR, "p2-leakage")
 STUDY = ("semi-supervised", "ensemble-size", "ood", "crosssiam", "controls", "bayesian-crosssiam")

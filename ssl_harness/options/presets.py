@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
 
-from .experiments import STUDY, TOUR, Changes, Experiment, ours
+from .experiments import QUICK, STUDY, TOUR, Changes, Experiment, ours
 from .settings import Settings
 
 TUNED = "chosen on held-out training images"
@@ -80,7 +80,7 @@ class Preset:
 
 _QUICK = partial(
     Preset,
-    experiments=(*TOUR, "p2-leakage"),
+    experiments=QUICK,
     works_offline=True,
     few_shapes_labels=True,
     from_photos=FROM_PHOTOS,

@@ -10,7 +10,7 @@ from ..data.downloads import NAMED
 from ..data.listing import figures_in
 from ..data.sources import is_local
 from ..files import publish
-from ..options.experiments import EXPERIMENTS, TOUR
+from ..options.experiments import EXPERIMENTS, QUICK
 from ..options.settings import flag
 from ..work.jobs import Job
 from ..work.plan import Plan
@@ -27,7 +27,6 @@ from .tables import Row, Table, align, distinct, grouped, one_line, select, shar
 NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."
 CHANGED = "These are not the papers' own settings and data, so this is no reproduction."
 ONE_SEED = "images, for one seed: try --seeds 0 1 2"
-QUICK = (*TOUR, "p2-leakage")  # their answers say enough, so the console leaves out their tables
 Blocks = Iterator[tuple]  # see page.py
 
 
@@ -151,7 +150,7 @@ class Report:
             yield from self.table(tables.probe_table(rows))
         yield from self.table(tables.contrast_table(experiment.contrasts, rows, samples))
         yield ("end",)
-        if first["experiment"] in QUICK and self.is_answered:
+        if first["experiment"] in QUICK and self.is_answered:  # the answers say enough
             del self.console[start:]
             self.said.clear()
         for kind in experiment.figures:

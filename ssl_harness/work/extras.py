@@ -42,13 +42,14 @@ def score(job: Job, members: list, logits: list, log_probs: list, accuracy: str,
     information = [in_parts(ood.mutual_information, each[:S]) for each in logits]
     far = [torch.stack(each).mean(dim=0) for each in zip(*job.far.values(), strict=True)]
     job.report({"ece": ood.ece(inside, y), "entropy": entropy[0].mean().item()}, **row)
-    job.report({"calibrated_nll": ood.calibrated_nll(inside, y)}, **row)
+    calibrated = ood.calibrate(inside, y)
+    job.report({"calibrated_nll": ood.nll(calibrated, y)}, **row)
     if S > 1:  # one member cannot disagree with itself
         job.report({"agreement": ood.agreement(logits[0][:S])}, **row)
     if S == len(logits[0]) > 1 and "diversity" in job.measures:
         job.report({"member_accuracy": fmean(ood.accuracy(m, y) for m in logits[0])}, **row)
     job.curve("images", of_accuracy(accuracy, inside, y), **row)
-    for metric, each in ("nll", inside), ("calibrated_nll", ood.calibrate(inside, y)):
+    for metric, each in ("nll", inside), ("calibrated_nll", calibrated):
         job.curve("images", of_nll(metric, each, y), **row)
 
     for i, images in enumerate(job.ood, 1):
