@@ -161,3 +161,16 @@ def test_the_test_images_given_as_ood_score_one_half(run, tmp_path):
     rows = run("p1 --methods BBYOL --image-size 12", "--ood", copy)
     assert [row["value"] for row in rows if row["metric"].startswith("auroc")] == [0.5] * 11
     assert values(rows, metric="entropy") == values(rows, metric="ood_entropy")
+
+
+def test_the_logits_of_a_large_set_are_never_all_in_float64(run, monkeypatch):
+    """With 1,000 classes and 10,000 images, that took a gigabyte."""
+    sizes, logsumexp = [], torch.Tensor.logsumexp
+
+    def spy(logits, dim):
+        sizes.extend([logits.shape[1]] if dim == 0 else [])
+        return logsumexp(logits, dim)
+
+    monkeypatch.setattr(torch.Tensor, "logsumexp", spy)
+    run("p1 --methods BBYOL", "--ood", "shapes")
+    assert max(sizes) == 1024
