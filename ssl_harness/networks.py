@@ -35,12 +35,24 @@ class Pool(nn.Module):
         return x.permute(0, 2, 3, 1).mean(dim=(1, 2))
 
 
-class Encoder(nn.Sequential):
-    """Normalised images [N, 3, S, S] -> float32 features [N, width].
+class Mixed(nn.Sequential):
+    """Layers that compute in `precision` while they train.
 
-    Mixed precision begins and ends here, and only in training. The heads, the losses and all
-    weights stay in float32, so the idea files need know nothing of it.
+    Mixed precision begins and ends here. The outputs, the losses and all weights stay in float32,
+    so the idea files need know nothing of it.
     """
+
+    precision = torch.float32
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.precision == torch.float32 or not self.training:
+            return super().forward(input)
+        with torch.autocast(input.device.type, self.precision):
+            return super().forward(input).float()
+
+
+class Encoder(Mixed):
+    """Normalised images [N, 3, S, S] -> float32 features [N, width]."""
 
     layout = torch.preserve_format  # that of its weights, once it is placed
 
@@ -49,11 +61,7 @@ class Encoder(nn.Sequential):
         self.width, self.precision = width, torch.float32
 
     def forward(self, input: Tensor) -> Tensor:
-        input = input.to(memory_format=self.layout)  # type: ignore[call-overload]
-        if self.precision == torch.float32 or not self.training:
-            return super().forward(input)
-        with torch.autocast(input.device.type, self.precision):
-            return super().forward(input).float()
+        return super().forward(input.to(memory_format=self.layout))  # type: ignore[call-overload]
 
     def place(self, device: torch.device) -> "Encoder":
         self.layout = memory_format(device)
@@ -233,9 +241,9 @@ def build_encoder(name: str, widths: tuple[int, ...] = (), size: int = 32) -> En
     return net if isinstance(net, Encoder) else Adapter(net, size)
 
 
-def mlp(before: int, hidden: int, after: int) -> nn.Sequential:
+def mlp(before: int, hidden: int, after: int) -> Mixed:
     """A projector or a predictor."""
-    return nn.Sequential(
+    return Mixed(
         nn.Linear(before, hidden, bias=False),
         nn.BatchNorm1d(hidden),
         nn.ReLU(inplace=True),

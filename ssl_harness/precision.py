@@ -1,4 +1,4 @@
-"""Mixed precision: which type an encoder trains in, and the loss scaling that float16 needs."""
+"""Mixed precision: which type a network trains in, and the loss scaling that float16 needs."""
 
 import re
 from typing import Any
@@ -16,10 +16,12 @@ NO_TENSOR_CORES = r"GTX 16|\bMX ?\d|\bT\d{3,4}\b"
 
 
 def autocast_dtype(device: torch.device, precision: str) -> torch.dtype:
-    """'auto' is bfloat16 from Ampere on, float16 on older tensor cores, and otherwise float32."""
+    """'auto' is bfloat16 where it is native, float16 on older tensor cores, and else float32."""
     require(precision in PRECISIONS, f"a precision among {PRECISIONS}, not {precision!r}")
     if precision != "auto":
         return getattr(torch, precision)
+    if device.type == "cpu" and cpu_has_bfloat16():
+        return torch.bfloat16
     if device.type != "cuda":
         return torch.float32
     generation = torch.cuda.get_device_capability(device)[0]
@@ -28,6 +30,11 @@ def autocast_dtype(device: torch.device, precision: str) -> torch.dtype:
     if generation < 7 or re.search(NO_TENSOR_CORES, torch.cuda.get_device_name(device)):
         return torch.float32
     return torch.float16
+
+
+def cpu_has_bfloat16() -> bool:
+    """Both the instructions and oneDNN's kernels for them. Without either, it is slow."""
+    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 class LossScaler:

@@ -119,21 +119,22 @@ def peer(encoder, device, workers, threads):
     if run.whiten:
         whiten(backbone, pixels)
     backbone.pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())  # suits its layout
-    backbone.precision = autocast_dtype(device, run.precision)
+    dtype = autocast_dtype(device, run.precision)
     online = nn.Sequential(backbone, BYOLProjectionHead(backbone.width, run.hidden, run.output))
     predictor = BYOLPredictionHead(run.output, run.hidden, run.output).to(device)
     target, criterion = copy.deepcopy(online.to(device)), NegativeCosineSimilarity()
     deactivate_requires_grad(target)
     optimizer = torch.optim.SGD([*online.parameters(), *predictor.parameters()], 0.06, 0.9)
-    scaler = torch.amp.GradScaler(device.type, enabled=backbone.precision == torch.float16)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
     def train():
         torch.set_num_threads(threads)  # fewer leave its workers more room
         for views in loader:
             update_momentum(online, target, m=run.tau)
             a, b = (view.to(device, non_blocking=True) for view in views)
-            pairs = [(predictor(online(x)), target(y).detach()) for x, y in ((a, b), (b, a))]
-            scaler.scale(sum(criterion(p, z) for p, z in pairs) / 2).backward()
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                pairs = [(predictor(online(x)), target(y).detach()) for x, y in ((a, b), (b, a))]
+            scaler.scale(sum(criterion(p.float(), z.float()) for p, z in pairs) / 2).backward()
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()

@@ -1,6 +1,7 @@
 """What all tests share: a seed, one thread, no network, and the command at a tiny scale."""
 
 import json
+import os
 import re
 import socket
 
@@ -12,6 +13,7 @@ import evaluate
 from ssl_harness.report import figures
 
 torch.set_num_threads(1)  # tiny tensors gain nothing from more
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # so that "auto" is float32 on every CPU, as on record
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import CPU, Chain, flat, make_job, pictures
+from torch import nn
 
 import frechet
 from csghmc import CSGHMC, CyclicSGD
@@ -60,7 +61,8 @@ def test_images_too_large_for_the_card_stay_on_the_host(monkeypatch):
 def test_mixed_precision_tracks_float32(kind, precision):
     full, half = steady_chain(KINDS[kind], "float32"), steady_chain(KINDS[kind], precision)
     start, seen = flat(full.encoder), set()
-    half.encoder.conv0.register_forward_hook(lambda m, x, y: m.training and seen.add(y.dtype))
+    for layer in (m for m in half.model.modules() if isinstance(m, nn.Conv2d | nn.Linear)):
+        layer.register_forward_hook(lambda m, x, y: seen.add(y.dtype))
     losses = [chain.train(chain.views.epoch(0)) for chain in (half, full)]
     torch.testing.assert_close(*losses, atol=0.05, rtol=0.02)
     moved, expected = (flat(chain.encoder) - start for chain in (half, full))

@@ -45,6 +45,16 @@ def test_half_precision_is_used_only_with_tensor_cores(card, name, capability, d
     assert autocast_dtype(torch.device("cuda"), "auto") == getattr(torch, dtype)
 
 
+@pytest.mark.parametrize(
+    "instructions, kernels, dtype", [(1, 1, "bfloat16"), (0, 1, "float32"), (1, 0, "float32")]
+)
+def test_a_cpu_takes_bfloat16_only_if_it_is_native(monkeypatch, instructions, kernels, dtype):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: kernels, False)
+    assert autocast_dtype(torch.device("cpu"), "auto") == getattr(torch, dtype)
+    assert autocast_dtype(torch.device("mps"), "auto") == torch.float32
+
+
 @pytest.mark.parametrize("cuda, mps, best", [(1, 1, "cuda"), (0, 1, "mps"), (0, 0, "cpu")])
 def test_the_best_device_is_picked(card, monkeypatch, cuda, mps, best):
     card("Tesla T4", (7, 5))

@@ -39,7 +39,7 @@ class Settings:
     widths: tuple[int, ...] = setting(
         networks.SMALL_WIDTHS, US, "the small encoder's layers", _WIDE
     )
-    precision: str = setting("auto", US, "the encoder's arithmetic in training", PRECISIONS)
+    precision: str = setting("auto", US, "the networks' arithmetic in training", PRECISIONS)
     momentum: float = setting(0.9, "P1 C.1; us for P2", "beta, in SGD and cSGHMC", "[0, 1)")
     min_crop: float = setting(0.08, CODE, "a crop's least share of the area", "(0, 1]")
     min_steps: int = setting(3, US, "few images repeat until an epoch has these steps", "[3, 1e6]")

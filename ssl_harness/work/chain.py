@@ -12,7 +12,7 @@ import csghmc
 from ..device import memory_format
 from ..errors import UserError
 from ..health import check_health
-from ..networks import build_encoder, copy_to, each_encoder, mlp
+from ..networks import Mixed, build_encoder, copy_to, each_encoder, mlp
 from ..precision import LossScaler, autocast_dtype
 from ..progress import progress
 from ..randomness import random_state, seed_for, set_random_state
@@ -51,12 +51,13 @@ def new_networks(job: Job, run: Pretraining, x: Tensor, folds: Any) -> list[Any]
             if norm.affine and norm.running_var is not None:
                 # A dead filter's output is constant. Any step on it would be magnified 300 times.
                 norm.weight[norm.running_var < norm.eps] = 0
-        encoder.precision = autocast_dtype(job.device, run.precision)
-        projector, predictor = nn.Sequential(), nn.Sequential()
+        projector, predictor = Mixed(), Mixed()
         if run.epochs:
             projector = mlp(encoder.width, run.output if run.folds > 1 else run.hidden, run.output)
             projector.extend([nn.BatchNorm1d(run.output)] * (run.folds > 1))  # P2, Tables 5 and 6
             predictor = mlp(run.output, run.hidden, run.output)
+        for part in encoder, projector, predictor:
+            part.precision = autocast_dtype(job.device, run.precision)
         networks.append(
             (encoder.place(job.device), *(h.to(job.device) for h in (projector, predictor)))
         )
