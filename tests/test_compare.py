@@ -18,10 +18,10 @@ def compare(run, tmp_path):
     """Returns the lines of the table, and keeps the figure."""
 
     def command(*words):
-        def keep(plot, title):
+        def keep(plot, title, kind):
             plot(figure := Figure())
-            command.figure = figure
-            return run.render(plot, title) if "--metrics" in words else b""
+            command.figure, command.title = figure, title
+            return run.render(plot, title, kind) if "--metrics" in words else b""
 
         run.monkeypatch.setattr(figures, "render", keep)
         evaluate.main(["compare", *map(str, words), "--out", str(tmp_path / "compared")])
@@ -33,7 +33,7 @@ def compare(run, tmp_path):
 
 
 def settings_in(lines):
-    columns = [name for name in lines[0] if name != "setup"]
+    columns = [*lines[0]]
     return columns[columns.index("members") + 1 : columns.index("seeds")]
 
 
@@ -57,6 +57,20 @@ def test_a_sweep_within_one_folder_and_across_two(run, compare, tmp_path):
     assert len(compare(run.out)) == 6
 
 
+def test_baselines_are_level_lines_and_the_bars_are_95_percent_intervals(run, compare):
+    for lr in 0.01, 0.2:
+        rows = run(f"p1 --methods Random BBYOL --samples 1 --lr {lr} --seeds 0 1")
+    compare(run.out, "--metrics", "nll")
+    (ax,), (a, b) = compare.figure.axes, values(rows, method="BBYOL", metric="nll")
+    (level,) = (line for line in ax.lines if line.get_linestyle() == "--")
+    untrained = values(rows, method="Random", metric="nll")
+    assert level.get_ydata()[0] == pytest.approx(sum(untrained) / 2)
+    (x, low), (_, high) = ax.containers[0][2][0].get_segments()[-1]
+    assert (x, high - low) == pytest.approx((0.2, 12.706 * abs(a - b)), rel=1e-3)
+    assert (ax.get_xlabel(), ax.get_xscale()) == ("lr", "log")
+    assert compare.title == "By lr: p1 on toy (means of 2 seeds, with 95% intervals)"
+
+
 def test_an_experiments_own_settings_are_no_difference_and_each_of_the_users_is(run, compare):
     run("p1 p2 leakage --methods Random CrossSiam")
     assert settings_in(compare(run.out)) == []
@@ -74,7 +88,9 @@ def test_runs_are_never_merged_over_other_images_or_other_code(run, compare, tmp
     run("p1 --methods BYOL --samples 1")
     shutil.copytree(run.out, tmp_path / "copy")
     assert settings_in(compare(run.out, tmp_path / "copy")) == ["run"]
-    assert [tick.get_text() for tick in compare.figure.axes[0].get_xticklabels()] == ["1", "2"]
+    assert [tick.get_text() for tick in compare.figure.axes[0].get_xticklabels()][0].endswith(
+        "copy"
+    )
     with pytest.MonkeyPatch.context() as patch:
         loss = byol.regression_loss
         patch.setattr(byol, "regression_loss", lambda *given: 2 * loss(*given))

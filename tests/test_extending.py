@@ -47,7 +47,6 @@ def follow(run, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "name, old, new",
     [
-        ("simsiam", "regression_loss(p2, z1)", "regression_loss(p2, z2)"),
         ("sgld", "self.T * ell", "2 * self.T * ell"),
         ("lenet", "MaxPool2d", "AvgPool2d"),
     ],

@@ -3,6 +3,7 @@
 Every set of settings that has run in a DIR is included, and not only the last.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -32,7 +33,7 @@ def build_parser() -> Parser:
     add = parser.add_argument
     add("folders", metavar="DIR", nargs="+", type=user_path, help="the --out of a run")
     add("--methods", metavar="NAME", nargs="+", help="only these, with their ensembles")
-    add("--metrics", metavar="NAME", nargs="+", default=SHOWN, help=f"({' '.join(SHOWN)})")
+    add("--metrics", metavar="NAME", nargs="+", help=f"({' '.join(SHOWN)}, and yours)")
     add("--out", metavar="DIR", type=user_path, default="runs/comparison", help="(%(default)s)")
     return parser
 
@@ -121,42 +122,77 @@ def in_order(cells: dict[str, Any], names: Sequence[str]) -> list[tuple]:
     return [(v, "") if isinstance(v, int | float) else (0, text(v).rjust(4)) for v in values]
 
 
-def plot(figure: Figure, lines: list[Line], across: list[str], columns: list[tuple]) -> None:
-    """A panel for each metric, with the differing settings along its x axis."""
-    across = across or [next((n for n in ("labels", "k") if varies(lines, n)), "method")]
+def swept(lines: list[Line], settings: list[str]) -> str:
+    """What goes along the axis: the setting with the most values, or else whatever varies."""
+
+    def count(name: str) -> int:
+        return len({cells.get(name) for cells, _ in lines} - {None, ""})
+
+    flags = sorted((name for name in settings if name.startswith("--")), key=count, reverse=True)
+    return next((name for name in (*flags, *settings, "labels", "k") if count(name) > 1), "method")
+
+
+def points_of(lines: list[Line], across: str, metric: str, ood: str | None) -> list[tuple]:
+    """For each line with this metric: its x, its mean, and half of its 95% interval."""
+    factor, points = tables.about(metric)[1][0], []
+    for cells, rows in lines:
+        if values := by_seed(select(rows, metric=metric, ood=ood)).values():
+            mean, error = mean_and_error(values)
+            half = error * tables.t_95(len(values) - 1) if error else 0
+            points.append((cells.get(across), factor * mean, factor * half))
+    return points
+
+
+def plot(figure: Figure, lines: list[Line], across: str, names: list[str], columns: list) -> None:
+    """A panel for each metric. What has only one value along the axis is a horizontal line."""
     apart: list[str] = []  # what the legend needs, to tell the curves apart
-    for name in NAMES:
-        apart += [name] * (name not in across and differs(lines, name, [*across, *apart]))
-    ordered = sorted(lines, key=lambda line: in_order(line[0], across))
-    ticks = [*dict.fromkeys(joined(cells, across) for cells, _ in ordered)]
-    series = [*dict.fromkeys(joined(cells, apart) for cells, _ in lines)]
+    for name in ("method", *names):
+        apart += [name] * (name != across and differs(lines, name, apart))
+    curves: dict[str, list[Line]] = {joined(cells, apart): [] for cells, _ in lines}
+    for line in (lines := sorted(lines, key=lambda line: in_order(line[0], [across]))):
+        curves[joined(line[0], apart)].append(line)
+    values = [*dict.fromkeys(cells[across] for cells, _ in lines if cells.get(across) is not None)]
+    is_number = all(type(value) in (int, float) for value in values)
+    place = {value: value if is_number else i for i, value in enumerate(values)}
     axes = figures.panels(figure, len(columns), across=2)
-    figure.set_figwidth(10)
+    figure.set_size_inches(9, 0.8 + 2.8 * math.ceil(len(columns) / 2))
+    shown: Payload = {}
     for ax, (metric, ood) in zip(axes, columns, strict=True):
-        for number, name in enumerate(series):
-            points = [
-                (ticks.index(joined(cells, across)), *mean_and_error(by_seed(found).values()))
-                for cells, rows in ordered
-                if joined(cells, apart) == name and (found := select(rows, metric=metric, ood=ood))
-            ]
-            x, y, error = ([point[i] or 0 for point in points] for i in range(3))
-            y, error = ([METRICS[metric][1][0] * v for v in values] for values in (y, error))
-            style = {"fmt": "o-" if number < 10 else "s--", "color": f"C{number}", "markersize": 4}
-            ax.errorbar(x, y, error, label=f" {name}", **style)  # type: ignore[arg-type]
-        is_long = sum(map(len, ticks)) > 40
-        ax.set_xticks(range(len(ticks)), ticks, rotation=30 * is_long)
-        ax.set(ylabel=one_line(tables.heading(metric, ood, columns)), xmargin=0.1)
-    figure.supxlabel(", ".join(across), fontsize=9)
+        for number, (name, curve) in enumerate(curves.items()):
+            style: Any = {"color": f"C{number}"}
+            points = points_of(curve, across, metric, ood)
+            is_level = len(curve) == 1 and across != "method" and len(curves) < len(lines)
+            for _, y, half in (p for p in points if is_level or p[0] is None):
+                shown[name] = ax.axhline(y, ls="--", lw=1.2, **style)
+                ax.axhspan(y - half, y + half, alpha=0.07, lw=0, **style)
+            if points := [(place[p[0]], *p[1:]) for p in points if not is_level and p[0] in place]:
+                style |= {"marker": "os"[number // 10 % 2], "ms": 4, "capsize": 3}
+                style["ls"] = "-" if is_number else ""
+                xs, means, halves = zip(*points, strict=True)
+                shown[name] = ax.errorbar(xs, means, halves, **style)
+        if is_number and 0 < 10 * values[0] <= values[-1]:
+            ax.set_xscale("log")
+        ticks = [one_line(text(value))[-30:] for value in values]
+        ax.set_xticks([*place.values()], ticks, rotation=30 * (sum(map(len, ticks)) > 40))
+        ax.set_xticks([], minor=True)
+        ax.set(xlabel=across.removeprefix("--"), xmargin=0.1)
+        ax.set_ylabel(one_line(tables.heading(metric, ood, columns)))
     if apart:
-        figures.legend(figure, axes[0])
+        figure.legend(shown.values(), [f" {name}" for name in shown], loc="outside right center")
 
 
-def varies(lines: list[Line], name: str) -> bool:
-    return len({cells[name] for cells, _ in lines} - {""}) > 1
+def title_of(lines: list[Line], across: str) -> str:
+    where = ", ".join(
+        dict.fromkeys(f"{cells['experiment']} on {cells['data']}" for cells, _ in lines)
+    )
+    counts = sorted({len(by_seed(rows)) for _, rows in lines})
+    seeds = f"means of {' or '.join(map(str, counts))} seeds, with 95% intervals"
+    return f"By {across.removeprefix('--')}: {where} ({seeds if counts != [1] else 'one seed'})"
 
 
 def joined(cells: dict[str, Any], names: Sequence[str]) -> str:
-    return one_line(", ".join(filter(None, (text(cells.get(name)) for name in names))))
+    found = ((name, text(cells.get(name))) for name in names)
+    return one_line(", ".join(f"{n[2:]} {v}" if n[:2] == "--" else v for n, v in found if v))
 
 
 def main(argv: Sequence[str]) -> int:
@@ -164,8 +200,10 @@ def main(argv: Sequence[str]) -> int:
     folders = {folder.resolve(): folder for folder in args.folders}.values()
     versions: list[tuple] = []
     lines = [line for folder in folders for line in lines_in(folder, versions)]
+    own = tables.own_metrics([row for _, rows in lines for row in rows])
+    args.metrics = args.metrics or [*SHOWN, *own]
     for kind, asked, known in (
-        ("metric", args.metrics, METRICS),
+        ("metric", args.metrics, [*METRICS, *own]),
         ("method", args.methods or (), [figures.family(cells) for cells, _ in lines]),
     ):
         if strangers := [name for name in asked if name not in known]:
@@ -180,12 +218,7 @@ def main(argv: Sequence[str]) -> int:
     lines.sort(key=lambda line: in_order(line[0], settings))  # the next sort keeps this among ties
     lines.sort(key=lambda line: first_seen.index(joined(line[0], NAMES)))
     columns = tables.columns_of([row for _, rows in lines for row in rows], args.metrics)
-    across, names = settings, [*NAMES, *settings]
-    if any(len(joined(cells, settings)) > 30 for cells, _ in lines) or len(settings) > 3:
-        setups = [*dict.fromkeys(joined(cells, settings) for cells, _ in lines)]
-        for cells, _ in lines:  # too much for an axis, so the plot numbers them as the table does
-            cells["setup"] = setups.index(joined(cells, settings)) + 1
-        across, names = ["setup"], [*NAMES, "setup", *settings]
+    across, names = swept(lines, settings), [*NAMES, *settings]
     headings = [name.removeprefix("--") for name in names]
     table = [[*headings, "seeds", *(tables.heading(*column, columns) for column in columns)]]
     for cells, rows in lines:
@@ -195,11 +228,10 @@ def main(argv: Sequence[str]) -> int:
     print(*tables.align(table, text_columns=3), sep="\n")
     print("Values are means over the seeds, with standard errors where there are several.")
 
-    draw = partial(plot, lines=lines, across=across, columns=columns)
-    sheet, picture = (
-        as_csv(map(as_text, x) for x in table),
-        figures.render(draw, "The runs compared"),
-    )
-    publish(args.out, {"comparison.csv": sheet, "comparison.png": picture})
-    print(f"Wrote comparison.csv and comparison.png to {args.out}")
+    draw = partial(plot, lines=lines, across=across, names=names, columns=columns)
+    files: Payload = {"comparison.csv": as_csv(map(as_text, line) for line in table)}
+    for kind in "png", "pdf":
+        files[f"comparison.{kind}"] = figures.render(draw, title_of(lines, across), kind)
+    publish(args.out, files)
+    print(f"Wrote {', '.join(files)} to {args.out}")
     return 0

@@ -29,6 +29,8 @@ _SIDES, _WIDE = f"[0, {networks.LARGEST_IMAGE}]", f"[1, {networks.WIDEST}]"
 class Settings:
     """The defaults are the `paper` preset."""
 
+    # Yours go here. An objective or a rule reads one as `run.NAME`: see docs/extending.md.
+
     # Data
     seeds: tuple[int, ...] = setting((0, 1, 2), "P1 5.1", "one repeat for each", "[0, 1e12]")
     image_size: int = setting(0, "P1 5.1", "side in pixels; 0: the data's own, to 96", _SIDES)

@@ -37,8 +37,8 @@ SCORES = {  # a kind of curve -> the metric that ranks images by it, and what it
 }
 
 
-def render(plot: Callable[[Figure], None], title: str) -> bytes:
-    """A figure as PNG. Names from users are drawn as they are, never as mathematics."""
+def render(plot: Callable[[Figure], None], title: str, kind: str = "png") -> bytes:
+    """A figure as PNG or PDF. Names from users are drawn as they are, never as mathematics."""
     installed = {font.name for font in font_manager.fontManager.ttflist}
     style: Any = {
         "text.parse_math": False,
@@ -49,13 +49,16 @@ def render(plot: Callable[[Figure], None], title: str) -> bytes:
         "axes.spines.top": False,
         "axes.spines.right": False,
         "legend.frameon": False,
+        "pdf.fonttype": 42,  # journals refuse the default, Type 3
     }
     with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure, buffer = Figure(layout="constrained"), io.BytesIO()
         plot(figure)
         figure.suptitle(one_line(title))
-        figure.savefig(buffer, format="png", dpi=110)
+        figure.savefig(
+            buffer, format=kind, dpi=110, metadata={"CreationDate": None} if kind == "pdf" else {}
+        )
     return buffer.getvalue()
 
 

@@ -197,9 +197,18 @@ def t_95(freedom: int) -> float:
     return float(stdtrit(freedom, 0.975))
 
 
+def about(metric: str) -> tuple[str, tuple[int, str]]:
+    """A metric of your own goes by its name, and is shown as it is."""
+    return METRICS.get(metric, (metric, (1, "#.4g")))
+
+
 def show(metric: str, values: Iterable[float], sign: str = "") -> str:
-    (mean, error), (factor, form) = mean_and_error(values), METRICS[metric][1]
-    spread = "" if error is None else f" ± {factor * error:{form.replace('2e', '0e')}}"
+    (mean, error), (factor, form) = mean_and_error(values), about(metric)[1]
+    spread = (
+        ""
+        if error is None
+        else f" ± {factor * error:{form.replace('2e', '0e').replace('4g', '2g')}}"
+    )
     return f"{factor * mean:{sign}{form}}{spread}"
 
 
@@ -209,7 +218,7 @@ def columns_of(rows: list[Row], metrics: Iterable[str]) -> list[tuple[str, str |
 
 def heading(metric: str, ood: str | None, columns: list[tuple[str, str | None]]) -> str:
     several = len({name for _, name in columns} - {None}) > 1
-    return METRICS[metric][0] + (f" ({ood})" if ood and (several or metric == "auroc") else "")
+    return about(metric)[0] + (f" ({ood})" if ood and (several or metric == "auroc") else "")
 
 
 def lines_of(rows: list[Row], samples: int | None) -> dict[tuple, list[Row]]:
@@ -219,7 +228,10 @@ def lines_of(rows: list[Row], samples: int | None) -> dict[tuple, list[Row]]:
     for index in [index for index in lines if index[1:3] == (None, None)]:
         probe = lines.pop(index)  # it uses all the labels, and joins the line with the most
         same = [i for i in lines if (i[0], i[3]) == (index[0], index[3])]
-        lines[max(same, key=lambda i: (bool(select(lines[i], metric="accuracy")), i))] += probe
+        most = max(
+            same, key=lambda i: (bool(select(lines[i], metric="accuracy")), i), default=index
+        )
+        lines[most] = lines.get(most, []) + probe
     return dict(sorted(lines.items(), key=lambda line: line[0][2] or 0))
 
 
@@ -241,6 +253,19 @@ def without_empty_columns(cells: list[list[str]]) -> list[list[str]]:
 
 def cell(rows: list[Row], column: tuple[str, str | None]) -> str:
     return show(column[0], by_seed(rows).values()) if rows else ""
+
+
+def own_metrics(rows: list[Row]) -> list[str]:
+    return [name for name in distinct(rows, "metric") if name.removeprefix("floor_") not in METRICS]
+
+
+def own_table(rows: list[Row], samples: int) -> Table:
+    columns = columns_of(rows, own_metrics(rows))
+    cells = [["method", "k", "labels", "members", *(heading(*c, columns) for c in columns)]]
+    for index, line in lines_of(rows, samples).items():
+        if any(found := [select(line, metric=metric, ood=ood) for metric, ood in columns]):
+            cells.append([*label(index, line), *map(cell, found, columns)])
+    return Table(without_empty_columns(cells), "These metrics are your own.")
 
 
 def build_table(kind: str, rows: list[Row], samples: int, beside_published: bool) -> Table:
@@ -279,7 +304,7 @@ def probe_table(rows: list[Row]) -> Table:
 
 def contrast_table(pairs: Iterable[tuple[str, str]], rows: list[Row], samples: int) -> Table | None:
     """Differences within each seed, which cancel the start and the labels that methods share."""
-    columns = columns_of(rows, CONTRASTED)
+    columns = columns_of(rows, [*CONTRASTED, *own_metrics(rows)])
     cells = [["difference", "k", "labels", "members", *(heading(*c, columns) for c in columns)]]
     lines = lines_of(rows, samples)
     for first, second in pairs:

@@ -153,6 +153,7 @@ class Report:
         if first["experiment"] in QUICK and self.is_answered:  # the answers say enough
             del self.console[start:]
             self.said.clear()
+        yield from self.table(tables.own_table(rows, samples))
         for kind in experiment.figures:
             yield from self.chart(kind, pieces)
 

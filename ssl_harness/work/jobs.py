@@ -15,6 +15,7 @@ from ..networks import takes_widths
 from ..options.methods import Method, Wiring
 from ..options.presets import table_2_lr
 from ..options.settings import Settings
+from .edits import Code
 from .specs import Member, Pretraining
 from .store import Payload
 
@@ -36,24 +37,26 @@ def pretrainings(
     run = replace(start, encoder=encoder, widths=widths, whiten=whiten, keep_norms=keep_norms)
     if method.objective == "Random":
         return [run if whiten else replace(run, images="")]
-    objective, is_sampled = wiring.objectives[method.objective], wiring.rules[method.rule].sampler
+    objective, rule = wiring.objectives[method.objective], wiring.rules[method.rule]
     shared = "momentum", "min_crop", "max_crop", "view_scale", "min_steps", "precision"
     own: Payload = {name: getattr(s, name) for name in (*shared, *objective.settings)}
+    named = Code(objective.build, rule.build).words & vars(s).keys() - vars(run).keys()
+    own["own"] = tuple((name, getattr(s, name)) for name in sorted(named))
     own["lr"] = getattr(s, method.lr or ("fold_lr" if k > 1 else "lr")) * method.scale
-    if is_sampled:
+    if rule.sampler:
         own["temperature"] = s.temperature if method.temperature is None else method.temperature
         own["explore"] = s.explore
     if k == 1:
         own |= {name: getattr(s, name) for name in ("hidden", "output", "jitter", "batch_size")}
         own |= {"epochs": s.epochs, "cycles": s.cycles(), "samples": s.samples}
-        has_more = is_sampled and (s.snapshots or method.dense)  # so that `ood` shares the run
+        has_more = rule.sampler and (s.snapshots or method.dense)  # so that `ood` shares the run
         own["per_cycle"] = objective.per_cycle if has_more else 1
     else:
         own |= {"tau": s.fold_tau, "jitter": s.fold_jitter, "batch_size": s.fold_batch_size}
         own |= {"hidden": s.fold_width // 4, "output": s.fold_width, "same_start": s.same_start}
         own["epochs"] = round(s.fold_epochs * k / (k - 1))  # P2, 4.4: the same steps for every k
         own["keeps_projectors"] = is_tested
-        if is_sampled or method.keeps_cycles:
+        if rule.sampler or method.keeps_cycles:
             own |= {"cycles": min(s.cycles(), own["epochs"] * s.min_steps), "samples": s.samples}
             if own["cycles"] < s.samples:
                 raise UserError(f"--fold-epochs {s.fold_epochs} is too few for {s.samples} cycles.")

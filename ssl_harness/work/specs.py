@@ -52,6 +52,12 @@ class Pretraining:
     min_steps: int = 0
     precision: str = "auto"
     keeps_projectors: bool = False  # as training leaves them, for the membership test
+    own: tuple[tuple[str, Any], ...] = ()  # further settings that your objective or rule names
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (own := dict(vars(self).get("own", ()))):
+            raise AttributeError(f"`run` has no '{name}'. A setting is a line of settings.py.")
+        return own[name]
 
     def members(self) -> list["Member"]:
         """Every encoder that it leaves: cycle ends, latest first, then the earlier snapshots."""
