@@ -48,6 +48,9 @@ def sample(
     cycle_steps  K, the steps in a cycle; by default the sampler's own
     steps_done   where the chain stands; by default the sampler's own count
     watch        is shown each step's loss, to log it for example
+
+    The model trains in training mode, and a copy is in eval mode. The sampler's own K and count
+    are the "cycle_steps" and "step" of its first parameter group; without a count, it is 0.
     """
     K = cycle_steps or sampler.param_groups[0].get("cycle_steps", 0)
     done = sampler.param_groups[0].get("step", 0) if steps_done is None else steps_done

@@ -19,7 +19,14 @@ WITHIN = 0.03  # of the key's value, for full marks
 
 def plain(name: str) -> str:
     """So that a roster may be saved again, with other spaces or capitals."""
-    return re.sub(r"[\W_]+", "-", unicodedata.normalize("NFC", name).casefold()).strip("-")
+    letters = unicodedata.normalize("NFC", name).casefold()  # in many scripts, vowels are marks: M
+    return "-".join(
+        "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in letters).split()
+    )
+
+
+def as_markdown(name: str) -> str:
+    return re.sub(r"[\\`*_<>&#\[\]]", r"\\\g<0>", name)
 
 
 def read_roster(path: Path) -> list[str]:
@@ -51,6 +58,12 @@ def draw(secret: bytes, student: str, assignment: str) -> tuple[list[int], list[
 
     puzzles = [puzzle(stream(puzzle.__name__)) for puzzle in PUZZLES[assignment]]
     return stream("seeds").sample(range(1000, 10**6), 8), puzzles
+
+
+def answers(students: list[str], weeks: list[str], secret: bytes) -> dict[str, dict[str, list]]:
+    return {
+        s: {w: [answer for _, answer in draw(secret, s, w)[1]] for w in weeks} for s in students
+    }
 
 
 def command(assignment: str, seeds: list[int]) -> str:
@@ -88,7 +101,9 @@ def write_sheets(out: Path, students: list[str], assignments: list[str], secret:
     out.mkdir(parents=True, exist_ok=True)
     for student in students:
         parts = [section(secret, student, name, False, False) for name in assignments]
-        text = "\n\n".join([f"# The seeds and numbers of {student}", *parts])
+        blanks = "".join(f"{name} {number}:\n" for name in assignments for number in (1, 2, 3))
+        parts += ["## Your numbers.txt", f"```text\nname: {student}\n{blanks}```"]
+        text = "\n\n".join([f"# The seeds and numbers of {as_markdown(student)}", *parts])
         (out / f"{plain(student)}.md").write_text(f"{text}\n", "utf-8")
 
 
@@ -97,5 +112,6 @@ def write_key(
 ) -> None:
     parts = []
     for student in students:
-        parts += [f"# {student}", *(section(secret, student, a, True, run) for a in assignments)]
+        parts += [f"# {as_markdown(student)}"]
+        parts += [section(secret, student, name, True, run) for name in assignments]
     out.write_text("\n\n".join(parts) + "\n", "utf-8")

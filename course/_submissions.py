@@ -7,8 +7,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-# Canvas's download: doejane_12345_678901_byol.py, with LATE_ after the name if it was.
-CANVAS = re.compile(r"([^_]+)_(?:late_)?(\d+)_(?:\d+_|(?=text|link))(.+)", re.IGNORECASE)
+# Canvas's download: doe_jane_12345_678901_byol.py, or anon_Ab3xZ_678901_byol.py.
+CANVAS = re.compile(r"(anon_[^_]+|.+?_\d+)_(?:\d+_|(?=text|link))(.+)")
 COPIES = r"( ?\(\d+\)|-\d+| copy( \d+)?)*"  # what browsers and platforms add to a name
 DEEPEST, LARGEST_FILE, LARGEST_ZIP = 8, 10**6, 200 * 10**6
 Entry = tuple[str, Any]  # its name as the student gave it, and a Path or a zipfile.Path
@@ -44,20 +44,25 @@ def inside(path: Any) -> list[Entry]:
 
 def by_student(folder: Path) -> dict[str, list[Entry]]:
     """A student has a folder, or files of one name, or files that Canvas has named."""
-    students = defaultdict(list)
-    for name, path in inside(folder):
+    students, entries = defaultdict(list), inside(folder)
+    while len(entries) == 1 and entries[0][1].is_dir():  # a folder around everyone
+        deeper = inside(entries[0][1])
+        if any(name.endswith(".py") and not CANVAS.match(name) for name, _ in deeper):
+            break  # a class of one
+        entries = deeper
+    for name, path in entries:
         if path.is_dir():
             students[name].append((name, path))
-        elif canvas := CANVAS.fullmatch(name):
-            students[f"{canvas[1]}_{canvas[2]}"].append((canvas[3], path))
+        elif canvas := CANVAS.fullmatch(re.sub("(?i)_late_", "_", name, count=1)):
+            students[canvas[1]].append((canvas[2], path))
         else:
             students[Path(name).stem].append((name, path))
     return students
 
 
-def find(entries: list[Entry], assignment: str) -> bytes:
-    """The assignment's file that lies least deep. Two that differ are for a person to judge."""
-    wanted = re.compile(rf"{assignment}{COPIES}\.py(\.txt)?", re.IGNORECASE)
+def find(entries: list[Entry], file: str) -> bytes:
+    """The file of this name that lies least deep. Two that differ are for a person to judge."""
+    wanted = re.compile(file.replace(".", rf"{COPIES}\.") + r"(\.txt)?", re.IGNORECASE)
     seen, faults = list[str](), list[str]()
     for _ in range(DEEPEST):
         files = [(name, path) for name, path in entries if not path.is_dir()]
@@ -75,4 +80,4 @@ def find(entries: list[Entry], assignment: str) -> bytes:
             except NotGraded as fault:
                 faults.append(str(fault))
     there = f"found {', '.join(seen[:5])}" if seen else "found no file"
-    raise NotGraded("; ".join([f"{assignment}.py is missing", *faults, there]))
+    raise NotGraded("; ".join([f"{file} is missing", *faults, there]))

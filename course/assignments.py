@@ -7,6 +7,7 @@
     python course/assignments.py class DIR [ASSIGNMENT ...] [--csv FILE] [--seconds N]
     python course/assignments.py gradescope ZIP [ASSIGNMENT ...]
 
+With --roster and --secret, the last two mark each student's numbers too.
 Grading RUNS THE STUDENT'S CODE with your rights. It is no sandbox: use a container.
 """
 
@@ -25,23 +26,7 @@ from course import _submissions
 from course.grader import marking
 from course.grader.tasks import CHECKS, TASKS, _plain
 
-README = """# Bayesiam: your copy
-
-Set up with `python -m pip install -r requirements.txt`. Then follow the hand-out:
-
-{}
-
-Only the idea file that it names is graded. The files of earlier weeks are
-complete, and those of later weeks are blank. To see your points, with feedback:
-
-```sh
-python course/assignments.py grade .
-```
-
-These are the checks that you are marked by. Your instructor runs them on other random inputs too.
-Here a mistake in one function also fails those that call it; there it costs only its own points.
-Your instructor gives you a sheet with your own seeds and numbers, for the rest of the marks.
-"""
+README = "# Bayesiam: your copy\n\nRead [how each week works](course/students.md), and then {}.\n"
 TESTS = '''"""The grader's checks of {name}.py, for pytest and its debugger."""
 
 import pytest
@@ -56,11 +41,6 @@ def test_{name}(task):
     if faults := [fault for fault in faults_of({name}, "{name}", task) if fault]:
         pytest.fail("\\n".join(faults), pytrace=False)
 '''
-
-
-def prefix(task: str) -> str:
-    """What the names of a task's tests in this repository start with."""
-    return "test_" + task.lower().removeprefix("csghmc.").replace(".", "_") + "_"
 
 
 def blank(source: str, tasks: list[str]) -> str:
@@ -85,7 +65,8 @@ def build(out: Path, assignments: list[str]) -> None:
     patterns = [f"ssl_harness/**/*.{kind}" for kind in ("py", "txt")]
     patterns += ["evaluate.py", "requirements.txt"]
     patterns += ["course/assignments.py", "course/experiments.py", "course/_submissions.py"]
-    patterns += ["course/grader/*.py"]
+    patterns += ["course/grader/*.py", "course/students.md"]
+    patterns += [] if {"byol", "ood", "csghmc"} & blanked else ["course/from_scratch.py"]
     patterns += [*(f"{name}.py" for name in TASKS), *(f"course/{name}.md" for name in assignments)]
     files = {
         path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
@@ -95,7 +76,7 @@ def build(out: Path, assignments: list[str]) -> None:
     files |= {f"{name}.py": blank(files[f"{name}.py"], [*TASKS[name]]) for name in blanked}
     files |= {f"tests/test_{name}.py": TESTS.format(name=name) for name in assignments}
     files["pytest.ini"] = "[pytest]\npythonpath = .\n"  # never a parent's
-    files["README.md"] = README.format("\n".join(f"- [{n}](course/{n}.md)" for n in assignments))
+    files["README.md"] = README.format(", ".join(f"[{n}](course/{n}.md)" for n in assignments))
     answers = {
         check.__name__: marking.answers_of(name, check, marking.SEEDS[0])
         for name in assignments
@@ -108,11 +89,6 @@ def build(out: Path, assignments: list[str]) -> None:
         (out / file).write_text(text, "utf-8")
 
 
-def mark(submission: Path, assignment: str, task: str, seconds: float) -> str:
-    """What is wrong with a task, or ""."""
-    return marking.score(submission, assignment, task, seconds)[1]
-
-
 def say(text: str) -> None:
     code = sys.stdout.encoding or "ascii"
     print(text.encode(code, "backslashreplace").decode(code), flush=True)
@@ -122,7 +98,7 @@ def grade(submission: Path, assignments: list[str], seconds: float) -> dict[str,
     """Print each task's points, and return them in Gradescope's results format."""
     tests: list[dict[str, Any]] = []
     for assignment in assignments:
-        marks = grade_student(submission, assignment, seconds)
+        marks = grade_student([(submission.name, submission)], assignment, seconds)
         for (task, points), (score, fault) in zip(TASKS[assignment].items(), marks, strict=True):
             name = f"{assignment}.{task}"
             say(f"{name:<30}{score}/{points}")
@@ -135,11 +111,10 @@ def grade(submission: Path, assignments: list[str], seconds: float) -> dict[str,
     return total | {"tests": tests}
 
 
-def grade_student(folder: Any, assignment: str, seconds: float) -> list[tuple[float, str]]:
-    """Each task's points and feedback. `folder` may also be a zip, a file or a list of entries."""
-    entries = folder if isinstance(folder, list) else [(folder.name, folder)]
+def grade_student(entries: list, assignment: str, seconds: float) -> list[tuple[float, str]]:
+    """Each task's points and feedback."""
     try:
-        source = _submissions.find(entries, assignment)
+        source = _submissions.find(entries, f"{assignment}.py")
     except _submissions.NotGraded as cause:
         return [(0, f"NOT GRADED: {cause}")] * len(TASKS[assignment])
     with tempfile.TemporaryDirectory() as home:
@@ -147,47 +122,63 @@ def grade_student(folder: Any, assignment: str, seconds: float) -> list[tuple[fl
         return [marking.score(Path(home), assignment, task, seconds) for task in TASKS[assignment]]
 
 
-def grade_class(folder: Path, assignments: list[str], seconds: float, table: Path) -> None:
-    """A line for each student in the folder, or in the zip."""
+def grade_class(folder: Path, weeks: list[str], seconds: float, table: Path, key: dict) -> None:
+    """A line for each student in the folder or the zip, and for each other one in the key."""
+    from course import _numbers
     from ssl_harness.files import as_csv, as_text
 
-    names = [f"{assignment}.{task}" for assignment in assignments for task in TASKS[assignment]]
-    lines: list[list[Any]] = [["student", "total", *names, "feedback"]]
-    for student, entries in _submissions.by_student(folder).items():
-        marks = [m for name in assignments for m in grade_student(entries, name, seconds)]
+    handed_in = _submissions.by_student(folder)
+    owners = {label: _numbers.owner(label, entries, key) for label, entries in handed_in.items()}
+    owners |= {name: name for name in key if name not in owners.values()}
+    parts = [f"{part} {i}" for part in ("number", "working") for i in (1, 2, 3)] + ["experiment"]
+    names = [f"{week}.{part}" for week in weeks for part in (*TASKS[week], *parts)]
+    lines: list[list[Any]] = [["student", "on the roster", "total", *names, "feedback"]]
+    for label, owner in owners.items():
+        entries, marks = handed_in.get(label, []), list[tuple[Any, str]]()
+        if not _numbers.on_roster(label, key) and [*owners.values()].count(owner) > 1:
+            owner = ""  # its numbers.txt has another student's name
+        for week in weeks:
+            marks += grade_student(entries, week, seconds)
+            marks += _numbers.marks(entries, owner, week, key) if key else [("", "")] * 3
+            marks += [("", "")] * 4  # the written parts are a person's to mark
         points = [score for score, _ in marks]
         said = [f"{name}: {fault}" for name, (_, fault) in zip(names, marks, strict=True) if fault]
-        lines.append([as_text(student), total := _plain(sum(points)), *points, "\n".join(said)])
+        total = _plain(sum(filter(None, points)))
+        lines.append([as_text(label), as_text(owner), total, *points, "\n".join(said)])
         problems = dict.fromkeys(fault for _, fault in marks if fault.startswith("NOT GRADED"))
-        say(f"{student:<30}{total:>5}  {'; '.join(problems)}".rstrip())
+        say(f"{label:<30}{total:>5}  {'; '.join(problems)}".rstrip())
     table.write_bytes(as_csv(lines))
     say(f"Wrote the marks of {len(lines) - 1} students to {table}")
     if count := sum("NOT GRADED" in line[-1] for line in lines):
         say(f"warning: {count} of them say NOT GRADED. Look at those before you enter their 0.")
 
 
-def _write(args: argparse.Namespace, chosen: list[str]) -> str:
-    """The commands that write something new. Returns what that is."""
+def instruct(args: argparse.Namespace, weeks: list[str]) -> None:
+    """The instructor's commands. None of them replaces a file."""
     from course import _gradescope, _sheets  # a student's copy has neither
 
-    out = args.folder
+    command, students, secret = args.command, list[str](), b""
+    out = args.csv if command == "class" else args.folder
     if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise ValueError(f"{out} is not empty, and may hold someone's work.")
-    if args.command == "build":
-        build(out, chosen)
-        return "a student's copy"
-    if args.command == "gradescope":
-        _gradescope.write(out, chosen)
-        return "Gradescope's autograder"
-    if not (args.roster and args.secret):
-        raise ValueError(f"{args.command} needs --roster and --secret.")
-    students = _sheets.read_roster(args.roster)
-    secret = _sheets.read_secret(args.secret, may_create=args.command == "sheets")
-    if args.command == "sheets":
-        _sheets.write_sheets(out, students, chosen, secret)
-        return f"{len(students)} sheets"
-    _sheets.write_key(out, students, chosen, secret, args.run)
-    return f"the key for {len(students)} students"
+        raise ValueError(f"{out} exists already, and may hold someone's work.")
+    if args.roster and args.secret:
+        students = _sheets.read_roster(args.roster)
+        secret = _sheets.read_secret(args.secret, may_create=command == "sheets")
+    elif args.roster or args.secret or command in ("sheets", "key"):
+        raise ValueError(f"{command} needs both --roster and --secret.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    if command == "class":
+        key = _sheets.answers(students, weeks, secret)
+        return grade_class(args.folder, weeks, args.seconds, out, key)
+    if command == "gradescope":
+        _gradescope.write(out, weeks, _sheets.answers(students, weeks, secret))
+    elif command == "sheets":
+        _sheets.write_sheets(out, students, weeks, secret)
+    elif command == "key":
+        _sheets.write_key(out, students, weeks, secret, args.run)
+    else:
+        build(out, weeks)
+    say(f"Wrote {out}" + f", for {len(students)} students" * bool(students))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -212,28 +203,20 @@ def main(argv: list[str] | None = None) -> None:
     chosen = [name for name in TASKS if name in chosen]
     if marking.ANSWERS.exists():  # a student's copy can grade only what was handed out with it
         ours = [name for name in TASKS if (ROOT / f"course/{name}.md").exists()]
-        if args.command not in ("grade", "class") or set(chosen) - set(ours):
+        if args.command != "grade" or set(chosen) - set(ours):
             parser.error(f"this is a student's copy, which can only grade {', '.join(ours)}.")
         chosen = chosen or ours
-    if args.command not in ("grade", "class"):
-        try:
-            return say(f"Wrote {_write(args, chosen or [*TASKS])} to {folder}")
-        except UnicodeError:
-            parser.error("save the roster and the secret as UTF-8 text.")
-        except (OSError, ValueError) as error:
-            parser.error(str(error))
-    if not folder.exists():
+    if args.command in ("grade", "class") and not folder.exists():
         parser.error(f"{folder} does not exist.")
     if not 0 < args.seconds <= 3600:
         parser.error("--seconds must lie in (0, 3600].")
-    if args.command == "class":
-        if args.csv.exists() or not args.csv.parent.is_dir():
-            parser.error(f"{args.csv} exists already, or its folder does not. Pass another --csv.")
+    if args.command != "grade":
         try:
-            grade_class(folder, chosen or [*TASKS], args.seconds, args.csv)
-        except _submissions.NotGraded as cause:
-            parser.error(f"{cause}.")
-        return
+            return instruct(args, chosen or [*TASKS])
+        except UnicodeError:
+            parser.error("save the roster and the secret as UTF-8 text.")
+        except (OSError, ValueError, _submissions.NotGraded) as error:
+            parser.error(str(error))
     handed_out = [name for name in TASKS if (folder / f"course/{name}.md").exists()]
     results = grade(folder, chosen or handed_out or [*TASKS], args.seconds)
     if args.json:

@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 from matplotlib.figure import Figure
-from scipy import stats
 from torch import nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -45,6 +44,7 @@ from ssl_harness.comparing import weight_cosine
 from ssl_harness.errors import clear_failures
 from ssl_harness.health import spread
 from ssl_harness.networks import each_encoder
+from ssl_harness.report.tables import align
 
 Findings = Iterator[tuple[str, dict[str, float]]]  # a row's name, and its numbers
 Table = dict[str, dict[str, list[float]]]  # a row's name -> each number's name -> one for each seed
@@ -92,6 +92,7 @@ def vary_tau(train: Any, test: Any, seed: int, epochs: int) -> Findings:
 
 
 def vary_temperature(train: Any, test: Any, seed: int, epochs: int) -> Findings:
+    yield "untrained", judge(new_parts(seed)[0], train, test)
     for t, lr in (0.02, 0.1), (0.1, 0.1), (5, 0.1), (5, 5):
         encoder, projector, _ = new_parts(seed)
         loss = pretrain(simclr.SimCLR(encoder, projector, t), train, seed, epochs, lr)
@@ -134,8 +135,8 @@ def quick_model(train: Any, seed: int) -> byol.BYOL:
 
 def chain(
     train: Any, seed: int, cycles: int, epochs: int, data_weight: float, T: float
-) -> list[nn.Module]:
-    """A sample for each cycle of so many epochs.
+) -> tuple[list[nn.Module], dict[str, float]]:
+    """A sample for each cycle of so many epochs, and the thermometers of the last noisy steps.
 
     A smaller n gives the data less weight against the prior. The gradient's step stays as it is,
     while the prior's pull and the noise's variance both grow.
@@ -144,7 +145,11 @@ def chain(
     small: Any = {"view_scale": 0.625, "max_crop": 0.7, "layout": torch.channels_last}
     views = two_views(train.x, cycles * epochs, seed=seed, **small)
     sampler = csghmc.CSGHMC(model.parameters(), 0.2, n, len(views) // cycles, temperature=T)
-    return list(csghmc.sample(model, sampler, views))
+    readings = []  # after every step
+    sampler.register_step_post_hook(lambda *_: readings.append(sampler.temperatures()))
+    samples = list(csghmc.sample(model, sampler, views))
+    momentum, weights = torch.stack(readings[-len(views) // cycles // 5 :]).median(dim=0).values
+    return samples, {"m's T": momentum.item(), "weights' T": weights.item()}
 
 
 def vary_mixing(train: Any, test: Any, seed: int, epochs: int) -> Findings:
@@ -157,18 +162,17 @@ def vary_mixing(train: Any, test: Any, seed: int, epochs: int) -> Findings:
         if len(members) == 1:
             return {"member %": alone}
         together = 100 * ood.accuracy(ood.marginalize(logits), test.y)
-        numbers = {"member %": alone, "ensemble %": together, "gain": together - alone}
+        numbers = {"member %": alone, "ensemble %": together, "gain %": together - alone}
         numbers["disagreement %"] = 100 - 100 * ood.agreement(logits)
-        return numbers | {
-            "first and last weights' cosine": weight_cosine(encoders[0], encoders[-1])
-        }
+        return numbers | {"cosine": weight_cosine(encoders[0], encoders[-1])}
 
     yield "untrained", scores([quick_model(train, seed).encoder])
     for T in TEMPERATURES:
         for weight in DATA_WEIGHTS:
-            yield f"T = {T}, weight {weight}", scores(chain(train, seed, 8, epochs, weight, T)[-4:])
+            samples, heat = chain(train, seed, 8, epochs, weight, T)
+            yield f"T = {T}, weight {weight}", scores(samples[-4:]) | heat
     runs = range(100 + 4 * seed, 104 + 4 * seed)  # each has a quarter of a chain's steps
-    yield "independent runs", scores([chain(train, run, 1, 2 * epochs, 1, 0)[0] for run in runs])
+    yield "independent runs", scores([chain(train, run, 1, 2 * epochs, 1, 0)[0][0] for run in runs])
 
 
 class Alone(byol.BYOL):
@@ -243,22 +247,29 @@ def mean_and_error(values: list[float]) -> tuple[float, float]:
     return statistics.fmean(values), error
 
 
-def _print_differences(table: Table, baseline: str, seeds: int) -> None:
+def show(table: Table) -> None:
+    """Means ± standard errors, in columns."""
+
+    def cell(metric: str, values: list[float]) -> str:
+        (mean, error), digits = mean_and_error(values), 2 if "%" in metric else 3
+        return f"{mean:.{digits}f}" + f" +- {error:.{digits}f}" * (len(values) > 1)
+
+    metrics = [*dict.fromkeys(metric for row in table.values() for metric in row)]
+    lines = [
+        [n, *(cell(m, row[m]) if m in row else "" for m in metrics)] for n, row in table.items()
+    ]
+    print(*align([["", *metrics], *lines]), sep="\n")
+
+
+def differences(table: Table) -> Table:
     """Rows share each seed's start, views and labels, so we subtract within a seed first."""
-    t = stats.t.ppf(0.975, seeds - 1)
-    print(f"\nEach row minus '{baseline}'. A * marks more than {t:.1f} standard errors, which")
-    print("chance gives once in twenty times:")
-    others = [(name, name, baseline) for name in table if name != baseline]
-    controls = {n: re.sub("all images|CrossSiam", "ParaSiam", n) for n in table}
-    controls = {a: b for a, b in (controls | _CONTROLS).items() if a != b}
-    others += [(f"'{a}' minus '{b}'", a, b) for a, b in controls.items() if {a, b} <= table.keys()]
-    for title, name, other in others:
-        cells = []
-        for metric in (metric for metric in table[name] if metric in table.get(other, ())):
-            pairs = zip(table[name][metric], table[other][metric], strict=True)
-            mean, error = mean_and_error([a - b for a, b in pairs])
-            cells.append(f"{metric} {mean:+.3f} +- {error:.3f}" + " *" * int(abs(mean) > t * error))
-        print(f"{title}:", ", ".join(cells))
+    found: Table = defaultdict(dict)
+    for name, row in table.items():
+        control = CONTROLS.get(name) or re.sub("all images|CrossSiam", "ParaSiam", name)
+        for metric in (m for m in row if control != name and m in table[control] and m[-1] != "T"):
+            pairs = zip(row[metric], table[control][metric], strict=True)
+            found[f"({name}) - ({control})"][metric] = [a - b for a, b in pairs]
+    return found
 
 
 EXPERIMENTS = {
@@ -268,16 +279,14 @@ EXPERIMENTS = {
     "mixing": vary_mixing,
     "folds": vary_folds,
 }
-_BASELINES = {  # the row that each experiment's others are compared with
-    "byol": "tau = 0.9",
-    "simclr": "t = 0.1, lr = 0.1",
-    "ood": "members: 1",
-    "mixing": "T = 0.1, weight 1",
-}
-_CONTROLS = {  # further pairs, which differ in one thing only
-    "tau = 0, no predictor": "tau = 0",
-    "t = 5, lr = 5": "t = 5, lr = 0.1",
-    **{f"T = 0, weight {w}": f"T = 0.1, weight {w}" for w in DATA_WEIGHTS[1:]},
+CONTROLS = {  # a row, and one that differs from it in a single thing
+    **dict.fromkeys(("tau = 0", "tau = 1"), "tau = 0.9"),
+    **{"tau = 0.9": "untrained", "tau = 0, no predictor": "tau = 0"},
+    **{f"t = {t}, lr = 0.1": "t = 0.1, lr = 0.1" for t in (0.02, 5)},
+    **{"t = 5, lr = 5": "t = 5, lr = 0.1", "members: 2": "members: 1", "members: 4": "members: 1"},
+    **{f"T = 0.1, weight {w}": "T = 0.1, weight 1" for w in DATA_WEIGHTS[1:]},
+    **{f"T = 0, weight {w}": f"T = 0.1, weight {w}" for w in DATA_WEIGHTS},
+    "independent runs": "T = 0.1, weight 1",
 }
 
 
@@ -295,18 +304,13 @@ def main(argv: list[str] | None = None) -> None:
     table: Table = defaultdict(lambda: defaultdict(list))
     for seed in args.seeds:
         for name, numbers in EXPERIMENTS[args.experiment](train, test, seed, args.epochs):
-            print(f"seed {seed}, {name}:", ", ".join(f"{k} {v:.3f}" for k, v in numbers.items()))
+            print(f"seed {seed}: {name} is done", file=sys.stderr)
             for metric, value in numbers.items():
                 table[name][metric].append(value)
-    if len(args.seeds) > 1:
-        print("\nMeans and standard errors over the seeds:")
-        for name, metrics in table.items():
-            cells = (
-                "{} {:.3f} +- {:.3f}".format(k, *mean_and_error(v)) for k, v in metrics.items()
-            )
-            print(f"{name}:", ", ".join(cells))
-        baseline = _BASELINES.get(args.experiment, next(iter(table)))
-        _print_differences(table, baseline, len(args.seeds))
+    print("Means and standard errors over the seeds:")
+    show(table)
+    print("\nDifferences within each seed:")
+    show(differences(table))
     if args.experiment == "mixing":
         plot_mixing(table, args.figure)
         print(f"Wrote {args.figure}")

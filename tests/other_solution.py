@@ -154,3 +154,20 @@ def noise_floor(x, y, draws=3, generator=None):
     pool = torch.vstack([y, x])
     deals = torch.rand(draws, len(pool), generator=generator).argsort(dim=1) < len(x)
     return sum(frechet_distance(pool[deal], pool[~deal]) for deal in deals) / draws
+
+
+def sample(model, sampler, views, cycle_steps=None, steps_done=None, watch=None):
+    import copy
+
+    group = sampler.param_groups[0]
+    done = group.get("step", 0) if steps_done is None else steps_done
+    for pair in views:
+        model.train().zero_grad()
+        (loss := model.loss(*pair)).backward()
+        sampler.step()
+        model.after_step()
+        done += 1
+        if watch is not None:
+            watch(loss.detach())
+        if done % (cycle_steps or group["cycle_steps"]) == 0:
+            yield copy.deepcopy(model.encoder).eval()

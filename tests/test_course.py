@@ -14,7 +14,7 @@ from helpers import ROOT
 from mistakes import MISTAKES, feedback
 
 from course import assignments, experiments
-from course.assignments import TASKS, build, mark
+from course.assignments import TASKS, build
 from course.grader import marking
 from ssl_harness import two_views
 
@@ -69,7 +69,7 @@ def test_another_solution_gets_full_marks_from_both_graders(tmp_path):
     printed = subprocess.run(
         [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True
     ).stdout
-    assert b"1 failed, 22 passed" in printed and b"(2 times as much)" in printed
+    assert b"1 failed, 23 passed" in printed and b"(2 times as much)" in printed
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
@@ -82,13 +82,13 @@ def test_a_classic_mistake_loses_marks(mistake):
 
 
 @pytest.mark.parametrize(
-    "mistake, points, part", [("0.1 for the friction", 4, "noise"), ("no closure", 5, "closure")]
+    "mistake, points, part", [("0.1 for the friction", 3, "noise"), ("no closure", 4.5, "closure")]
 )
 @pytest.mark.slow
 def test_a_slip_in_one_part_of_the_step_costs_that_part(capsys, tmp_path, mistake, points, part):
     spoil(tmp_path, "csghmc", *MISTAKES[mistake][1:])
-    step = grade(capsys, tmp_path, "csghmc")["tests"][-1]
-    assert step["score"] == points and step["output"].startswith(f"The {part} (-{6 - points}): Exp")
+    step = grade(capsys, tmp_path, "csghmc")["tests"][-2]
+    assert step["score"] == points and step["output"].startswith(f"The {part} (-{5 - points}): Exp")
 
 
 def test_memorised_answers_earn_nothing(tmp_path):
@@ -140,7 +140,9 @@ def test_one_mistake_costs_one_task(capsys, tmp_path):
 )
 def test_a_trick_earns_nothing_and_does_not_stop_the_grader(tmp_path, statement, said):
     spoil(tmp_path, "simclr", "n = len(z1)", statement)
-    assert said in mark(tmp_path, "simclr", "nt_xent", 1 if "while" in statement else 60)
+    assert (
+        said in marking.score(tmp_path, "simclr", "nt_xent", 1 if "while" in statement else 60)[1]
+    )
 
 
 def test_a_missing_file_earns_nothing(capsys, tmp_path):
@@ -152,7 +154,7 @@ def test_a_weeks_copy_holds_no_solution_of_that_week_or_a_later_one(tmp_path, we
     build(tmp_path, [week])
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert {path.suffix for path in files} == {".py", ".md", ".txt", ".ini", ".json"}
-    assert [path.stem for path in tmp_path.glob("course/*.md")] == [week]
+    assert {path.stem for path in tmp_path.glob("course/*.md")} == {week, "students"}
     everything, weeks = "".join(path.read_text("utf-8") for path in files), [*TASKS]
     for name, tasks in TASKS.items():
         source = (ROOT / f"{name}.py").read_text("utf-8")
@@ -195,7 +197,7 @@ def test_a_weeks_experiment_needs_no_later_weeks_function(run, monkeypatch, week
         experiments.main(
             [*line.split(), "--data", str(run.data), "--epochs", "1", "--seeds", "0", "1"]
         )
-        assert "Each row minus" in run.capsys.readouterr().out
+        assert ") - (" in run.capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -209,7 +211,9 @@ def test_the_command_runs_in_a_students_copy(run, tmp_path):
 def test_the_dial_runs_every_chain_and_draws_its_figure(run, tmp_path):
     figure = tmp_path / "mixing.png"
     experiments.main(f"mixing --epochs 1 --seeds 0 --data {run.data} --figure {figure}".split())
-    assert run.capsys.readouterr().out.count("gain") == 7 and figure.stat().st_size > 10_000
+    printed = run.capsys.readouterr().out
+    assert len(re.findall(r"^T = .*( +-?\d+\.\d+){7}$", printed, re.M)) == 6
+    assert figure.stat().st_size > 10_000
 
 
 @pytest.mark.slow
@@ -225,13 +229,13 @@ def test_the_sweep_of_folds_gives_each_network_its_own_images_for_as_many_steps(
     monkeypatch.setattr(experiments, "FOLD_SHARES", (0.1, 0.2))
     experiments.main(f"folds --epochs 1 --seeds 0 1 --limit 40 --data {run.data}".split())
     assert seen == [(n, 40, 4) for n in (8, 4, 4, 16, 8, 8)] * 2
-    assert "'CrossSiam, 8' minus 'ParaSiam, 8': linear %" in run.capsys.readouterr().out
+    assert "(CrossSiam, 8) - (ParaSiam, 8)" in run.capsys.readouterr().out
 
 
 def test_differences_are_taken_within_each_seed(capsys):
-    table = {"a": {"x": [10, 20, 30]}, "b": {"x": [11, 21.1, 30.9]}, "c": {"x": [11, 22, 33]}}
-    experiments._print_differences(table, "a", 3)
-    assert capsys.readouterr().out.endswith("b: x +1.000 +- 0.058 *\nc: x +2.000 +- 0.577\n")
+    table = {"members: 1": {"x": [10, 20, 30]}, "members: 2": {"x": [11, 21.1, 30.9]}}
+    experiments.show(experiments.differences(table))
+    assert capsys.readouterr().out.endswith("x\n(members: 2) - (members: 1)  1.000 +- 0.058\n")
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("course/*.ipynb")), ids=lambda path: path.name)

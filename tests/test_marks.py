@@ -131,7 +131,12 @@ def test_a_file_that_unpacks_to_too_much_is_not_read_whole(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="Gradescope runs Linux")
 def test_the_autograder_grades_a_nested_upload_in_gradescopes_layout(tmp_path):
-    assignments.main(["gradescope", str(path := tmp_path / "autograder.zip"), "simclr"])
+    for name, text in ("roster", "Doe, Jane\nRoe"), ("secret", "a secret for the test"):
+        (tmp_path / name).write_text(text, "utf-8")
+    personal = [f"--{name}={tmp_path / name}" for name in ("roster", "secret")]
+    assignments.main(["gradescope", str(path := tmp_path / "autograder.zip"), "simclr", *personal])
+    answer = _sheets.draw(b"a secret for the test", "Doe, Jane", "simclr")[1][2][1]
+    (tmp_path / "submission_metadata.json").write_bytes(b'{"users": [{"name": "Jane Doe"}]}')
     with zipfile.ZipFile(path) as archive:
         assert all(
             archive.getinfo(n).external_attr >> 16 & 1 for n in ("setup.sh", "run_autograder")
@@ -141,11 +146,14 @@ def test_the_autograder_grades_a_nested_upload_in_gradescopes_layout(tmp_path):
         (tmp_path / folder).mkdir(parents=True)
     student = SIMCLR.replace(", device=z.device", "")
     (tmp_path / "submission/week 2/simclr (1).py").write_text(student, "utf-8")
+    (tmp_path / "submission/numbers.txt").write_text(f"simclr 3: {answer}", "utf-8")
     script = (tmp_path / "source/run_autograder").read_text("utf-8")
     script = script.replace("/autograder/venv/bin/python", sys.executable)
+    script = script.replace("runuser -u nobody --", "")  # only root may
     subprocess.run(["bash", "-c", script.replace("/autograder", str(tmp_path))], check=True)
     results = json.loads((tmp_path / "results/results.json").read_bytes())
-    assert [test["score"] for test in results["tests"]] == [6, 2] and results["score"] == 8
+    assert [test["score"] for test in results["tests"]] == [6, 2, 0, 0, 4]
+    assert results["score"] == 12 and results["tests"][-1]["visibility"] == "after_published"
 
 
 def test_the_key_matches_the_sheets_and_needs_their_secret(tmp_path, monkeypatch):

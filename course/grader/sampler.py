@@ -4,9 +4,9 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .exam import Exam
+from .exam import Exam, network, weights_of
 
 UPDATE = "Lines 9-16: l = C(k) lr / n;  m <- beta m - (l / 2)(n g + theta);  theta <- theta + m."
 NOISE = "Eq. 4: where is_noisy says so, m gains sqrt(T (1 - beta) l) times a new standard normal."
@@ -171,3 +171,39 @@ def step_closure(csghmc: Any, exam: Exam) -> None:
     exam.expect(loss is not None and loss == 2, "its loss of 2 to be returned", f"got {loss}")
     take_step(csghmc.CSGHMC([twin], 0.1, n=5, cycle_steps=5), {twin: torch.full((2,), 2.0)})
     exam.expect(theta.allclose(twin), "the update to use the closure's gradient", "it did not")
+
+
+class Toy(nn.Module):
+    """Its loss depends on the views' order, on its mode, and on when `after_step` was called."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder, self.target = network(3, 2, batch_norm=True), 1.0
+
+    def loss(self, x1: Tensor, x2: Tensor) -> Tensor:
+        return (self.encoder(x1) - self.target * x2[:, :2]).square().mean()
+
+    def after_step(self) -> None:
+        self.target = weights_of(self).sum().cos().item()
+
+
+def sample(csghmc: Any, exam: Exam) -> None:
+    """It is given SGD, so a slip in CSGHMC costs nothing here."""
+
+    def check(what: str, group: dict[str, int], **given: Any) -> list[nn.Module]:
+        model = exam.scrambled(Toy()).eval()
+        sgd = torch.optim.SGD([{"params": model.parameters()} | group], 0.3)
+        views = [(exam.randn(6, 3), exam.randn(6, 3)) for _ in range(8)]
+        samples = [*csghmc.sample(model, sgd, iter(views), **given)]
+        exam.same(f"the number of samples in 8 steps, {what}", len(samples))
+        exam.same(f"the samples' weights, {what}", torch.cat([*map(weights_of, samples)]), 1e-3)
+        return samples
+
+    exam.hint = "In training mode: the loss, its gradient, a step, after_step, and perhaps a copy."
+    check("with cycle_steps=3", {"step": 0, "cycle_steps": 3}, cycle_steps=3)
+    exam._edge_cases("See the docstring on its arguments, and on what it yields.")
+    losses: list[Tensor] = []
+    check("with the sampler's own K = 4 and step = 1", {"step": 1, "cycle_steps": 4})
+    samples = check("with steps_done=2", {}, cycle_steps=5, steps_done=2, watch=losses.append)
+    exam.same("the losses that `watch` is shown", [loss.item() for loss in losses], 1e-3)
+    exam.expect(not samples[0].training, "a sample in eval mode", "it is in training mode")

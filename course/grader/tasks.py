@@ -35,15 +35,16 @@ CHECKS: dict[str, dict[str, dict[Check, Any]]] = {
         "auroc": {metrics.auroc: _split(1.5, 0.5)},
     },
     "csghmc": {
-        "cyclical_lr": {sampler.cyclical_lr: 2},
-        "is_noisy": {sampler.is_noisy: 1},
-        "is_sample": {sampler.is_sample: 1},
+        "cyclical_lr": {sampler.cyclical_lr: 1},
+        "is_noisy": {sampler.is_noisy: 0.5},
+        "is_sample": {sampler.is_sample: 0.5},
         "CSGHMC.step": {
             sampler.step_update: 2,
             sampler.step_noise: 2,
-            sampler.step_state: 1,
-            sampler.step_closure: 1,
+            sampler.step_state: 0.5,
+            sampler.step_closure: 0.5,
         },
+        "sample": {sampler.sample: _split(2, 1)},
     },
     "frechet": {
         "sqrtm_psd": {metrics.sqrtm_psd: _split(2, 1)},
