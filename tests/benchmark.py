@@ -34,10 +34,13 @@ from ssl_harness.precision import autocast_dtype
 from ssl_harness.views import view_size
 from ssl_harness.whitening import whiten
 
+RESNET = {"encoder": "resnet18-shallow", "fold_encoder": "resnet18-shallow", "view_scale": 0.75}
+RESNET |= {"batch_size": 256, "fold_batch_size": 256, "max_crop": 0.8}
 # name -> its preset, on a CPU the steps in an epoch and the rounds, and its changes to the preset
 ENCODERS = {
     "quick-cpu": ("quick-cpu", 20, 15, {}),
-    "resnet18": ("quick-gpu", 5, 5, {}),
+    "resnet18": ("quick-gpu", 5, 5, RESNET),
+    "quick-gpu": ("quick-gpu", 5, 5, {}),
     "speedrun": ("speedrun", 5, 2, {}),
     "wide": ("quick-cpu", 20, 15, {"widths": (64, 128, 2048), "hidden": 64}),
     "long": ("long", 20, 15, {}),

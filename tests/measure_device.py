@@ -56,7 +56,7 @@ def main():
     tests = "-m", "pytest", "-q", "--tb=line", "tests/test_device.py"
     marks = "-m", device.type if on_gpu else "not cuda and not mps"
     benchmark = "tests/benchmark.py", "--short", f"--device={device}", "--encoders"
-    encoder = "resnet18" if on_gpu else "quick-cpu"
+    encoder = "quick-gpu" if on_gpu else "quick-cpu"
     with tempfile.TemporaryDirectory() as out:
         quick = "evaluate.py", *QUICK.split(), f"--device={device}", f"--out={out}"
         stages = [

@@ -141,17 +141,16 @@ def test_each_folder_imports_only_those_before_it():
             assert folder == "commands" or not re.search(later, "\n".join(lines)), path
 
 
-@pytest.mark.parametrize("page, count", [("docs/python.md", 3), ("README.md", 1)])
-def test_the_papers_from_python(run, tmp_path, monkeypatch, capsys, page, count):
+def test_the_papers_from_python(run, tmp_path, monkeypatch, capsys):
     """The page's own code, on a few tiny images."""
     monkeypatch.chdir(tmp_path)
-    before, text = set(tmp_path.iterdir()), (ROOT / page).read_text("utf-8")
+    before, text = set(tmp_path.iterdir()), (ROOT / "docs/python.md").read_text("utf-8")
     code = "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
     code = code.replace('"shapes"', '"toy.npz", 16').replace('"unseen-shapes"', '"odd.npz", 16')
     exec(re.sub(r"labels=[\d.]+", "labels=0.5", code), names := {})
     assert len(names["members"]) == 4
     accuracies = re.findall(r"accuracy ([\d.]+)", capsys.readouterr().out)
-    assert len(accuracies) == count and min(map(float, accuracies)) > 0.9
+    assert len(accuracies) == 3 and min(map(float, accuracies)) > 0.9
     assert set(tmp_path.iterdir()) == before
 
 

@@ -97,14 +97,18 @@ def test_the_pooled_encoder_takes_any_widths(run, widths):
     assert load_encoder(run.out / "encoder.pt").width == int(widths[-1])
 
 
-def test_a_quick_gpu_step_takes_few_operations_and_leaves_torchvisions_resnet():
+def test_a_quick_gpu_step_takes_few_operations():
     chain = Chain(make_job(BBYOL, n=4, size=32, preset="quick-gpu"))
     views = chain.views.epoch(0)
     chain.train([next(views)])
     with Counter() as counter:
         chain.train([next(views)])
-    assert 500 < counter.count <= 950
+    assert 100 < counter.count <= 400
 
+
+def test_a_trained_shallow_resnet_is_still_torchvisions():
+    chain = Chain(make_job(BBYOL, n=4, size=32, preset="quick-gpu", encoder="resnet18-shallow"))
+    chain.train()
     theirs, x = torchvision.models.resnet18().eval(), torch.randn(2, 3, 32, 32)
     theirs.fc = nn.Identity()
     theirs.load_state_dict(chain.encoder.state_dict())

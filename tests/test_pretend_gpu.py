@@ -60,7 +60,7 @@ def test_the_shallow_resnet_hands_it_no_strided_weight(gpu):
 
 @pytest.mark.slow
 def test_the_tour_its_export_and_predict(gpu, run, tmp_path):
-    small = "--encoder pooled --fold-encoder pooled --jobs 1"
+    small = "--jobs 1"
     with gpu:
         rows = run(f"{gpu.flags} {small}", draw=gpu.card == "apple")
         words = "predict", run.data, "--model", run.out, "--out", tmp_path / "new", "--embeddings"
@@ -77,7 +77,7 @@ def test_the_tour_its_export_and_predict(gpu, run, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("stop_at", [14, 34])  # in pre-training, and in fine-tuning
 def test_a_stopped_run_goes_on_to_the_same_numbers(gpu, run, monkeypatch, stop_at):
-    line = f"p1 --methods BBYOL --encoder pooled --finetune-epochs 3 --epochs 4 {gpu.flags}"
+    line = f"p1 --methods BBYOL --finetune-epochs 3 --epochs 4 {gpu.flags}"
     with gpu:
         whole = steps_taken(monkeypatch)  # here it hears of each step twice
         expected, count = run(line, out=run.out.with_name("whole")), len(whole)

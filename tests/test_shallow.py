@@ -1,4 +1,4 @@
-"""The ResNet-18 of quick-gpu: how it starts, and that it is still torchvision's."""
+"""The encoder resnet18-shallow: how it starts, and that it is still torchvision's."""
 
 import pytest
 import torch

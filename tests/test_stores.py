@@ -3,19 +3,22 @@
 import ast
 import csv
 import json
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY, make_job, plan_of, steps_taken
+from helpers import ROOT, TINY, make_job, parse, plan_of, steps_taken
 
 import evaluate
 import simclr
 from ssl_harness import load_model
 from ssl_harness.data.images import fingerprint
-from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
+from ssl_harness.options.experiments import BBYOL, EXPERIMENTS, ours
+from ssl_harness.options.presets import PRESETS
 from ssl_harness.report import figures
 from ssl_harness.work.specs import describe, key
 
@@ -182,7 +185,13 @@ def finetuning_spec(job, member, share):
 
 @pytest.mark.parametrize("release", ["1.3"])
 @pytest.mark.slow
-def test_every_preset_and_experiment_has_the_keys_of_1_3(released):
+def test_every_preset_and_experiment_has_the_keys_of_1_3(released, monkeypatch):
+    """quick-gpu has changed, and is given the changelog's flags."""
+    flags = re.search(
+        r"\| 1.3 \| `quick-gpu` \| `(.*)`", (ROOT / "CHANGELOG.md").read_text("utf-8")
+    )
+    old, row = parse(["--quick", *flags[1].split()]).overrides, PRESETS["quick-gpu"]
+    monkeypatch.setitem(PRESETS, "quick-gpu", replace(row, changes=row.changes | ours("", **old)))
     for line, expected in read("keys.json").items():
         plan = plan_of(f"--preset {line} --device cpu --dry-run".split())
         found = [plan.group]

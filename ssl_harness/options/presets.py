@@ -89,15 +89,16 @@ PRESETS = {
     "paper": Preset(
         {}, from_imagenet={"epochs": (200, "P1 D.2")}, papers_data=True, rates_for_weights=()
     ),
-    "quick-gpu": _QUICK(
+    "quick-gpu": _QUICK(  # a fast card waits for Python, so it takes few steps, and large ones
         SHORT
         | LAST_EPOCH
-        | _FEW_LABELS
-        | ours("sized for 4 GB", fold_batch_size=256)
-        | ours(TUNED, encoder="resnet18-shallow", fold_encoder="resnet18-shallow", whiten=True)
-        | ours(TUNED, view_scale=0.75, max_crop=0.8, hidden=256, output=64)
-        | ours("sized for ten minutes", epochs=12, cycle_epochs=1, tau=0.95)
-        | ours("sized for ten minutes", fold_epochs=4, fold_width=512, probe_batch_size=512)
+        | ours(TUNED, encoder="pooled-fast", fold_encoder="pooled-fast", widths=(96, 256, 2048))
+        | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7, hidden=256, output=64, tau=0.95)
+        | ours(TUNED, probe_lr=0.1, finetune_lr=0.03, finetune_batch_size=40)
+        | ours("100 and 1,000 of CIFAR-10's", labels=(0.02,), probe_labels=(0.002, 0.02))
+        | ours("sized for 20,000 steps", epochs=16, cycle_epochs=2, batch_size=500)
+        | ours("sized for 20,000 steps", fold_epochs=3, fold_batch_size=500, fold_width=512)
+        | ours("sized for 20,000 steps", probe_epochs=10, probe_batch_size=1024)
     ),
     "speedrun": Preset(
         SHORT
