@@ -125,7 +125,7 @@ def test_canvas_gives_a_line_for_each_student(tmp_path, monkeypatch, is_zipped):
 def test_a_file_that_unpacks_to_too_much_is_not_read_whole(tmp_path):
     zipped(path := tmp_path / "a.zip", **{"byol.py": bytes(_submissions.LARGEST_FILE + 1)})
     with pytest.raises(_submissions.NotGraded, match="larger than"):
-        _submissions.find([(path.name, path)], "byol")
+        _submissions.find([(path.name, path)], "byol.py")
 
 
 @pytest.mark.slow
