@@ -32,12 +32,12 @@ def entry(entries: list[Entry], label: str) -> str:
     return found.pop()
 
 
-def as_number(text: str) -> float:
-    """A unit may follow. A comma is a decimal one, unless it could part thousands."""
-    found = re.fullmatch(r"([+-]?\d*[.,]?\d+(?:e[+-]?\d+)?)\s*(%?)\D*", text, re.IGNORECASE)
-    if not found or re.fullmatch(r"[1-9]\d{0,2},\d{3}", found[1]):
+def readings(text: str) -> list[float]:
+    """A unit may follow. 4,226 may mean 4.226 or 4226, and the wrong one is never near the key."""
+    if not (found := re.fullmatch(r"([+-]?\d*[.,]?\d+(?:e[+-]?\d+)?)\s*(%?)\D*", text.lower())):
         raise NotGraded(f"'{text[:40]}' is not one plain number, such as 1234.5")
-    return float(found[1].replace(",", ".")) / (100 if found[2] else 1)
+    marks = (".", "") if re.fullmatch(r"[1-9]\d{0,2},\d{3}", found[1]) else (".",)
+    return [float(found[1].replace(",", mark)) / (100 if found[2] else 1) for mark in marks]
 
 
 def owner(label: str, entries: list[Entry], key: Key) -> str:
@@ -53,13 +53,13 @@ def marks(entries: list[Entry], student: str, assignment: str, key: Key) -> list
 
     def mark(question: int) -> tuple[int, str]:
         try:
-            given = as_number(entry(entries, f"{assignment} {question + 1}"))
+            given = readings(entry(entries, f"{assignment} {question + 1}"))
             if not student:
                 raise NotGraded("the name in numbers.txt is not on the roster, or not yours alone")
         except NotGraded as cause:
             return 0, f"NOT GRADED: {cause}"
-        if abs(given / key[student][assignment][question] - 1) <= WITHIN:
+        if any(abs(value / key[student][assignment][question] - 1) <= WITHIN for value in given):
             return POINTS, ""
-        return 0, f"{given:g} is not the answer on the sheet of {student}."
+        return 0, f"{given[-1]:g} is not the answer on the sheet of {student}."
 
     return [mark(question) for question in range(3)]

@@ -102,7 +102,8 @@ def write_sheets(out: Path, students: list[str], assignments: list[str], secret:
     for student in students:
         parts = [section(secret, student, name, False, False) for name in assignments]
         blanks = "".join(f"{name} {number}:\n" for name in assignments for number in (1, 2, 3))
-        parts += ["## Your numbers.txt", f"```text\nname: {student}\n{blanks}```"]
+        parts += ["## Your numbers.txt", "End each line with one plain number, such as 1234.5."]
+        parts += [f"```text\nname: {student}\n{blanks}```"]
         text = "\n\n".join([f"# The seeds and numbers of {as_markdown(student)}", *parts])
         (out / f"{plain(student)}.md").write_text(f"{text}\n", "utf-8")
 

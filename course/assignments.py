@@ -150,7 +150,7 @@ def grade_class(folder: Path, weeks: list[str], seconds: float, table: Path, key
     table.write_bytes(as_csv(lines))
     say(f"Wrote the marks of {len(lines) - 1} students to {table}")
     if count := sum("NOT GRADED" in line[-1] for line in lines):
-        say(f"warning: {count} of them say NOT GRADED. Look at those before you enter their 0.")
+        say(f"warning: {count} of them say NOT GRADED. Look at those before you enter their marks.")
 
 
 def instruct(args: argparse.Namespace, weeks: list[str]) -> None:

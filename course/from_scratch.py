@@ -1,7 +1,7 @@
 """The first paper from images to scores, with nothing hidden. Read it from top to bottom.
 
     python course/from_scratch.py              downloads CIFAR-10 (170 MB) once
-    python course/from_scratch.py images.npz   x_train, x_test (uint8, [N, 32, 32, 3]) and labels
+    python course/from_scratch.py images.npz   x_train ([N, 32, 32, 3]), y_train, x_test, y_test
 
 It samples four encoders with no labels, fine-tunes each on a few, and averages their predictions.
 Two classes are never trained on, and play the foreign images. It takes under three minutes on a
@@ -88,7 +88,8 @@ def two_views(x: Tensor, steps: int) -> Iterator[tuple[Tensor, Tensor]]:
 def pretrain(encoder: nn.Module, x: Tensor) -> list[nn.Module]:
     """Algorithm 1, on a copy of the encoder. It sees no labels, and returns the last samples."""
     model = byol.BYOL(copy.deepcopy(encoder), new_head(WIDTH), new_head(64), tau=0.9)
-    sampler = csghmc.CSGHMC(model.parameters(), lr=0.2, n=len(x), cycle_steps=CYCLE_STEPS)
+    paper = {"beta": 0.9, "temperature": 0.1, "explore": 0.8}  # noise in a cycle's last fifth
+    sampler = csghmc.CSGHMC(model.parameters(), 0.2, len(x), CYCLE_STEPS, **paper)
     samples = []
     for sample in csghmc.sample(model, sampler, two_views(x, CYCLES * CYCLE_STEPS)):
         samples.append(sample)
@@ -134,7 +135,7 @@ def main(file: str | None = None, seed: int = 0) -> None:
 
     untrained = new_encoder()
     samples = pretrain(untrained, x)
-    for title, lr in ("The head alone", 0.0), ("Fine-tuned", 0.003):
+    for title, lr in ("The head alone", 0.0), ("Fine-tuned", 0.003):  # BatchNorm adapts in both
         baseline, *members = (finetune(e, x[few], y[few], lr) for e in (untrained, *samples))
         print(f"\n{title:<16}{'accuracy':>9}{'NLL':>8}{'AUROC':>8}   ({len(few)} labels)")
         score("untrained", [baseline], x_test, y_test)

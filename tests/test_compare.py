@@ -62,12 +62,13 @@ def test_baselines_are_level_lines_and_the_bars_are_95_percent_intervals(run, co
         rows = run(f"p1 --methods Random BBYOL --samples 1 --lr {lr} --seeds 0 1")
     compare(run.out, "--metrics", "nll")
     (ax,), (a, b) = compare.figure.axes, values(rows, method="BBYOL", metric="nll")
-    (level,) = (line for line in ax.lines if line.get_linestyle() == "--")
+    (level,) = (line for line in ax.lines if line.get_color() == "0.5")
     untrained = values(rows, method="Random", metric="nll")
     assert level.get_ydata()[0] == pytest.approx(sum(untrained) / 2)
     (x, low), (_, high) = ax.containers[0][2][0].get_segments()[-1]
     assert (x, high - low) == pytest.approx((0.2, 12.706 * abs(a - b)), rel=1e-3)
     assert (ax.get_xlabel(), ax.get_xscale()) == ("lr", "log")
+    assert ax.get_title() == "fine-tuned on 100% of the labels"
     assert compare.title == "By lr: p1 on toy (means of 2 seeds, with 95% intervals)"
 
 

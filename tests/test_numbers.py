@@ -76,16 +76,17 @@ def test_the_sheets_own_lines_are_read_and_names_stay_text(command, tmp_path):
 @pytest.mark.parametrize(
     "line, value",
     [
-        *((f"Byol 2 = {text}", 12.5) for text in ("12.5", "12,5°", "1.25e1 steps", "1250 %")),
-        ("byol2: 0,125", 0.125),
-        *((f"byol 2: {text}", None) for text in ("1,250", "1 or 2", "1/8", "", "1\rbyol 2: 2")),
+        *((f"Byol 2 = {text}", [12.5]) for text in ("12.5", "12,5°", "1.25e1 steps", "1250 %")),
+        ("byol2: 0,125", [0.125]),
+        ("byol 2: 1,250", [1.25, 1250]),
+        *((f"byol 2: {text}", None) for text in ("1 or 2", "1/8", "", "1\rbyol 2: 2")),
     ],
 )
 def test_a_number_as_people_write_it(tmp_path, line, value, encoding):
     (tmp_path / "Numbers.txt.txt").write_bytes(f"byol 1: 3\r\n{line}\r\n".encode(encoding))
 
     def read():
-        return _numbers.as_number(_numbers.entry([("all", tmp_path)], "byol 2"))
+        return _numbers.readings(_numbers.entry([("all", tmp_path)], "byol 2"))
 
     if value is None:
         pytest.raises(_submissions.NotGraded, read)

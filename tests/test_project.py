@@ -31,12 +31,12 @@ def test_the_project_works_as_the_page_says(tmp_path):
     for words in first + tiny, last + tiny, compare:
         printed = subprocess.check_output([sys.executable, *words], cwd=tmp_path)
         assert b"brier" in printed
-    assert "brier" in (tmp_path / "sweep/report.md").read_text("utf-8")
+    assert "brier" in (tmp_path / "runs/sweep/report.md").read_text("utf-8")
     with open(tmp_path / "runs/comparison/comparison.csv", encoding="utf-8-sig") as file:
         brier = {(x["method"], x["barlow-lambda"]): x["brier"] for x in csv.DictReader(file)}
     assert brier["Barlow+csghmc", "0.005"] != brier["Barlow+csghmc", "0.5"]
     assert ("BBYOL", "") in brier and ("Random", "") in brier
-    assert len([*tmp_path.glob("sweep/encoders/byol-*")]) == 2  # once for each seed
+    assert len([*tmp_path.glob("runs/sweep/encoders/byol-*")]) == 2  # once for each seed
     assert (tmp_path / "runs/comparison/comparison.pdf").read_bytes().startswith(b"%PDF")
 
 

@@ -199,7 +199,7 @@ def sample(csghmc: Any, exam: Exam) -> None:
         exam.same(f"the samples' weights, {what}", torch.cat([*map(weights_of, samples)]), 1e-3)
         return samples
 
-    exam.hint = "In training mode: the loss, its gradient, a step, after_step, and perhaps a copy."
+    exam.hint = "Does each step, in training mode, clear the gradients, step, and call after_step?"
     check("with cycle_steps=3", {"step": 0, "cycle_steps": 3}, cycle_steps=3)
     exam._edge_cases("See the docstring on its arguments, and on what it yields.")
     losses: list[Tensor] = []

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.transforms import ScaledTranslation
 
 from ..errors import UserError, unknown
 from ..files import as_csv, as_text, publish
@@ -143,39 +144,61 @@ def points_of(lines: list[Line], across: str, metric: str, ood: str | None) -> l
     return points
 
 
+def measured_on(lines: list[Line], metric: str) -> str:
+    """A panel's title: which classifier the metric is of."""
+    rows = select((row for _, rows in lines for row in rows), metric=metric)
+    share, *others = tables.distinct(rows, "labels")
+    if metric == "linear_accuracy":
+        return "frozen, with a linear probe"
+    how = "probed" if metric == "probe_accuracy" else "fine-tuned"
+    return f"{how} on {tables.share_of(share, rows)} of the labels" if share and not others else ""
+
+
+def style_of(cells: dict[str, Any], lines: list[Line], number: int | None) -> dict[str, Any]:
+    """An ensemble is dashed, in its method's colour. With a `number`, each curve has its own."""
+    is_ensemble = cells["method"] != figures.family(cells)
+    colour = figures.colour(cells, [other for other, _ in lines])
+    return {"color": colour if number is None else f"C{number}", "ls": "--" if is_ensemble else "-"}
+
+
 def plot(figure: Figure, lines: list[Line], across: str, names: list[str], columns: list) -> None:
     """A panel for each metric. What has only one value along the axis is a horizontal line."""
     apart: list[str] = []  # what the legend needs, to tell the curves apart
     for name in ("method", *names):
         apart += [name] * (name != across and differs(lines, name, apart))
     curves: dict[str, list[Line]] = {joined(cells, apart): [] for cells, _ in lines}
-    for line in (lines := sorted(lines, key=lambda line: in_order(line[0], [across]))):
+    for line in (ordered := sorted(lines, key=lambda line: in_order(line[0], [across]))):
         curves[joined(line[0], apart)].append(line)
-    values = [*dict.fromkeys(cells[across] for cells, _ in lines if cells.get(across) is not None)]
+    values = [*dict.fromkeys(c[across] for c, _ in ordered if c.get(across) is not None)]
     is_number = all(type(value) in (int, float) for value in values)
     place = {value: value if is_number else i for i, value in enumerate(values)}
     axes = figures.panels(figure, len(columns), across=2)
     figure.set_size_inches(9, 0.8 + 2.8 * math.ceil(len(columns) / 2))
     shown: Payload = {}
     for ax, (metric, ood) in zip(axes, columns, strict=True):
-        for number, (name, curve) in enumerate(curves.items()):
-            style: Any = {"color": f"C{number}"}
-            points = points_of(curve, across, metric, ood)
-            is_level = len(curve) == 1 and across != "method" and len(curves) < len(lines)
-            for _, y, half in (p for p in points if is_level or p[0] is None):
-                shown[name] = ax.axhline(y, ls="--", lw=1.2, **style)
-                ax.axhspan(y - half, y + half, alpha=0.07, lw=0, **style)
-            if points := [(place[p[0]], *p[1:]) for p in points if not is_level and p[0] in place]:
-                style |= {"marker": "os"[number // 10 % 2], "ms": 4, "capsize": 3}
-                style["ls"] = "-" if is_number else ""
-                xs, means, halves = zip(*points, strict=True)
-                shown[name] = ax.errorbar(xs, means, halves, **style)
         if is_number and 0 < 10 * values[0] <= values[-1]:
             ax.set_xscale("log")
+        for number, (name, curve) in enumerate(curves.items()):
+            style = style_of(curve[0][0], lines, None if apart == ["method"] else number)
+            points = points_of(curve, across, metric, ood)
+            aside = ScaledTranslation((number - len(curves) / 2) / 25, 0, figure.dpi_scale_trans)
+            is_level = len(curve) == 1 and across != "method" and len(curves) < len(lines)
+            for _, y, half in (p for p in points if is_level or p[0] is None):
+                shown[name] = ax.axhline(y, lw=1, **style)
+                at = ax.get_yaxis_transform() + aside  # its interval stands at the left edge
+                ax.vlines(0.06, y - half, y + half, style["color"], lw=1, transform=at)
+                ax.update_datalim([(1, y - half), (1, y + half)], updatex=False)
+            if points := [(place[p[0]], *p[1:]) for p in points if not is_level and p[0] in place]:
+                xs, means, halves = zip(*points, strict=True)
+                style |= {"marker": "o", "ms": 4} | ({} if is_number else {"ls": ""})
+                shown[name] = bars = ax.errorbar(xs, means, halves, elinewidth=1, **style)
+                for part in bars.get_children():  # side by side, so that none is hidden
+                    part.set_transform(ax.transData + aside)
         ticks = [one_line(text(value))[-30:] for value in values]
         ax.set_xticks([*place.values()], ticks, rotation=30 * (sum(map(len, ticks)) > 40))
         ax.set_xticks([], minor=True)
-        ax.set(xlabel=across.removeprefix("--"), xmargin=0.1)
+        ax.set(xlabel=across.removeprefix("--"), xmargin=0.2, ymargin=0.05)
+        ax.set_title(measured_on(lines, metric))
         ax.set_ylabel(one_line(tables.heading(metric, ood, columns)))
     if apart:
         figure.legend(shown.values(), [f" {name}" for name in shown], loc="outside right center")

@@ -141,7 +141,7 @@ def averaging(s: Section) -> Iterator[Line | str]:
 
 def calibration(s: Section) -> Iterator[Line | str]:
     if not s.has_folds:
-        ensemble, rival, name = f"{s.main} ENS", s.main, "its last"
+        ensemble, rival, name = f"{s.main} ENS", s.main, "one member"
         yield s.line(f"{s.main}'s average vs one BYOL", ensemble, "BYOL", "nll")
         if s.main == "BBYOL" and MATCHED in s.methods:
             rival, name = MATCHED, "one large-step SGD"

@@ -55,7 +55,7 @@ def render(plot: Callable[[Figure], None], title: str, kind: str = "png") -> byt
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure, buffer = Figure(layout="constrained"), io.BytesIO()
         plot(figure)
-        figure.suptitle(one_line(title))
+        figure.suptitle(one_line(title), wrap=True)
         figure.savefig(
             buffer, format=kind, dpi=110, metadata={"CreationDate": None} if kind == "pdf" else {}
         )

@@ -265,7 +265,10 @@ def own_table(rows: list[Row], samples: int) -> Table:
     for index, line in lines_of(rows, samples).items():
         if any(found := [select(line, metric=metric, ood=ood) for metric, ood in columns]):
             cells.append([*label(index, line), *map(cell, found, columns)])
-    return Table(without_empty_columns(cells), "These metrics are your own.")
+    return Table(
+        without_empty_columns(cells),
+        "These metrics are your own: means over the seeds, ± standard errors.",
+    )
 
 
 def build_table(kind: str, rows: list[Row], samples: int, beside_published: bool) -> Table:
