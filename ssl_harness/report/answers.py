@@ -145,7 +145,8 @@ def calibration(s: Section) -> Iterator[Line | str]:
         yield s.line(f"{s.main}'s average vs one BYOL", ensemble, "BYOL", "nll")
         if s.main == "BBYOL" and MATCHED in s.methods:
             rival, name = MATCHED, "one large-step SGD"
-        yield s.line(f"  it vs {name}, both rescaled", ensemble, rival, "calibrated_nll")
+        it = "  it" if "BYOL" in s.methods else "the average"  # which follows the line above
+        yield s.line(f"{it} vs {name}, both rescaled", ensemble, rival, "calibrated_nll")
 
 
 def foreign(s: Section) -> Iterator[Line | str]:

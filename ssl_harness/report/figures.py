@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 import warnings
 from collections.abc import Callable
 from statistics import fmean
@@ -55,7 +56,7 @@ def render(plot: Callable[[Figure], None], title: str, kind: str = "png") -> byt
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure, buffer = Figure(layout="constrained"), io.BytesIO()
         plot(figure)
-        figure.suptitle(one_line(title), wrap=True)
+        figure.suptitle(textwrap.fill(one_line(title), 100))
         figure.savefig(
             buffer, format=kind, dpi=110, metadata={"CreationDate": None} if kind == "pdf" else {}
         )
