@@ -42,7 +42,7 @@ def test_names_commands_and_links(page):
     for path in re.findall(rf"\b(?:tests/\w+|{MODULES})\.py\b", text):
         assert (ROOT / path).exists()
     for command in re.findall(r"evaluate\.py ([^`#&\n]*)", re.sub(r"--barlow\S* \S+", "", text)):
-        words = [word for word in shlex.split(command) if word not in ("--help", "$@")]
+        words = [word for word in shlex.split(command) if word not in ("--help", "$@", "$deep")]
         words = ["0" if word == "$SLURM_ARRAY_TASK_ID" else word for word in words]
         if words and words[0] in COMMANDS:
             sys.modules[COMMANDS[words[0]].__module__].build_parser().parse_args(words[1:])
