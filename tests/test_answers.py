@@ -162,5 +162,7 @@ def test_the_test_images_as_foreign_ones_are_not_noticed_and_the_commonest_class
     write_npz(run.data, x_test=pictures(200, seed=2)[0], y_test=[0] * 190 + [1] * 10)
     run("p1 --methods BBYOL --ood", run.data)
     printed = " ".join(run.printed.split())
-    assert "No: at 5% false alarms, BBYOL's entropy catches 5%, and its distance 5%" in printed
+    assert (
+        "No: at 5% false alarms, BBYOL's entropy catches 5% of toy, and its distance 5%" in printed
+    )
     assert "commonest class scores 95.0%" in printed

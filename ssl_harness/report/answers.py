@@ -151,7 +151,7 @@ def calibration(s: Section) -> Iterator[Line | str]:
 
 def foreign(s: Section) -> Iterator[Line | str]:
     method = f"{s.main} ENS" if select(s.rows, method=f"{s.main} ENS") else s.main
-    for ood in distinct(select(s.rows, metric="auroc"), "ood"):
+    for ood in (sets := distinct(select(s.rows, metric="auroc"), "ood")):
         entropy, far = (s.score(method, metric, ood=ood) for metric in ("auroc", "auroc_distance"))
         yield Line(f"{ood} by entropy vs guessing", entropy, None)
         start = s.score(s.untrained, "auroc_distance", ood=ood) if s.untrained else None
@@ -160,9 +160,10 @@ def foreign(s: Section) -> Iterator[Line | str]:
         if shares := [*caught(s.curves, entropy, MARKED), *caught(s.curves, far, MARKED)]:
             best = max(shares)
             word = "Most are" if best > 2 / 3 else "Some are" if best > 1 / 3 else "Few are"
+            of = f" of {ood}" * (len(sets) > 1)
             yield (
                 f"{word if best > 2 * MARKED else 'No'}: at {MARKED:.0%} false alarms, {s.main}'s "
-                f"entropy catches {shares[0]:.0%}, and its distance {shares[-1]:.0%}."
+                f"entropy catches {shares[0]:.0%}{of}, and its distance {shares[-1]:.0%}."
             )
 
 
