@@ -31,7 +31,6 @@ from ssl_harness.options.methods import Objective, Rule, Wiring
 from ssl_harness.randomness import generator_for
 from ssl_harness.work import extras
 from ssl_harness.work.chain import new_networks, view_settings
-from ssl_harness.work.extras import in_parts
 from ssl_harness.work.jobs import Job, Pretraining
 from ssl_harness.work.stored import finetune, predict, probe, sample
 
@@ -118,7 +117,8 @@ def score(job: Job, members: list, sizes: list[int], metric: str, **keys: Any) -
     logits = [torch.stack([predict(m, images.x) for m in members]) for images in sets]
     for S in sizes:
         # P1, section 4: the model average. For each set, logits [S, N, C] -> log p(y | x) [N, C]
-        inside, *outsides = averages = [in_parts(ood.marginalize, each[:S]) for each in logits]
+        averages = [extras.in_parts(ood.marginalize, each[:S]) for each in logits]
+        inside, *outsides = averages  # `in_parts` only saves memory: some images at a time
         row = keys | {"members": S}  # what these scores are filed under in results.json
         job.report({metric: ood.accuracy(inside, y), "nll": ood.nll(inside, y)}, **row)
         # Section 5.3: is it less sure of foreign images than of the test images?

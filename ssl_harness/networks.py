@@ -58,7 +58,7 @@ class Encoder(Mixed):
 
     def __init__(self, layers: "OrderedDict[str, nn.Module]", width: int) -> None:
         super().__init__(layers | {"pool": Pool()})
-        self.width, self.precision = width, torch.float32
+        self.width = width
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input.to(memory_format=self.layout))  # type: ignore[call-overload]
@@ -80,7 +80,7 @@ class Adapter(Encoder):
 
     def __init__(self, net: nn.Module, size: int) -> None:
         nn.Sequential.__init__(self, OrderedDict(net=net))
-        self.precision, self.width = torch.float32, feature_width(net, size)
+        self.width = feature_width(net, size)
 
     def forward(self, input: Tensor) -> Tensor:
         return as_rows(super().forward(input), len(input))
