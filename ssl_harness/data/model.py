@@ -1,7 +1,7 @@
 """model.pt: a run's ensemble, with all that it needs to classify new images."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from math import prod
@@ -55,8 +55,10 @@ def summary_of(features: Tensor) -> list[dict[str, Tensor]]:
 
 def distance(features: Tensor, known: Any) -> Tensor:
     """The larger Mahalanobis distance from a summary, or the kNN distance from known features."""
+    if len(features) > 1024:  # to save memory
+        return torch.cat([distance(part, known) for part in features.split(1024)])
     if isinstance(known, Tensor):
-        return torch.cat([ood.knn_distance(part, known) for part in features.split(1024)])
+        return ood.knn_distance(features.to(known.device), known).cpu()
     squares = []
     for z, gaussian in zip((features, F.normalize(features)), known, strict=True):
         along = (z - gaussian["mean"]) @ gaussian["axes"].T
@@ -67,7 +69,7 @@ def distance(features: Tensor, known: Any) -> Tensor:
 
 
 def distances_from(encoder: nn.Module, x_train: Tensor, sets: Any, device: Any) -> list[Tensor]:
-    known = known_features(encoder, x_train, device)
+    known = known_features(encoder, x_train, device).to(device)  # a GPU compares them faster
     return [distance(embed(encoder, x, device), known) for x in sets]
 
 
@@ -131,7 +133,7 @@ class Model:
         found = Predictions(batch.files, names, log_probs, entropy, information, marked, far)
         return found, torch.stack(features, dim=1)
 
-    def distance(self, features: list[Tensor]) -> Tensor:
+    def distance(self, features: Iterable[Tensor]) -> Tensor:
         pairs = zip(features, self.known, strict=True)
         return torch.stack([distance(z, known) for z, known in pairs]).mean(dim=0)
 

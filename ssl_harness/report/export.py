@@ -98,7 +98,7 @@ def threshold(model: Model, job: Job) -> dict[str, Any]:
     is_enough = len(held) >= FEWEST_HELD
 
     def distance(x: Tensor) -> Tensor:
-        return model.distance([embed(member[0], x, job.device) for member in model.members])
+        return model.distance(embed(member[0], x, job.device) for member in model.members)
 
     test, *foreign = (distance(images.x) for images in (job.test, *job.ood))
     n = len(ordinary := distance(train.x[held]) if is_enough else test)
