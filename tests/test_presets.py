@@ -8,8 +8,10 @@ from helpers import Chain, make_job, plan_of
 from torch import nn
 
 from ssl_harness import build_encoder, load_encoder, networks
+from ssl_harness.commands.run import steps_of
 from ssl_harness.options.experiments import BBYOL, CROSSSIAM, EXPERIMENTS, ours
 from ssl_harness.options.presets import PRESETS, Preset, resolve_settings
+from ssl_harness.randomness import epoch_shape
 
 
 def plan(line, *paths):
@@ -95,6 +97,40 @@ def test_weights_of_either_small_encoder_need_no_other_flag(tmp_path, name):
 def test_the_pooled_encoder_takes_any_widths(run, widths):
     run(f"--methods BBYOL CrossSiam --widths {widths}")
     assert load_encoder(run.out / "encoder.pt").width == int(widths[-1])
+
+
+def test_quick_gpu_keeps_p2_narrow_unless_the_widths_are_given(tmp_path):
+    def widths(*more):
+        line = "--preset quick-gpu --data shapes --train-limit 50 --methods BBYOL CrossSiam"
+        return [job.runs[0].widths[-1] for job in plan(line, *more).jobs]
+
+    state = build_encoder("pooled-fast", (64, 128, 4096)).state_dict()
+    torch.save(state, tmp_path / "encoder.pt")
+    assert widths() == widths("--weights", tmp_path / "encoder.pt") == [4096, 512, 512]
+    assert widths("--widths", 4, 8) == [8, 8, 8]
+
+
+@pytest.mark.parametrize("output_norm", [False, True])
+def test_output_norm_standardises_the_projections_and_adds_no_weight(output_norm):
+    model = Chain(make_job(BBYOL, output_norm=output_norm)).model
+    y = model.projector(torch.randn(500, 8))
+    assert y.std(dim=0).allclose(torch.ones(4), atol=0.01) == output_norm
+    assert len([*model.projector.parameters()]) == 5
+
+
+def test_a_quick_gpu_tour_keeps_to_its_budget_of_steps():
+    """On CIFAR-10, which a dry run knows without its images."""
+    jobs, total = plan("--preset quick-gpu").jobs, 0
+    for job in jobs:
+        s, k, n = job.settings, job.folds, len(job.train) // job.folds
+        tuned, _ = epoch_shape(round(s.labels[0] * n), s.finetune_batch_size, s.min_steps)
+        members = (len(job.ensemble_sizes) + job.reseeds - 1) * (k == 1)
+        shares = (1, *s.probe_labels)
+        probed = sum(
+            epoch_shape(1 + int(p * n), s.probe_batch_size, s.min_steps)[0] for p in shares
+        )
+        total += steps_of(job) + members * tuned * s.finetune_epochs + k * probed * s.probe_epochs
+    assert max(map(steps_of, jobs)) <= 2500 and 15_000 < total <= 20_000
 
 
 def test_a_quick_gpu_step_takes_few_operations():

@@ -48,7 +48,7 @@ def test_a_free_weight_wanders_as_far_as_the_formula_says():
 
 @pytest.mark.parametrize(
     "preset, share",
-    [("paper", 1), ("quick-cpu", 1 / 12.5), ("long", 1 / 5), ("quick-gpu", 1 / 48.8)],
+    [("paper", 1), ("quick-cpu", 1 / 12.5), ("long", 1 / 5), ("quick-gpu", 1 / 50)],
 )
 def test_each_presets_share_of_the_papers_noise(preset, share):
     job = make_job(BBYOL, preset=preset)

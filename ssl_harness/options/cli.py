@@ -127,7 +127,9 @@ def with_weights(request: Request, weights: Path) -> Request:
     state, implied = find_encoder(read_weights(weights), str(weights))[0], dict[str, Any]()
     encoder, widths = kind_of(state)
     if "encoder" not in request.overrides:
-        for s, _ in map(request.settings, request.experiments):
+        for name in request.experiments:  # P2 takes no weights, so its own widths do not count
+            is_p2 = request.wiring.has_folds(EXPERIMENTS[name].methods[0])
+            s, _ = request.settings(None if is_p2 else name)
             if encoder != re.sub("-shallow$|-fast$", "", s.encoder) or widths not in ((), s.widths):
                 implied |= {"encoder": encoder} | ({"widths": widths} if widths else {})
     # A whitened ResNet is one of ours, from small images.

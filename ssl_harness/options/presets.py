@@ -75,6 +75,7 @@ class Preset:
     on_a_cpu: bool = False  # each experiment's `on_a_cpu` applies
     in_parallel: bool = False  # on a CPU, the command chooses --jobs by itself
     from_photos: Changes = field(default_factory=dict)  # with such --weights, in P1
+    with_folds: Changes = field(default_factory=dict)  # in P2's experiments
     rates_for_weights: tuple[float, ...] = _RATES  # --finetune-rates, for the unknown --weights
 
 
@@ -92,13 +93,14 @@ PRESETS = {
     "quick-gpu": _QUICK(  # a fast card waits for Python, so it takes few steps, and large ones
         SHORT
         | LAST_EPOCH
-        | ours(TUNED, encoder="pooled-fast", fold_encoder="pooled-fast", widths=(96, 256, 2048))
+        | ours(TUNED, encoder="pooled-fast", fold_encoder="pooled-fast", widths=(64, 128, 4096))
         | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7, hidden=256, output=64, tau=0.95)
-        | ours(TUNED, probe_lr=0.1, finetune_lr=0.03, finetune_batch_size=40)
+        | ours(TUNED, output_norm=True, probe_lr=0.04, finetune_batch_size=40)
         | ours("100 and 1,000 of CIFAR-10's", labels=(0.02,), probe_labels=(0.002, 0.02))
-        | ours("sized for 20,000 steps", epochs=16, cycle_epochs=2, batch_size=500)
+        | ours("sized for 20,000 steps", epochs=24, cycle_epochs=3, batch_size=768)
         | ours("sized for 20,000 steps", fold_epochs=3, fold_batch_size=500, fold_width=512)
-        | ours("sized for 20,000 steps", probe_epochs=10, probe_batch_size=1024)
+        | ours("sized for 20,000 steps", probe_epochs=10, probe_batch_size=1024),
+        with_folds=ours("a Fréchet distance is slow with many features", widths=(64, 128, 512)),
     ),
     "speedrun": Preset(
         SHORT
@@ -167,7 +169,7 @@ def resolve_settings(
 ) -> tuple[Settings, dict[str, str]]:
     """The papers, then the preset, then the experiment, then the user: the values and origins."""
     chosen: Changes = {f.name: (f.default, f.metadata["origin"]) for f in fields(Settings)}
-    chosen |= preset.changes
+    chosen |= preset.changes | (preset.with_folds if has_folds else {})
     encoders = ["encoder", "fold_encoder"]
     if experiment:
         chosen |= experiment.changes | (preset.from_imagenet if experiment.imagenet_weights else {})

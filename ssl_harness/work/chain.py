@@ -54,7 +54,8 @@ def new_networks(job: Job, run: Pretraining, x: Tensor, folds: Any) -> list[Any]
         projector, predictor = Mixed(), Mixed()
         if run.epochs:
             projector = mlp(encoder.width, run.output if run.folds > 1 else run.hidden, run.output)
-            projector.extend([nn.BatchNorm1d(run.output)] * (run.folds > 1))  # P2, Tables 5 and 6
+            if run.folds > 1 or run.output_norm:  # P2, Tables 5 and 6
+                projector.append(nn.BatchNorm1d(run.output, affine=not run.output_norm))
             predictor = mlp(run.output, run.hidden, run.output)
         for part in encoder, projector, predictor:
             part.precision = autocast_dtype(job.device, run.precision)

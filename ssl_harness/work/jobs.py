@@ -48,7 +48,8 @@ def pretrainings(
         own["explore"] = s.explore
     if k == 1:
         own |= {name: getattr(s, name) for name in ("hidden", "output", "jitter", "batch_size")}
-        own |= {"epochs": s.epochs, "cycles": s.cycles(), "samples": s.samples}
+        own |= {name: getattr(s, name) for name in ("output_norm", "epochs", "samples")}
+        own["cycles"] = s.cycles()
         has_more = rule.sampler and (s.snapshots or method.dense)  # so that `ood` shares the run
         own["per_cycle"] = objective.per_cycle if has_more else 1
     else:

@@ -29,6 +29,7 @@ class Pretraining:
     same_start: bool = True
     hidden: int = 0
     output: int = 0
+    output_norm: bool = False
     tau: float = 0.0
     simclr_temperature: float = 0.0
     min_crop: float = 1.0
