@@ -127,7 +127,8 @@ def knn_distance(features: Tensor, known: Tensor, k: int = 5, power: float = 0.5
 
     new = u(as_floats(features))
     distances = torch.cdist(new, u(as_floats(known)).to(new))  # [N, M]
-    return distances.kthvalue(min(k, len(known)), dim=1).values
+    nearest = distances.topk(min(k, len(known)), dim=1, largest=False).values  # [N, k], rising
+    return nearest[:, -1]
 
 
 def kl_from_uniform(log_probs: Tensor) -> float:
