@@ -23,7 +23,7 @@ def embed(encoder: nn.Module, x: Any, device: torch.device | str | None = None) 
     pixels, device = as_pixels(x), torch.device(device or device_of(encoder))
     if device != device_of(encoder):
         encoder = copy_to(encoder, device)
-    outputs = apply(encoder, pixels, device).cpu()
+    outputs = apply(encoder, pixels, device)
     if not outputs.isfinite().all():
         raise UserError("a network has diverged: its outputs are not finite. Lower its rates.")
     return outputs
@@ -40,13 +40,13 @@ def predict(classifier: nn.Module, x: Any, device: torch.device | str | None = N
 
 
 def apply(model: nn.Module, pixels: Tensor, device: torch.device) -> Tensor:
-    """The model's outputs in eval mode, one row an image, still on the device."""
+    """The model's outputs in eval mode, one row an image, on the CPU: a card may lack room."""
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
     torch.clear_autocast_cache()  # a caller's autocast may hold the weights of an earlier step
     prepare = Augmenter(pixels.shape[1], device, torch.contiguous_format)
     inputs = (prepare.plain(x.to(device)) for x in progress(chunks(pixels), "encoding images"))
     with evaluating(model), torch.no_grad(), without_tf32():
-        return torch.cat([as_rows(model(x.to(dtype)), len(x)) for x in inputs])
+        return torch.cat([as_rows(model(x.to(dtype)), len(x)).cpu() for x in inputs])
 
 
 @contextmanager

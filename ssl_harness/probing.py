@@ -54,7 +54,7 @@ def probe(
     model = new_classifier(encoder, pixels.shape[1], classes, device)
     if state is None:
         features = embed(model[0], pixels).to(device)
-        state = {"spread": spread(features)}
+        state = {"spread": spread(features[:: 1 + len(features) // 20_000])}  # it copies them
         settings = lr, epochs, batch_size, min_steps, standardise, seed
         state["head"] = fit_head(features, y, classes, *settings)
     if save:

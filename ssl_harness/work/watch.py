@@ -57,7 +57,7 @@ class Watch:
         # It is seeded, so that not even a random layer moves the run's numbers.
         with seeded(job.device, "watch"), evaluating(projector), torch.no_grad():
             z = apply(each_encoder(network.encoder)[0], self.x, job.device)
-            z, projections = z.cpu(), projector(z).cpu()
+            projections = projector(z.to(job.device)).cpu()
         if not z.isfinite().all() or len(held.unique()) < 2:  # the health check names a divergence
             return
         cycle, loss = math.ceil(step / self.K), losses.mean().item()
