@@ -95,7 +95,7 @@ PRESETS = {
         | LAST_EPOCH
         | ours(TUNED, encoder="pooled-fast", fold_encoder="pooled-fast", widths=(64, 128, 4096))
         | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7, hidden=256, output=64, tau=0.95)
-        | ours(TUNED, output_norm=True, probe_lr=0.04, finetune_batch_size=40)
+        | ours(TUNED, output_norm=True, probe_lr=0.04, finetune_lr=0.01, finetune_batch_size=40)
         | ours("100 and 1,000 of CIFAR-10's", labels=(0.02,), probe_labels=(0.002, 0.02))
         | ours("sized for 20,000 steps", epochs=24, cycle_epochs=3, batch_size=768)
         | ours("sized for 20,000 steps", fold_epochs=3, fold_batch_size=500, fold_width=512)

@@ -93,7 +93,7 @@ class Settings:
     whiten: bool = setting(False, US, "the first layer whitens the images, and is frozen")
     view_scale: float = setting(1.0, US, "a view's side, as a share of the image's", "(0, 1]")
     max_crop: float = setting(1.0, CODE, "a crop's largest share of the area", "(0, 1]")
-    output_norm: bool = setting(False, CODE, "P1's projector ends in a BatchNorm without gains")
+    output_norm: bool = setting(False, US, "P1's projector ends in a BatchNorm without gains")
     pretrain_limit: int = setting(0, US, "pre-train on this many of the images; 0: all", NATURAL)
 
     # More linear probes, beside the one that has all the labels
