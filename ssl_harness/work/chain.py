@@ -54,7 +54,7 @@ def new_networks(job: Job, run: Pretraining, x: Tensor, folds: Any) -> list[Any]
         projector, predictor = Mixed(), Mixed()
         if run.epochs:
             projector = mlp(encoder.width, run.output if run.folds > 1 else run.hidden, run.output)
-            if run.folds > 1 or run.output_norm:  # P2, Tables 5 and 6
+            if run.folds > 1 or run.output_norm:  # the first is in P2, Tables 5 and 6
                 projector.append(nn.BatchNorm1d(run.output, affine=not run.output_norm))
             predictor = mlp(run.output, run.hidden, run.output)
         for part in encoder, projector, predictor:
