@@ -1,13 +1,18 @@
-"""Tiny data and tiny settings, for the tests of the harness."""
+"""Tiny data and tiny settings, and what several tests do with them."""
 
+import ast
+import sys
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
+from torch import nn
 
+import byol
 import csghmc
 import evaluate
 from ssl_harness.data.images import Images
@@ -130,3 +135,33 @@ def steps_taken(monkeypatch, stop_at=None, stop=ctrl_c):
 
     monkeypatch.setattr(torch.Tensor, "backward", counted)
     return steps
+
+
+def linear_byol():
+    """Its target differs from its online network."""
+    model = byol.BYOL(nn.Linear(4, 6), nn.Linear(6, 3), nn.Linear(3, 3))
+    nn.init.normal_(model.target[0].weight)
+    return model
+
+
+def normed_byol():
+    encoder = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6))
+    return byol.BYOL(encoder, nn.Linear(6, 3), nn.Linear(3, 3), tau=0.5)
+
+
+def cos(a, b):
+    return a @ b / (a.norm() * b.norm())
+
+
+def assert_same_value_and_gradient(fast, slow, inputs):
+    assert fast.item() == pytest.approx(slow.item(), rel=1e-4, abs=1e-5), "the value is wrong"
+    gradients = torch.autograd.grad(fast, inputs), torch.autograd.grad(slow, inputs)
+    for a, b in zip(*gradients, strict=True):
+        assert torch.allclose(a, b, atol=1e-4), "the gradient is wrong"
+
+
+def imports(path):
+    nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    return {name.split(".")[0] for name in names} - sys.stdlib_module_names

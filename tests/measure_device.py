@@ -53,7 +53,7 @@ def main():
     parser.add_argument("--device", help="cuda, mps or cpu (default: the best there is)")
     device = choose_device(parser.parse_args().device)[0]
     on_gpu = device.type != "cpu"
-    tests = "-m", "pytest", "-q", "--tb=line", "tests/test_device.py"
+    tests = "-m", "pytest", "-q", "--tb=line", "tests/plain/test_device.py"
     marks = "-m", device.type if on_gpu else "not cuda and not mps"
     benchmark = "tests/benchmark.py", "--short", f"--device={device}", "--encoders"
     encoder = "quick-gpu" if on_gpu else "quick-cpu"

@@ -1,12 +1,9 @@
 import pytest
 import torch
+from helpers import assert_same_value_and_gradient, linear_byol
 from torch import nn
 
 import byol
-
-
-def setup_function():
-    torch.manual_seed(0)
 
 
 def small_byol(tau=0.9):
@@ -83,3 +80,11 @@ def test_after_step_with_tau_0_copies_the_online_network():
     model.after_step()
     assert torch.allclose(model.target[0].weight, model.encoder.weight)
     assert torch.allclose(model.target[1].bias, model.projector.bias)
+
+
+def test_byol_loss_against_equation_6():
+    model, (x1, x2), total = linear_byol(), torch.randn(2, 5, 4), 0
+    for a, b in [*zip(x1, x2, strict=True), *zip(x2, x1, strict=True)]:
+        p, z = model.predict(a), model.target(b)
+        total += (p / p.norm() - z / z.norm()).square().sum()
+    assert_same_value_and_gradient(model.loss(x1, x2), total / 5, [model.encoder.weight])

@@ -1,15 +1,13 @@
 import copy
+import itertools
 
 import pytest
 import torch
+from helpers import assert_same_value_and_gradient, cos, linear_byol
 from torch import nn
 
 import crosssiam
 from byol import BYOL
-
-
-def setup_function():
-    torch.manual_seed(0)
 
 
 def networks(k):
@@ -145,3 +143,15 @@ def test_the_printed_sign_would_train_the_same_encoder():
             sgd.step()
     assert torch.allclose(ours.encoder.weight, printed.encoder.weight)
     assert not torch.allclose(ours.encoder.weight, ours.target[0].weight)
+
+
+@pytest.mark.parametrize("method", ["ParaSiam", "CrossSiam"])
+@pytest.mark.parametrize("k", [2, 3])
+def test_parasiam_loss_against_a_loop_over_images(method, k):
+    nets, x, total = [linear_byol() for _ in range(k)], torch.randn(2, 2 * k, 4), 0
+    for i, image, a, b in itertools.product(range(k), range(2 * k), (0, 1), (0, 1)):
+        if (fold := image // 2) != i:
+            teacher = nets[fold if method == "CrossSiam" else i]
+            total -= cos(nets[i].predict(x[a, image]), teacher.target(x[b, image])) / (2 * k - 2)
+    fast = getattr(crosssiam, method)(nets).loss(*x)
+    assert_same_value_and_gradient(fast, total, [net.encoder.weight for net in nets])

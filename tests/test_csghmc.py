@@ -2,12 +2,10 @@ import copy
 
 import pytest
 import torch
+from helpers import normed_byol
 
+import crosssiam
 import csghmc
-
-
-def setup_function():
-    torch.manual_seed(0)
 
 
 def advance(sampler, theta, steps, gradient=torch.zeros_like):
@@ -127,3 +125,83 @@ def test_the_prior_pulls_a_weight_back_by_lr_K_over_4_n_friction_in_a_cycle(n, K
     for _ in range(K):
         sampler.step()
     assert -theta.log().item() == pytest.approx(0.2 * K / (4 * n * 0.1), rel=0.04)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_weights_are_refused(dtype):
+    model = normed_byol().to(dtype)
+    model.loss(*torch.randn(2, 8, 4).to(dtype)).backward()
+    for step in (model.after_step, csghmc.CSGHMC(model.parameters(), 0.1, 8, 4).step):
+        with pytest.raises(ValueError, match="float32"):
+            step()
+
+
+@pytest.mark.parametrize("rule", ["sampler", "sgd"])
+def test_a_group_that_is_added_in_mid_cycle_joins_that_cycle(rule):
+    first, late = (torch.zeros(1, requires_grad=True) for _ in range(2))
+    if rule == "sampler":
+        optimizer = csghmc.CSGHMC([first], 0.4, 10**9, 4, beta=0, temperature=0)
+    else:
+        optimizer = csghmc.CyclicSGD([first], 0.2, 4)
+    for k in range(5):
+        if k == 3:
+            optimizer.add_param_group({"params": [late], "lr": 2 * optimizer.defaults["lr"]})
+        first.grad, late.grad = -torch.ones(1), -torch.ones(1)
+        optimizer.step()
+    assert first.item() == pytest.approx(0.2 + 0.17071 + 0.1 + 0.02929 + 0.2, abs=1e-4)
+    assert late.item() == pytest.approx(2 * (0.02929 + 0.2), abs=1e-4)
+
+
+def test_sample_yields_a_copy_at_each_cycles_end_and_can_go_on_later():
+    model, views = normed_byol().eval(), torch.randn(9, 2, 8, 4)
+    twin, losses = copy.deepcopy(model), []
+    whole, parts = (csghmc.CSGHMC(m.parameters(), 0.1, 8, 4, temperature=0) for m in (model, twin))
+    samples = []
+    for encoder in csghmc.sample(model, whole, views, watch=losses.append):
+        samples.append(encoder)
+        model.eval()  # as a caller who evaluates it would
+    assert [int(encoder[1].num_batches_tracked) for encoder in samples] == [8, 16]
+    assert len(losses) == 9 and not samples[0].training
+    again = [*csghmc.sample(twin, parts, views[:3]), *csghmc.sample(twin, parts, views[3:])]
+    torch.testing.assert_close(*([e.state_dict() for e in found] for found in (samples, again)))
+
+
+def test_sample_takes_any_optimiser_but_only_the_models_own():
+    model, views = normed_byol(), torch.randn(4, 2, 8, 4)
+    adam = torch.optim.Adam(model.parameters())
+    assert len(list(csghmc.sample(model, adam, views, cycle_steps=2))) == 2
+    with pytest.raises(ValueError, match="pass cycle_steps"):
+        next(csghmc.sample(model, adam, views))
+    with pytest.raises(ValueError, match="would never train"):
+        next(csghmc.sample(normed_byol(), adam, views, cycle_steps=2))
+
+
+def test_sample_speaks_up_when_it_would_not_sample():
+    model, views = normed_byol(), torch.randn(8, 2, 8, 4)
+    for K, said in (4, "before its noise begins"), (9, "less than a cycle"):
+        with pytest.warns(UserWarning, match=said):
+            list(csghmc.sample(model, csghmc.CSGHMC(model.parameters(), 0.1, 8, K), views))
+    with pytest.raises(ValueError, match="whole number"):
+        next(csghmc.sample(model, csghmc.CSGHMC(model.parameters(), 0.1, 8, 2.5), views))
+    with pytest.raises(ValueError, match="share weights"):
+        crosssiam.CrossSiam([model, model])
+
+
+def test_weights_that_would_not_train_and_a_diverged_chain_are_told():
+    model, views = normed_byol(), torch.randn(5, 2, 8, 4)
+    with pytest.raises(ValueError, match="would never train"):
+        next(csghmc.sample(model, csghmc.CSGHMC(model.encoder.parameters(), 0.1, 8, 5), views))
+    with pytest.raises(ValueError, match="diverged"):
+        next(csghmc.sample(model, csghmc.CSGHMC(model.parameters(), 1e38, 8, 5), views))
+    (model := normed_byol()).encoder.register_forward_hook(lambda _, x, z: z.detach())
+    with pytest.warns(UserWarning, match="no gradient"):
+        next(csghmc.sample(model, csghmc.CSGHMC(model.parameters(), 0.1, 8, 5), views))
+
+
+def test_an_option_that_would_be_ignored_is_refused():
+    sgd = csghmc.CyclicSGD(normed_byol().parameters(), 0.1, 8)
+    torch.optim.lr_scheduler.LinearLR(sgd, 0.1)
+    with pytest.raises(ValueError, match="no scheduler"):
+        sgd.step()
+    with pytest.raises(ValueError, match="weight decay"):
+        csghmc.CSGHMC([{"params": normed_byol().parameters(), "weight_decay": 0.1}], 0.1, 8, 4)

@@ -1,11 +1,9 @@
+import numpy as np
 import pytest
+import scipy.linalg
 import torch
 
 import frechet
-
-
-def setup_function():
-    torch.manual_seed(0)
 
 
 @pytest.mark.parametrize("rank", [6, 2])
@@ -66,3 +64,12 @@ def test_one_column_works_and_one_row_is_refused():
     assert frechet.frechet_distance(x, x + 3) == pytest.approx(9)
     with pytest.raises(ValueError):
         frechet.frechet_distance(x[:1], x)
+
+
+def test_frechet_distance_against_scipy():
+    for width in (2, 5, 12):
+        x, y = (torch.randn(n, width) @ torch.randn(width, width) + n / 50 for n in (40, 70))
+        sx, sy = np.cov(x.numpy().T), np.cov(y.numpy().T)
+        traces = np.trace(sx + sy - 2 * scipy.linalg.sqrtm(sx @ sy).real)
+        expected = (x.mean(0) - y.mean(0)).square().sum().item() + traces
+        assert frechet.frechet_distance(x, y) == pytest.approx(expected, rel=1e-4)

@@ -1,15 +1,12 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
 import ood
 
 TWO_MEMBERS = torch.tensor([[[0.9, 0.1]], [[0.5, 0.5]]]).log()
-
-
-def setup_function():
-    torch.manual_seed(0)
 
 
 def test_marginalize_averages_probabilities_and_not_logits():
@@ -120,3 +117,64 @@ def test_the_distance_is_that_of_a_literal_search(power):
 def test_the_distance_takes_few_known_images_and_features_that_are_all_zero():
     known = torch.tensor([[1.0, 0], [0, 4]])
     assert ood.knn_distance(torch.zeros(1, 2), known).tolist() == [2]
+
+
+def test_auroc_against_counting_pairs():
+    for _ in range(10):
+        inside, outside = torch.randint(6, (13,)).float(), torch.randint(8, (7,)).float()
+        wins = [float(b > a) + 0.5 * float(b == a) for a in inside for b in outside]
+        assert ood.auroc(inside, outside) == pytest.approx(np.mean(wins))
+
+
+LABELLED = ood.accuracy, ood.nll, ood.ece
+
+
+def predictions(n=50):
+    return (2 * torch.randn(n, 4)).log_softmax(dim=1), torch.randint(4, (n,))
+
+
+@pytest.mark.parametrize("metric", LABELLED)
+def test_labels_in_any_ordinary_form(metric):
+    log_probs, y = predictions()
+    for form in (y[:, None], y.byte(), y.int(), y.float(), y.numpy(), y.tolist()):
+        assert metric(log_probs, form) == metric(log_probs.numpy(), y) == metric(log_probs, y)
+
+
+@pytest.mark.parametrize("metric", LABELLED)
+def test_labels_that_do_not_fit_are_refused(metric):
+    log_probs, y = predictions(4)
+    for form in (y[:1], y[:3], y[None], torch.eye(4)[y], y + 0.5):
+        with pytest.raises(ValueError, match="whole labels"):
+            metric(log_probs, form)
+    with pytest.raises(ValueError):
+        metric(log_probs.expand(4, -1, -1), y)  # members that were never averaged
+
+
+@pytest.mark.parametrize("label", [-1, 4])
+def test_nll_refuses_a_label_that_is_not_a_class(label):
+    with pytest.raises(ValueError, match="between 0 and 3"):
+        ood.nll(predictions(1)[0], torch.tensor([label]))
+
+
+def test_logits_and_probabilities_do_not_pass_for_log_probabilities():
+    log_probs, y = predictions()
+    for wrong in (log_probs + 3, log_probs.exp()):
+        assert ood.accuracy(wrong, y) == ood.accuracy(log_probs, y)
+        for metric, *more in (ood.nll, y), (ood.ece, y), (ood.entropy,), (ood.kl_from_uniform,):
+            with pytest.raises(ValueError, match="log-probabilities"):
+                metric(wrong, *more)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_many_half_precision_rows_give_the_float32_value(dtype):
+    log_probs, y = torch.tensor([0.9, 0.1]).log().expand(100_000, 2), torch.arange(100_000) % 2
+    assert ood.ece(log_probs.to(dtype), y) == pytest.approx(0.4, abs=0.002)
+    assert ood.nll(log_probs.to(dtype), y) == ood.nll(log_probs.to(dtype).float(), y)
+
+
+def test_marginalize_takes_a_list_of_members_but_not_their_probabilities():
+    logits = torch.randn(3, 5, 4)
+    assert ood.marginalize(list(logits)).equal(ood.marginalize(logits))
+    for function in (ood.marginalize, ood.mutual_information):
+        with pytest.raises(ValueError, match="take their log"):
+            function(logits.softmax(dim=2))

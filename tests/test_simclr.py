@@ -2,13 +2,10 @@ import math
 
 import pytest
 import torch
+from helpers import assert_same_value_and_gradient, cos
 from torch import nn
 
 import simclr
-
-
-def setup_function():
-    torch.manual_seed(0)
 
 
 @pytest.mark.parametrize("n, expected", [(3, 0.432653), (2, 0.239545), (1, 0)])
@@ -51,3 +48,19 @@ def test_simclr_loss_projects_both_views_and_uses_its_temperature():
     assert loss.item() == pytest.approx(0.239545, abs=1e-5)
     loss.backward()
     assert x1.grad is not None and x2.grad is not None, "both views need a gradient"
+
+
+@pytest.mark.parametrize("n, t", [(2, 0.1), (5, 0.5)])
+def test_nt_xent_against_a_loop_over_anchors(n, t):
+    z, total = torch.randn(2 * n, 4, requires_grad=True), 0
+    for i in range(2 * n):
+        others = sum((cos(z[i], z[k]) / t).exp() for k in range(2 * n) if k != i)
+        total -= ((cos(z[i], z[(i + n) % (2 * n)]) / t).exp() / others).log()
+    assert_same_value_and_gradient(simclr.nt_xent(z[:n], z[n:], t), total / (2 * n), [z])
+
+
+def test_nt_xent_is_the_same_inside_autocast():
+    z = torch.randn(2, 8, 4)
+    expected = simclr.nt_xent(*z, 0.01)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert simclr.nt_xent(*z, 0.01).equal(expected)

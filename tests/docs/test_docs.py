@@ -13,7 +13,7 @@ import sys
 import matplotlib
 import pytest
 import torch
-from helpers import ROOT, pictures, write_folder
+from helpers import ROOT, imports, pictures, write_folder
 from PIL import Image
 
 from course.assignments import TASKS
@@ -28,7 +28,7 @@ PAGES = [
     *sorted(ROOT.glob("docs/*.md")),
     *sorted(ROOT.glob("course/*.md")),
 ]
-TESTS = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/test_*.py"))
+TESTS = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/**/test_*.py"))
 MODULES = "|".join([*TASKS, "evaluate", "ssl_harness"])
 
 
@@ -39,7 +39,7 @@ def test_names_commands_and_links(page):
         assert pkgutil.resolve_name(name) is not None
     for name in re.findall(r"`(test_\w*[^_])`", text):
         assert f"def {name}(" in TESTS
-    for path in re.findall(rf"\b(?:tests/\w+|{MODULES})\.py\b", text):
+    for path in re.findall(rf"\b(?:tests/[\w/]+|{MODULES})\.py\b", text):
         assert (ROOT / path).exists()
     for command in re.findall(r"evaluate\.py ([^`#&\n]*)", re.sub(r"--barlow\S* \S+", "", text)):
         words = [word for word in shlex.split(command) if word not in ("--help", "$@", "$deep")]
@@ -106,13 +106,6 @@ def test_each_demo_shows_its_finding(name, tmp_path, monkeypatch, capsys):
     pattern, holds = FINDINGS[name]
     assert holds(*map(float, re.findall(pattern, capsys.readouterr().out.encode("ascii").decode())))
     assert (tmp_path / f"{name}_demo.png").exists()
-
-
-def imports(path):
-    nodes = list(ast.walk(ast.parse(path.read_bytes())))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    return {name.split(".")[0] for name in names} - sys.stdlib_module_names
 
 
 def test_the_three_layers_stay_apart():

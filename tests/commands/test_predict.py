@@ -14,7 +14,7 @@ from PIL import Image
 
 import evaluate
 import ood
-from ssl_harness import build_encoder, embed, load_model, networks
+from ssl_harness import build_encoder, embed, load_model, networks, prediction
 from ssl_harness.commands import predict as command
 from ssl_harness.data import batches
 from ssl_harness.data import model as stored_model
@@ -262,3 +262,13 @@ def test_the_summary_gives_the_mahalanobis_distance():
     new = 5 * scales * torch.eye(6)
     found = stored_model.distance(new, stored_model.summary_of(z))
     assert found.tolist() == pytest.approx([5] * 6, rel=0.03)
+
+
+def test_the_export_survives_rounding_that_depends_on_the_batch(run, monkeypatch):
+    """As TF32 does."""
+    rows = prediction.as_rows
+    monkeypatch.setattr(prediction, "as_rows", lambda z, n: rows(z, n) * (1 + 0.1 * (n > 16)))
+    x, y = pictures(40, seed=3)
+    write_npz(run.data, x_test=x, y_test=y)
+    run("p1 --methods BBYOL --finetune-epochs 10")
+    assert (run.out / "model.pt").exists()

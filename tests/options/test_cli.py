@@ -9,6 +9,7 @@ import pytest
 from helpers import make_job, parse, write_npz
 
 import evaluate
+from ssl_harness.options import cli
 from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
 from ssl_harness.options.presets import PRESETS, resolve_settings, table_2_lr
 from ssl_harness.options.settings import Settings, flag
@@ -108,3 +109,8 @@ def test_a_dry_run_counts_local_images_and_finished_work(run):
         ("BYOL", ""),
         ("BBYOL", ", stored"),
     ]
+
+
+def test_hints_do_not_depend_on_the_colours_of_the_help(run, monkeypatch):
+    monkeypatch.setattr(cli.Parser, "format_help", lambda _: "\x1b[36m--epochs\x1b[0m")
+    assert "Did you mean '--epochs'?" in run.fails("--epoch 2")

@@ -7,8 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, TINY, pictures, write_npz
-from test_docs import imports
+from helpers import ROOT, TINY, imports, pictures, write_npz
 
 from course import assignments, from_scratch
 

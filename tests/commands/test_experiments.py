@@ -174,3 +174,11 @@ def test_the_logits_of_a_large_set_are_never_all_in_float64(run, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "logsumexp", spy)
     run("p1 --methods BBYOL", "--ood", "shapes")
     assert max(sizes) == 1024
+
+
+def test_fine_tuning_that_loses_clearly_to_a_probe_is_warned_of(run):
+    line = "p1 --methods Random --probe-epochs 30 --finetune-epochs 10 --finetune-lr"
+    run(f"{line} 1e-9")
+    assert "below a probe's 100.0%" in run.printed
+    run(f"{line} 0.1")
+    assert "below a probe's" not in run.printed

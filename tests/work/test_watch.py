@@ -114,3 +114,10 @@ def test_a_file_that_is_held_open_or_is_not_ours_costs_only_its_lines(run, monke
 
     monkeypatch.setattr(Path, "open", refuse)
     assert run(BBYOL, "--seeds", 1) and "this line is missing" in run.printed
+
+
+def test_a_watch_file_without_its_last_newline_gets_a_row_of_its_own(tmp_path):
+    watch.append(path := tmp_path / "watch.csv", ["1"] * 14)
+    path.write_bytes(path.read_bytes().rstrip())
+    watch.append(path, ["2"] * 14)
+    assert path.read_text("utf-8-sig").split()[1:] == [",".join(n * 14) for n in "12"]

@@ -1,4 +1,4 @@
-"""No command overwrites what it did not write, drops an input unnamed, or trusts a stored file."""
+"""`predict` drops no input unnamed, overwrites nothing of yours, and trusts no model.pt."""
 
 import csv
 import os
@@ -12,13 +12,12 @@ from helpers import load, pictures, write_folder, write_npz
 from PIL import Image
 
 import evaluate
-from ssl_harness import device as hardware
-from ssl_harness import load_model, networks, prediction
+from ssl_harness import load_model, networks
 from ssl_harness.errors import UserError
-from ssl_harness.options import cli
-from ssl_harness.work import watch
 
 NAMES = ["cat", "dog", "fox"]
+
+
 PHOTOS = [f"{name}/{i}.png" for name in NAMES for i in range(5)]
 
 
@@ -121,21 +120,6 @@ def test_a_loop_of_links_and_a_closed_folder_cost_no_other_result(command, tmp_p
     assert "loop (" in said and "fox (Permission denied)" in said
 
 
-def test_a_zip_from_macos_keeps_its_accents(tmp_path):
-    write_folder(tmp_path / "new", [name.replace("cat", "cafeXX") for name in PHOTOS])
-    path = tmp_path / shutil.make_archive(tmp_path / "mac", "zip", tmp_path / "new")
-    path.write_bytes(path.read_bytes().replace(b"cafeXX", "cafe\u0301".encode()))
-    assert load(path)[0].classes == ["caf\u00e9", "dog", "fox"]
-
-
-def test_deflate64_is_not_blamed_on_an_image(tmp_path):
-    with zipfile.ZipFile(tmp_path / "big.zip", "w") as archive:
-        archive.writestr("cat/0.png", "packed")
-        archive.filelist[0].compress_type = 9
-    with pytest.raises(UserError, match="unpack it"):
-        load(tmp_path / "big.zip")
-
-
 def without_one_key(content):
     """Each key, however deep, with a copy that lacks it. A list's first item stands for all."""
     if isinstance(content, list):
@@ -175,42 +159,6 @@ def test_a_models_limits_are_checked_before_anything_is_built(command, monkeypat
     torch.save(content | {part: content[part] | change}, "out/model.pt")
     monkeypatch.setattr(networks, "ENCODERS", {})
     assert "model.pt (its sizes are out of range)" in command("predict new", status=2)
-
-
-def test_a_watch_file_without_its_last_newline_gets_a_row_of_its_own(tmp_path):
-    watch.append(path := tmp_path / "watch.csv", ["1"] * 14)
-    path.write_bytes(path.read_bytes().rstrip())
-    watch.append(path, ["2"] * 14)
-    assert path.read_text("utf-8-sig").split()[1:] == [",".join(n * 14) for n in "12"]
-
-
-def test_fine_tuning_that_loses_clearly_to_a_probe_is_warned_of(run):
-    line = "p1 --methods Random --probe-epochs 30 --finetune-epochs 10 --finetune-lr"
-    run(f"{line} 1e-9")
-    assert "below a probe's 100.0%" in run.printed
-    run(f"{line} 0.1")
-    assert "below a probe's" not in run.printed
-
-
-def test_the_export_survives_rounding_that_depends_on_the_batch(run, monkeypatch):
-    """As TF32 does."""
-    rows = prediction.as_rows
-    monkeypatch.setattr(prediction, "as_rows", lambda z, n: rows(z, n) * (1 + 0.1 * (n > 16)))
-    x, y = pictures(40, seed=3)
-    write_npz(run.data, x_test=x, y_test=y)
-    run("p1 --methods BBYOL --finetune-epochs 10")
-    assert (run.out / "model.pt").exists()
-
-
-def test_the_c_library_is_asked_for_only_on_linux(monkeypatch):
-    monkeypatch.setattr(hardware.sys, "platform", "win32")
-    monkeypatch.setattr(hardware.platform, "libc_ver", lambda: open("", "rb"))  # noqa: SIM115
-    assert hardware.prepare("cpu").type == "cpu"
-
-
-def test_hints_do_not_depend_on_the_colours_of_the_help(run, monkeypatch):
-    monkeypatch.setattr(cli.Parser, "format_help", lambda _: "\x1b[36m--epochs\x1b[0m")
-    assert "Did you mean '--epochs'?" in run.fails("--epoch 2")
 
 
 @pytest.mark.parametrize(
@@ -255,22 +203,9 @@ def test_a_zip_made_from_a_folder_above_is_read(command, tmp_path):
     assert "Images classified: 15." in command("predict up.zip")
 
 
-def test_labels_without_their_images_are_named(tmp_path):
-    x, y = pictures(30)
-    np.savez(tmp_path / "half.npz", x_train=x, y_train=y, y_test=y)
-    assert "skipped the arrays y_test" in load(tmp_path / "half.npz")[2]
-
-
 def test_an_array_file_is_not_called_a_damaged_image(command):
     np.save("x.npy", pictures(2)[0])
     assert "not an image, a folder, a .zip or an .npz" in command("predict x.npy", status=2)
-
-
-def test_a_file_that_is_named_like_an_unfinished_download_is_kept(run):
-    run.out.mkdir()
-    (mine := run.out / "model.pt.part").write_bytes(b"mine")
-    run("p1 --methods BBYOL")
-    assert mine.read_bytes() == b"mine"
 
 
 def test_answers_inside_the_source_are_not_called_unreadable(command, run):

@@ -107,3 +107,9 @@ def test_nothing_is_unpickled(tmp_path):
 def test_half_a_file_is_named(run):
     run.data.write_bytes(run.data.read_bytes()[:5000])
     assert "toy.npz (File is not a zip" in run.fails()
+
+
+def test_labels_without_their_images_are_named(tmp_path):
+    x, y = pictures(30)
+    np.savez(tmp_path / "half.npz", x_train=x, y_train=y, y_test=y)
+    assert "skipped the arrays y_test" in load(tmp_path / "half.npz")[2]

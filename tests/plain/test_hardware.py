@@ -154,3 +154,9 @@ def test_without_channels_last_the_pool_hands_back_a_plain_gradient(monkeypatch)
     pooled = networks.Pool()(x)
     torch.testing.assert_close(pooled, expected)
     assert torch.autograd.grad(pooled.sum(), x)[0].is_contiguous()
+
+
+def test_the_c_library_is_asked_for_only_on_linux(monkeypatch):
+    monkeypatch.setattr(hardware.sys, "platform", "win32")
+    monkeypatch.setattr(hardware.platform, "libc_ver", lambda: open("", "rb"))  # noqa: SIM115
+    assert hardware.prepare("cpu").type == "cpu"

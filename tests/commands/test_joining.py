@@ -159,3 +159,10 @@ def test_whatever_would_be_replaced_first_moves_to_reports(run):
         assert (run.out / name).read_bytes() == b"mine"
     assert left_in(run.out / "reports/0003") == first and not (run.out / "reports/0004").exists()
     assert [*run.out.rglob("p1-entropy*")] == [run.out / "reports/0003/figures/p1-entropy-toy.png"]
+
+
+def test_a_file_that_is_named_like_an_unfinished_download_is_kept(run):
+    run.out.mkdir()
+    (mine := run.out / "model.pt.part").write_bytes(b"mine")
+    run("p1 --methods BBYOL")
+    assert mine.read_bytes() == b"mine"

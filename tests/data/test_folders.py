@@ -272,3 +272,20 @@ def test_a_folder_that_is_hardly_a_class_is_refused(tmp_path, paths, named):
     write_folder(tmp_path, paths)
     with pytest.raises(UserError, match=named):
         load(tmp_path)
+
+
+def test_a_zip_from_macos_keeps_its_accents(tmp_path):
+    write_folder(
+        tmp_path / "new", [f"{c}/{i}.png" for c in ("cafeXX", "dog", "fox") for i in range(5)]
+    )
+    path = tmp_path / shutil.make_archive(tmp_path / "mac", "zip", tmp_path / "new")
+    path.write_bytes(path.read_bytes().replace(b"cafeXX", "cafe\u0301".encode()))
+    assert load(path)[0].classes == ["caf\u00e9", "dog", "fox"]
+
+
+def test_deflate64_is_not_blamed_on_an_image(tmp_path):
+    with zipfile.ZipFile(tmp_path / "big.zip", "w") as archive:
+        archive.writestr("cat/0.png", "packed")
+        archive.filelist[0].compress_type = 9
+    with pytest.raises(UserError, match="unpack it"):
+        load(tmp_path / "big.zip")
