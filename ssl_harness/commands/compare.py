@@ -14,9 +14,9 @@ from ..files import as_csv, as_text, publish
 from ..options.cli import Parser, user_path
 from ..options.settings import Settings, flag
 from ..report import figures, tables
-from ..report.results import rename
 from ..report.sweep import Line, differs, in_order, joined, plot, swept, text, title_of
 from ..report.tables import METRICS, Row, by_seed, select
+from ..work.results import rename
 from ..work.specs import key
 from ..work.store import Payload, read_json
 

@@ -15,11 +15,10 @@ from ..files import locked
 from ..options.cli import parse
 from ..options.experiments import EXPERIMENTS
 from ..options.methods import Wiring
-from ..report import results
 from ..report.tables import align
 from ..report.writer import write_report
 from ..views import epoch_of
-from ..work import stored
+from ..work import results, stored
 from ..work.edits import Code
 from ..work.jobs import Job, pretrainings
 from ..work.migration import open_store

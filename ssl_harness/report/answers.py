@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ..work.extras import from_text
+from ..work.evidence import from_text
 from .export import MARKED
 from .figures import UNTRAINED, family
 from .tables import METRICS, Row, by_seed, distinct, mean_and_error, select, t_95

@@ -26,7 +26,6 @@ from ..prediction import chunks, embed, predict
 from ..work import stored
 from ..work.extras import in_parts
 from ..work.jobs import Job
-from ..work.store import mark
 
 Names = Sequence[str]
 COLUMNS = ("set", "file", "label", "prediction", "confidence", "entropy", "mutual_information")
@@ -46,29 +45,6 @@ def judge(members: Any, x: Tensor, predict: Any = stored.predict) -> Verdict:
     logits = torch.stack([predict(member, x) for member in members])
     log_probs = in_parts(ood.marginalize, logits)
     return Verdict(log_probs, ood.entropy(log_probs), in_parts(ood.mutual_information, logits))
-
-
-def choose(job: Job) -> tuple[str, str]:
-    """What is exported, and why. With given weights, their frozen encoder may replace the members.
-
-    It does unless fine-tuning beats it by a standard error, on held-out training images.
-    """
-    method = job.where(members=len(job.members))["method"]
-    if not (job.runs[0].weights and job.members):
-        return method, ""
-    x, y, share = job.train.x, job.train.y, job.settings.labels[-1]
-    last = mark(job.store.load_encoder(job.samples[0], job.untrained), job.samples[0])
-    gains = stored.gains_over_start(last, x, y, share)
-    gain, error = gains.mean().item(), gains.std().item() / len(gains) ** 0.5
-    frozen = stored.probe(job.untrained, x, y, labels=share, **job.probe_options())
-    accuracy = ood.accuracy(stored.predict(frozen, job.test.x), job.test.y)
-    if gain <= error:
-        job.members, method = [frozen], "the given weights, frozen, with a probe"
-    return method, (
-        f"Exported: {method}. On {len(gains)} held-out training images, {job.method_name}'s "
-        f"fine-tuning changes the frozen weights' Brier score by {-gain:+.3f} ± {error:.3f}, where "
-        f"lower is better. On the test images, the frozen weights score {accuracy:.1%}."
-    )
 
 
 def lines_of(sets: Names, files: Names, labels: Names, verdict: Any, classes: Names) -> Iterator:

@@ -12,16 +12,17 @@ from ..data.sources import is_local
 from ..files import publish
 from ..options.experiments import EXPERIMENTS, QUICK
 from ..options.settings import flag
+from ..work.choice import choose
 from ..work.jobs import Job
 from ..work.plan import Plan
 from ..work.specs import key
 from ..work.store import Payload
 from . import figures, galleries, tables
 from .answers import HEADING, answers, in_words
-from .export import Verdict, choose, exports, judge
+from .export import Verdict, exports, judge
 from .figures import most_labels
 from .page import LOOK_FOR, pages
-from .results import results_file
+from .summary import results_file
 from .tables import Row, Table, align, distinct, grouped, one_line, select, share_of
 
 NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."

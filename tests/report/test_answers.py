@@ -11,7 +11,7 @@ from scipy import stats
 import ood
 from ssl_harness import load_encoder, load_images, predict, probe
 from ssl_harness.report.answers import answers, caught, difference
-from ssl_harness.work.extras import of_accuracy, of_auroc, of_nll
+from ssl_harness.work.evidence import of_accuracy, of_auroc, of_nll
 
 A, B = ({"method": name, "metric": "linear_accuracy"} for name in ("BBYOL", "Random"))
 

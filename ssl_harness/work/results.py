@@ -10,12 +10,11 @@ from ..device import environment
 from ..files import locked
 from ..options.cli import Request
 from ..options.experiments import EXPERIMENTS
-from ..work.jobs import Job
-from ..work.migration import joined
-from ..work.plan import Plan
-from ..work.specs import key
-from ..work.store import FORMAT, Payload, Store, read_json, write_json
-from .tables import select
+from .jobs import Job
+from .migration import joined
+from .plan import Plan
+from .specs import key
+from .store import Payload, Store, read_json, write_json
 
 
 def folder_of(store: Store) -> Path:
@@ -95,30 +94,3 @@ def read_pieces(plan: Plan, is_current: Callable) -> tuple[list[Payload], list[P
             text = f"seed {piece['seed']} of {name} on {data}, because it had other images"
             plan.sources.note(f"left out: {text}")
     return kept, [piece for piece in pieces if job_of(piece) not in current]
-
-
-def results_file(plan: Plan, pieces: list[Payload]) -> Payload:
-    """results.json. `settings` are the preset's; `experiments` holds each one's departures."""
-    settings, origins = plan.request.settings()
-    values = json.loads(json.dumps(asdict(settings)))
-    values["seeds"] = sorted({piece["seed"] for piece in pieces})
-    departures = {
-        piece["experiment"]: {
-            name: {"value": value, "origin": piece["origins"][name]}
-            for name, value in piece["settings"].items()
-            if name != "seeds" and value != values.get(name)
-        }
-        for piece in pieces
-    }
-    for file in select(plan.given, flag="--weights") if select(pieces, folds=None) else ():
-        values["weights"] = f"{file['name']} (SHA-256 {file['contents']}...)"
-        origins["weights"] = "the command line"
-    return {
-        "format": FORMAT,
-        "environment": joined([piece["environment"] for piece in pieces]),
-        "settings": {"preset": plan.request.preset, **values},
-        "origins": origins,
-        "sources": plan.given,
-        "experiments": departures,
-        "rows": [row for piece in pieces for row in piece["rows"]],
-    }
