@@ -1,14 +1,10 @@
 """Both papers, end to end: `python evaluate.py --quick`.
 
 `sample_and_average` is the method of P1 (Bayesian self-supervised learning), and `cross_validate`
-that of P2 (CrossSiam). Each is called with a `job`: one method's images and settings at one seed.
+that of P2 (CrossSiam). A `job` is one method at one seed, with its images and its settings.
 
-`finetune`, `probe` and `predict` are the plain functions of ssl_harness, and `sample` runs
-csghmc.sample, in versions that keep their results under --out. Edit freely. What our code has done
-is reused, and a stage that runs your code is run every time (docs/extending.md).
-
-On a CPU, --quick takes 8 cycles of 156 steps, with lr = 0.2, β = 0.9, T = 0.1 and τ = 0.9. It keeps
-4 samples, and fine-tunes each for 6 epochs on a tenth of the labels. The report lists all settings.
+`sample`, `finetune`, `probe` and `predict` keep their results under --out, so a stopped run goes
+on, and a finished one trains nothing. Edit freely: edited code gets results of its own.
 """
 
 from collections.abc import Sequence
@@ -26,7 +22,8 @@ import frechet
 import ood
 import simclr
 from ssl_harness import embed, two_views
-from ssl_harness.commands.run import run_command
+from ssl_harness.commands.run import plan_jobs, report, run_jobs, run_tool
+from ssl_harness.errors import clear_failures
 from ssl_harness.options.methods import Objective, Rule, Wiring
 from ssl_harness.randomness import generator_for
 from ssl_harness.work import extras
@@ -34,98 +31,107 @@ from ssl_harness.work.chain import new_networks, view_settings
 from ssl_harness.work.jobs import Job, Pretraining
 from ssl_harness.work.stored import finetune, predict, probe, sample
 
-# A method is an objective with a rule: BBYOL is "BYOL" with "csghmc". `run` holds its settings.
-OBJECTIVES = {  # each of `nets` is an encoder, a projector g and a predictor f
-    "BYOL": Objective(lambda nets, run: byols(nets, run)[0], settings=("tau",)),
-    "SimCLR": Objective(
-        lambda nets, run: simclr.SimCLR(nets[0][0], nets[0][1], run.simclr_temperature),
-        settings=("simclr_temperature",),
-        per_cycle=1,  # the others save two more snapshots a cycle, for the experiment `ood`
-    ),
-    "ParaSiam": Objective(
-        lambda nets, run: crosssiam.ParaSiam(byols(nets, run)),
-        settings=("tau",),
-        cross_validated=True,
-    ),
-    "CrossSiam": Objective(
-        lambda nets, run: crosssiam.CrossSiam(byols(nets, run)),
-        settings=("tau",),
-        cross_validated=True,
-    ),
-}
-RULES = {  # what moves the weights θ, given n images and K steps in a cycle
-    "sgd": Rule(
-        lambda theta, run, n, K: SGD(theta, run.lr, **sgd_settings(run, n)),
-        sampler=False,
-        cyclical=False,
-    ),
-    "cyclic": Rule(
-        lambda theta, run, n, K: csghmc.CyclicSGD(theta, run.lr, K, **sgd_settings(run, n)),
-        sampler=False,
-    ),
-    "csghmc": Rule(
-        lambda theta, run, n, K: csghmc.CSGHMC(
-            theta, run.lr, n, K, run.momentum, run.temperature, run.explore
-        ),
-        step=0.5,  # only for the figure of step sizes
-    ),
-}
+
+def main(argv: Sequence[str] | None = None) -> int:
+    with clear_failures():  # a user's mistake ends in one message
+        if run_tool(argv):  # `predict` or `compare`
+            return 0
+        plan = plan_jobs(argv, Wiring(OBJECTIVES, RULES), __file__)  # from the flags to the jobs
+        if not plan.request.dry_run:
+            exported = run_jobs(plan, run_paper)  # run_paper(job), for each method and seed
+            report(plan, run_paper, exported)
+    return 0
 
 
-def byols(nets: Any, run: Pretraining) -> list[byol.BYOL]:
-    return [byol.BYOL(encoder, g, f, run.tau) for encoder, g, f in nets]
-
-
-def sgd_settings(run: Pretraining, n: int) -> dict[str, Any]:
-    return {"momentum": run.momentum, "weight_decay": 1 / n if run.prior else run.weight_decay}
-
-
-def pretrain(job: Job, run: Pretraining) -> list[nn.Module]:
-    """Algorithm 1. Returns the encoders of the last `run.samples` cycles, the latest first."""
-    x, folds = job.unlabelled.x, deal(job) if run.folds > 1 else None
-    nets = new_networks(job, run, x, folds)  # one, or k in P2; --whiten fixes the first layer
-    if run.objective == "Random":
-        return sample(job, run, nets[0][0])  # the encoder as it starts
-    model = OBJECTIVES[run.objective].build(nets, run)
-    views = two_views(x, folds=folds, **view_settings(run, job.device))  # a pair for each step
-    K = len(views) // run.cycles
-    theta = [weight for weight in model.parameters() if weight.requires_grad]  # not the target's
-    sampler = RULES[run.rule].build(theta, run, views.n, K)
-    return sample(job, run, model, sampler, views, K)  # the earlier cycles are the burn-in
+def run_paper(job: Job) -> list[nn.Sequential]:
+    """Returns the job's ensemble. One job's is saved as model.pt."""
+    if job.folds > 1:
+        return cross_validate(job)
+    return sample_and_average(job)
 
 
 def sample_and_average(job: Job) -> list[nn.Sequential]:
     """P1, section 4: sample encoders, fine-tune each one, and average their predictions."""
-    encoders = [e for run in job.runs for e in pretrain(job, run)]  # only EnsembleBYOL has several
+    # Without labels, draw encoders from the posterior. Only EnsembleBYOL has several runs.
+    encoders = []
+    for run in job.runs:
+        encoders += pretrain(job, run)
+
+    # Section 5.2: with a share of the labels, each encoder becomes one member of an ensemble.
     x, y = job.train.x, job.train.y
-    own = job.settings.own_seeds  # without that, all members get one head and one order of batches
-    for share in job.settings.labels:  # section 5.2; see ssl_harness/finetuning.py
+    for share in job.settings.labels:
         options = job.finetune_options(share) | {"labels": share}
-        members = [finetune(e, x, y, member=i * own, **options) for i, e in enumerate(encoders)]
+        members = []
+        for i, encoder in enumerate(encoders):
+            draw = i if job.settings.own_seeds else 0  # of the new head, and of the batches
+            members.append(finetune(encoder, x, y, member=draw, **options))
         score(job, members, job.ensemble_sizes, "accuracy", labels=share)
-        if job.reseeds > 1:  # our control: would one sample, fine-tuned as often, gain as much?
-            more = [finetune(encoders[0], x, y, member=i, **options) for i in range(1, job.reseeds)]
-            name = f"{job.method_name} reseeded"
-            score(job, [members[0], *more], [job.reseeds], "accuracy", labels=share, method=name)
+        extras.reseed(job, encoders[0], members[0], options, score)  # our control for averaging
+
     extras.study(job, encoders)  # our additions: probes, and how far the samples lie apart
-    return members  # those of the last share, which are saved as model.pt
+    return members
+
+
+def pretrain(job: Job, run: Pretraining) -> list[nn.Module]:
+    """Algorithm 1, at the settings `run`. Returns the last cycles' encoders, the latest first."""
+    x = job.unlabelled.x
+    folds = deal(job) if run.folds > 1 else None
+    nets = new_networks(job, run, x, folds)  # one, or k in P2
+    if run.objective == "Random":  # the baseline that is not pre-trained
+        encoder, _, _ = nets[0]
+        return sample(job, run, encoder)
+
+    model = OBJECTIVES[run.objective].build(nets, run)  # for BBYOL, a byol.BYOL
+    views = two_views(x, folds=folds, **view_settings(run, job.device))  # lines 2-4
+    K = len(views) // run.cycles  # the steps in a cycle
+    theta = [weight for weight in model.parameters() if weight.requires_grad]  # not the target's
+    sampler = RULES[run.rule].build(theta, run, views.n, K)  # for BBYOL, a csghmc.CSGHMC
+    return sample(job, run, model, sampler, views, K)  # csghmc.sample, with checkpoints
 
 
 def score(job: Job, members: list, sizes: list[int], metric: str, **keys: Any) -> None:
-    """Score the first S members, for each S in `sizes`. 1 is "BBYOL", and more are "BBYOL ENS"."""
-    sets, y = [job.test, *job.ood], job.test.y  # the test images, then each set of foreign ones
-    logits = [torch.stack([predict(m, images.x) for m in members]) for images in sets]
-    for S in sizes:
-        # P1, section 4: the model average. For each set, logits [S, N, C] -> log p(y | x) [N, C]
-        averages = [extras.in_parts(ood.marginalize, each[:S]) for each in logits]
-        inside, *outsides = averages  # `in_parts` only saves memory: some images at a time
+    """P1, section 4: average the first S members, for each S in `sizes`, and score that."""
+    y = job.test.y
+    logits = []  # for the test images, and then for each foreign set: [members, N, C]
+    for images in job.test, *job.ood:
+        logits.append(torch.stack([predict(member, images.x) for member in members]))
+
+    for S in sizes:  # 1 is "BBYOL", and more are "BBYOL ENS"
+        first_S = [each[:S] for each in logits]
+        averages = [extras.in_parts(ood.marginalize, each) for each in first_S]
+        inside, *outsides = averages  # log p(y | x): [N, C]
         row = keys | {"members": S}  # what these scores are filed under in results.json
         job.report({metric: ood.accuracy(inside, y), "nll": ood.nll(inside, y)}, **row)
+
         # Section 5.3: is it less sure of foreign images than of the test images?
         for images, outside in zip(job.ood, outsides, strict=True):
             auroc = ood.auroc(ood.entropy(inside), ood.entropy(outside))
             job.report({"auroc": auroc}, ood=images.name, **row)
-        extras.score(job, members[:S], logits, averages, metric, row)  # ECE, AUROC by distance
+
+        extras.score(job, members[:S], first_S, averages, metric, row)  # our additions, such as ECE
+
+
+def cross_validate(job: Job) -> list[nn.Sequential]:
+    """P2, section 4: train k networks on k folds, probe each, and compare its embeddings."""
+    x, y, k = job.train.x, job.train.y, job.folds
+    folds = deal(job)
+    encoders = pretrain(job, job.runs[0])  # networks 0 to k − 1, for each sample
+
+    # Section 4.1: a linear probe for each encoder, on the folds that its network trained on.
+    members = []
+    for number, encoder in enumerate(encoders):
+        seen = folds != number % k
+        members.append(probe(encoder, x[seen], y[seen], **job.probe_options()))
+
+    for i in range(k):
+        score(job, [members[i]], [1], "linear_accuracy", fold=i)
+        if "distances" in job.measures:  # section 4.2: has its validation fold leaked into it?
+            sets = {"train": x[folds != i], "val": x[folds == i], "test": job.test.x}
+            job.report(fold_distances(job, encoders[i], sets), members=1, fold=i)
+
+    score(job, members, job.ensemble_sizes, "linear_accuracy")  # section 6.2: all k together
+    extras.study(job, encoders)  # our addition: the membership test, a sharper test for a leak
+    return members
 
 
 def deal(job: Job) -> Tensor:
@@ -133,27 +139,11 @@ def deal(job: Job) -> Tensor:
     return crosssiam.stratified_folds(job.train.y, job.folds, generator_for("folds", job.seed))
 
 
-def cross_validate(job: Job) -> list[nn.Sequential]:
-    """P2, section 4: train k networks on k folds, probe each, and compare its embeddings."""
-    x, y, k, folds = job.train.x, job.train.y, job.folds, deal(job)
-    encoders, members = pretrain(job, job.runs[0]), []  # networks 0 to k − 1, for each sample
-    for number, encoder in enumerate(encoders):  # section 4.1; see ssl_harness/probing.py
-        seen = folds != number % k
-        members.append(probe(encoder, x[seen], y[seen], **job.probe_options()))
-    for i in range(k):
-        score(job, [members[i]], [1], "linear_accuracy", fold=i)
-        if "distances" in job.measures:  # section 4.2: has its validation fold leaked into it?
-            sets = {"train": x[folds != i], "val": x[folds == i], "test": job.test.x}
-            job.report(fold_distances(job, encoders[i], sets), members=1, fold=i)
-    score(job, members, job.ensemble_sizes, "linear_accuracy")  # section 6.2: all k together
-    extras.study(job, encoders)  # our addition: the membership test, a sharper test for a leak
-    return members
-
-
 def fold_distances(job: Job, encoder: nn.Module, sets: dict[str, Tensor]) -> dict[str, float]:
     """P2, Tables 2 and 3, each figure with its noise floor. A leak moves val towards train."""
     z = {name: F.normalize(embed(encoder, x, job.device)) for name, x in sets.items()}
-    random, found = generator_for("floor", job.seed), {}
+    random = generator_for("floor", job.seed)
+    found = {}
     for a, b in ("train", "test"), ("train", "val"), ("val", "test"):
         found[f"fd_{a}_{b}"] = frechet.frechet_distance(z[a], z[b])
         found[f"floor_fd_{a}_{b}"] = frechet.noise_floor(z[a], z[b], generator=random)
@@ -164,12 +154,57 @@ def fold_distances(job: Job, encoder: nn.Module, sets: dict[str, Tensor]) -> dic
     return found
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Read the flags, load the images, run each job, and write the report."""
-    return run_command(
-        argv, Wiring(OBJECTIVES, RULES, pretrain, sample_and_average, cross_validate)
-    )
+# A method is an objective with a rule: BBYOL is "BYOL" with "csghmc".
+# An objective builds the model. Each of its `nets` is an encoder, a projector g and a predictor f.
 
+
+def new_byol(nets: Any, run: Pretraining) -> nn.Module:
+    encoder, g, f = nets[0]
+    return byol.BYOL(encoder, g, f, run.tau)
+
+
+def new_simclr(nets: Any, run: Pretraining) -> nn.Module:
+    encoder, g, _ = nets[0]
+    return simclr.SimCLR(encoder, g, run.simclr_temperature)
+
+
+def new_parasiam(nets: Any, run: Pretraining) -> nn.Module:
+    return crosssiam.ParaSiam([byol.BYOL(encoder, g, f, run.tau) for encoder, g, f in nets])
+
+
+def new_crosssiam(nets: Any, run: Pretraining) -> nn.Module:
+    return crosssiam.CrossSiam([byol.BYOL(encoder, g, f, run.tau) for encoder, g, f in nets])
+
+
+# A rule builds what moves the weights θ, given n images and K steps in a cycle.
+
+
+def new_csghmc(theta: Any, run: Pretraining, n: int, K: int) -> torch.optim.Optimizer:
+    return csghmc.CSGHMC(theta, run.lr, n, K, run.momentum, run.temperature, run.explore)
+
+
+def new_sgd(theta: Any, run: Pretraining, n: int, K: int) -> torch.optim.Optimizer:
+    decay = 1 / n if run.prior else run.weight_decay
+    return SGD(theta, run.lr, momentum=run.momentum, weight_decay=decay)
+
+
+def new_cyclic_sgd(theta: Any, run: Pretraining, n: int, K: int) -> torch.optim.Optimizer:
+    decay = 1 / n if run.prior else run.weight_decay
+    return csghmc.CyclicSGD(theta, run.lr, K, momentum=run.momentum, weight_decay=decay)
+
+
+# ssl_harness/options/methods.py explains the other arguments of a row.
+OBJECTIVES = {
+    "BYOL": Objective(new_byol, settings=("tau",)),
+    "SimCLR": Objective(new_simclr, settings=("simclr_temperature",), per_cycle=1),
+    "ParaSiam": Objective(new_parasiam, settings=("tau",), cross_validated=True),
+    "CrossSiam": Objective(new_crosssiam, settings=("tau",), cross_validated=True),
+}
+RULES = {
+    "sgd": Rule(new_sgd, sampler=False, cyclical=False),
+    "cyclic": Rule(new_cyclic_sgd, sampler=False),
+    "csghmc": Rule(new_csghmc, step=0.5),
+}
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -62,7 +62,7 @@ def build(out: Path, assignments: list[str]) -> None:
     """Only what is listed here is copied. Of the other idea files, earlier weeks' are complete."""
     weeks = [*TASKS]
     blanked = {*assignments, *weeks[max(map(weeks.index, assignments)) :]}
-    patterns = [f"ssl_harness/**/*.{kind}" for kind in ("py", "txt")]
+    patterns = [f"ssl_harness/**/*.{kind}" for kind in ("py", "json")]
     patterns += ["evaluate.py", "requirements.txt"]
     patterns += ["course/assignments.py", "course/experiments.py", "course/_submissions.py"]
     patterns += ["course/grader/*.py", "course/students.md"]

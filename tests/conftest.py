@@ -7,12 +7,14 @@ import socket
 
 import pytest
 import torch
-from helpers import TINY, write_npz
+from helpers import TINY, Copy, write_npz
 
 import evaluate
 from ssl_harness.report import figures
+from ssl_harness.work import edits
 
 torch.set_num_threads(1)  # tiny tensors gain nothing from more
+os.environ["OMP_NUM_THREADS"] = "1"  # so that the processes that tests start round alike
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # so that "auto" is float32 on every CPU, as on record
 
 
@@ -28,6 +30,12 @@ def seeded_and_offline(monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
     monkeypatch.setenv("no_proxy", "*")
+
+
+@pytest.fixture(autouse=True)
+def as_the_command(monkeypatch):
+    """A test is a program, which would reuse nothing. Here it counts as `python evaluate.py`."""
+    monkeypatch.setattr(edits, "is_program", lambda *_: False)
 
 
 def pytest_runtest_setup(item):
@@ -71,6 +79,11 @@ class Command:
         assert message.startswith("error: ") and message.count("\n") == 1
         return message
 
+    def in_a_copy(self, copy, line, *more, **named):
+        """The same, by the copy's evaluate.py in a process of its own."""
+        self.printed = copy(*self.arguments(line, *more), **named)
+        return json.loads((self.out / "results.json").read_bytes())["rows"]
+
     def saved(self, pattern="*.pt"):
         """When each file of finished work was written."""
         files = [*self.out.glob(f"work/{pattern}"), *self.out.glob(f"encoders/*/{pattern}")]
@@ -81,3 +94,8 @@ class Command:
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
     return Command(tmp_path, monkeypatch, capsys)
+
+
+@pytest.fixture
+def clone(tmp_path):
+    return Copy(tmp_path / "clone")

@@ -1,7 +1,10 @@
 """Tiny data and tiny settings, and what several tests do with them."""
 
 import ast
+import shutil
+import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -21,11 +24,13 @@ from ssl_harness.options import cli
 from ssl_harness.options.methods import Wiring
 from ssl_harness.options.presets import PRESETS, resolve_settings
 from ssl_harness.precision import LossScaler, autocast_dtype
+from ssl_harness.work import edits
+from ssl_harness.work.edits import Code
 from ssl_harness.work.jobs import Job, pretrainings
 from ssl_harness.work.plan import Plan
-from ssl_harness.work.specs import Pretraining
+from ssl_harness.work.specs import Pretraining, key
 
-WIRING = Wiring(evaluate.OBJECTIVES, evaluate.RULES, evaluate.pretrain, None, None)
+WIRING = Wiring(evaluate.OBJECTIVES, evaluate.RULES)
 ROOT = Path(__file__).resolve().parents[1]
 CPU = torch.device("cpu")
 TINY = (
@@ -68,7 +73,7 @@ def parse(words):
 
 
 def plan_of(words):
-    return Plan(parse(words))
+    return Plan(parse(words), Code(ROOT / "evaluate.py", ""))
 
 
 def make_job(method, n=48, size=8, folds=2, preset=None, **changes):
@@ -165,3 +170,53 @@ def imports(path):
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     return {name.split(".")[0] for name in names} - sys.stdlib_module_names
+
+
+@contextmanager
+def edited(*change, name="an edit"):
+    """A patch, which counts as the edit `name` of byol.py. That is far quicker than a real one."""
+    with pytest.MonkeyPatch.context() as patches:
+        code = Code(ROOT / "evaluate.py", key(name)[:8], ("byol.py",))
+        patches.setattr(edits, "read_code", lambda _: code)
+        if change:
+            patches.setattr(*change)
+        yield
+
+
+def scaled(module, name, factor):
+    """The change that multiplies a function's result."""
+    function = getattr(module, name)
+    return module, name, lambda *given, **named: factor * function(*given, **named)
+
+
+class Copy:
+    """A copy of our files, to edit, and to run as a user would. It draws no figures."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        shutil.copytree(ROOT / "ssl_harness", folder / "ssl_harness")
+        for path in ROOT.glob("*.py"):
+            shutil.copy(path, folder)
+        self.append("ssl_harness/report/figures.py", 'render = lambda *_: b""')
+
+    def replace(self, file, old, new):
+        text = (self.folder / file).read_text("utf-8")
+        assert old in text
+        (self.folder / file).write_text(text.replace(old, new, 1), "utf-8")
+
+    def insert_below(self, file, start_of_line, new):
+        text = (self.folder / file).read_text("utf-8")
+        line = next(line for line in text.splitlines() if line.strip().startswith(start_of_line))
+        self.replace(file, f"{line}\n", f"{line}\n{new}\n")
+
+    def append(self, file, text):
+        with open(self.folder / file, "a", encoding="utf-8") as opened:
+            opened.write(f"{text}\n")
+
+    def __call__(self, *words, script="evaluate.py", status=0, cwd=None):
+        """Returns all that the command prints."""
+        words = [sys.executable, self.folder / script, *map(str, words)]
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
+        done = subprocess.run(words, cwd=cwd or self.folder, timeout=200, **streams)
+        assert done.returncode == status, done.stdout
+        return done.stdout

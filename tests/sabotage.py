@@ -1,7 +1,7 @@
 """Break the wiring on purpose, one edit at a time: python tests/sabotage.py [WORD].
 
-Each edit is made in a copy of the code. The tests of the wiring must then fail, the command must
-see an edit. It takes a few minutes.
+Each edit is made in a copy of the code. The tests of the wiring must then fail, and the command
+must see an edit. It takes a few minutes.
 """
 
 import shutil
@@ -39,19 +39,18 @@ EDITS = {  # name -> the file, what it says, and what it says instead
     "the first sample probed": ("ssl_harness/work/extras.py", "encoders[0], x", "encoders[-1], x"),
     "the earliest members": (MAIN, "each[:S]", "each[-S:]"),
     "all the labels": (MAIN, '{"labels": share}', '{"labels": 1.0}'),
-    "the first sample reseeded": (MAIN, "finetune(encoders[0],", "finetune(encoders[-1],"),
-    "no new seeds": (MAIN, "member=i, ", "member=0, "),
+    "the first sample reseeded": (MAIN, "reseed(job, encoders[0],", "reseed(job, encoders[-1],"),
+    "no new seeds": ("ssl_harness/work/extras.py", "member=draw, ", "member=0, "),
     "the last epoch is kept": (FINETUNING, 'if loss <= best["loss"]', "if True"),
     "no Nesterov": (FINETUNING, "nesterov=True", "nesterov=False"),
-    "averaged logits": (MAIN, "each[:S])", "each[:S].double().mean(0)[None])"),
+    "averaged logits": (MAIN, "each[:S] for", "each[:S].double().mean(0)[None] for"),
     "FD of raw features": (MAIN, "F.normalize(embed(", "(embed("),
     "FD of the other network": (MAIN, "encoders[i], sets", "encoders[i - 1], sets"),
 }
-CHECKS = """
-import sys
-sys.path.insert(0, "tests/release")
-from shipped import PATH, definitions
-print(not definitions() <= {*PATH.read_text("utf-8").split()})
+IS_EDITED = """
+from pathlib import Path
+from ssl_harness.work.edits import read_code
+print(bool(read_code(Path("evaluate.py")).fingerprint))
 """
 
 
@@ -65,7 +64,7 @@ def verdicts(file, old, new):
         (copy / file).write_text(source.replace(old, new), "utf-8")
         tests = [sys.executable, "-m", "pytest", "-x", "--tb=line", "tests/test_wiring.py"]
         tested = subprocess.run(tests, cwd=copy, capture_output=True)
-        checked = subprocess.check_output([sys.executable, "-c", CHECKS], cwd=copy).split()
+        checked = subprocess.check_output([sys.executable, "-c", IS_EDITED], cwd=copy).split()
         return [
             tested.returncode == 1 and b"Assert" in tested.stdout,
             *(x == b"True" for x in checked),

@@ -16,7 +16,8 @@ from ..options.settings import Settings, flag
 from ..report import figures, tables
 from ..report.sweep import Line, differs, in_order, joined, plot, swept, text, title_of
 from ..report.tables import METRICS, Row, by_seed, select
-from ..work.results import rename
+from ..work.edits import PROGRAM
+from ..work.results import rename_sources
 from ..work.specs import key
 from ..work.store import Payload, read_json
 
@@ -54,18 +55,21 @@ def setup_of(piece: Payload, group: str) -> dict[str, Any]:
     return setup
 
 
-def in_words(piece: Payload, versions: list[tuple]) -> str:
-    """The edited files. A second edit of the same files is numbered, by the `versions` so far."""
-    files, code = ", ".join(piece.get("edited", ())) or "edited", piece.get("code")
-    versions += [(files, code)] * ((files, code) not in versions)
-    number = (
-        [other for same, other in versions if other and same == files].index(code) if code else 0
-    )
-    words = files + f" ({number + 1})" * bool(number) if code else "original"
-    return words + ", adopted" * piece.get("adopted", False)
+def code_in_words(result: Payload, setup: Payload, codes_seen: dict[str, list]) -> str:
+    """The edited files. A second edit of the same files is numbered."""
+    words = "original"
+    if result.get("code"):
+        words = ", ".join(result.get("edited", ())) or "edited"
+        # Each call of a program is other code. Only those with the same settings need numbers.
+        seen = codes_seen[key([setup, result["method"]]) if words == PROGRAM else words]
+        if result["code"] not in seen:
+            seen.append(result["code"])
+        if result["code"] != seen[0]:
+            words += f" ({seen.index(result['code']) + 1})"
+    return f"{words}, adopted" if result.get("adopted") else words
 
 
-def lines_in(folder: Path, versions: list[tuple]) -> Iterator[Line]:
+def lines_in(folder: Path, versions: dict[str, list]) -> Iterator[Line]:
     if not (paths := sorted(folder.glob("work/results-*/*.json"))):
         raise UserError(
             f"{folder} is not the --out of a run, or no job has finished there. Name each run's "
@@ -75,8 +79,9 @@ def lines_in(folder: Path, versions: list[tuple]) -> Iterator[Line]:
     jobs: dict[str, tuple[Payload, Payload]] = {}
     for path, piece in sorted(((p, read_json(p)) for p in paths), key=lambda x: x[1]["rank"]):
         if "given" in piece:
-            rename(piece, names_in.setdefault(path.parent, piece["given"]))
-        setup = setup_of(piece, path.parent.name) | {"code": in_words(piece, versions)}
+            rename_sources(piece, names_in.setdefault(path.parent, piece["given"]))
+        setup = setup_of(piece, path.parent.name)
+        setup["code"] = code_in_words(piece, setup, versions)
         # A job that had the same encoder and numbers under two settings has not used those.
         _, other = jobs.get(
             same := key([piece["encoder"], piece["rows"], setup["code"]]), (0, setup)
@@ -105,7 +110,7 @@ def differing(lines: list[Line]) -> list[str]:
 def main(argv: Sequence[str]) -> int:
     args = build_parser().parse_intermixed_args(argv)
     folders = {folder.resolve(): folder for folder in args.folders}.values()
-    versions: list[tuple] = []
+    versions: dict[str, list] = defaultdict(list)
     lines = [line for folder in folders for line in lines_in(folder, versions)]
     own = tables.own_metrics([row for _, rows in lines for row in rows])
     args.metrics = args.metrics or [*SHOWN, *own]

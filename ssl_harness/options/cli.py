@@ -15,7 +15,7 @@ from ..device import choose_device, describe_device
 from ..errors import UserError, unknown
 from ..whitening import is_whitening
 from .experiments import EXPERIMENTS
-from .methods import Wiring
+from .methods import Method, Wiring
 from .presets import PRESETS, Preset, resolve_settings
 from .settings import Settings, check, flag
 
@@ -47,7 +47,7 @@ class Request:
     dry_run: bool
     as_found: bool
     retrain: bool
-    adopt: bool
+    adopt: list[str] | None  # the methods that --adopt names; without any, it means all
     jobs: int  # how many run at once; with 0, the command chooses
     from_photos: bool  # --weights are a ResNet-18's that has learned from large photos
 
@@ -63,6 +63,12 @@ class Request:
         if self.from_photos and not has_folds and not (row and row.imagenet_weights):
             preset = replace(preset, changes=preset.changes | preset.from_photos)
         return resolve_settings(preset, row, self.overrides, has_folds)
+
+    def methods_of(self, experiment: str, names: Sequence[str]) -> list[Method]:
+        return self.wiring.chosen(EXPERIMENTS[experiment].methods, names)
+
+    def adopts(self, method: str) -> bool:
+        return self.adopt is not None and (not self.adopt or method in self.adopt)
 
     def headline(self) -> str:
         named = self.data or ("the papers'" if self.row.papers_data else "cifar10")
@@ -99,7 +105,8 @@ def build_parser() -> Parser:
     add("--dry-run", action="store_true", help="list the jobs and downloads; train nothing")
     add("--methods", metavar="NAME", nargs="+", default=[], help="only these, or OBJECTIVE+RULE")
     add("--retrain", action="store_true", help="do the work again, even if it is stored")
-    add("--adopt", action="store_true", help="reuse stored work, although you have edited its code")
+    adopt = "reuse other code's work at the same settings: for these methods, or else for all"
+    add("--adopt", metavar="NAME", nargs="*", help=adopt)
     at_once = "run N jobs at once, with a thread each (default: 1, or all cores in a quick CPU run)"
     add("--jobs", metavar="N", type=int, default=0, help=at_once)
     cache = DATA_DIR
@@ -160,6 +167,9 @@ def parse(argv: Sequence[str], wiring: Wiring) -> Request:
     args, extra = parser.parse_known_intermixed_args(argv or ["--help"])
     if extra:
         raise unknown("option", extra[0].split("=")[0], parser._option_string_actions)
+    if args.adopt:  # experiments may follow it, as they may any switch
+        args.experiments += [word for word in args.adopt if word in EXPERIMENTS]
+        args.adopt = [word for word in args.adopt if word not in EXPERIMENTS]
     for name in args.experiments:
         if name not in EXPERIMENTS:
             refuse_stray_word(name, argv, parser)
@@ -191,4 +201,10 @@ def parse(argv: Sequence[str], wiring: Wiring) -> Request:
             if "+" in name:
                 raise UserError(f"'{name}' belongs to the other paper's experiments.")
             raise unknown("method", name, [method.name for methods in tables for method in methods])
+    known = [method.name for row in EXPERIMENTS.values() for method in row.methods]
+    for name in request.adopt or ():
+        if name not in known and not (
+            "+" in name and any(wiring.chosen(m, [name]) for m in tables)
+        ):
+            raise unknown("method", name, known)
     return request

@@ -13,7 +13,7 @@ from ..errors import unknown
 class Objective:
     # (each network's (encoder, projector, predictor), the run's settings) -> the model
     build: Callable[[Any, Any], torch.nn.Module]
-    settings: tuple[str, ...] = ("tau", "simclr_temperature")  # which of these two it reads
+    settings: tuple[str, ...] = ("tau", "simclr_temperature")  # which of these two are in its key
     cross_validated: bool = False  # it trains k networks on k folds, as in P2
     per_cycle: int = 3  # the snapshots that a sampler keeps from each cycle, for P1's Table 1
 
@@ -43,13 +43,10 @@ class Method:
 
 @dataclass(frozen=True)
 class Wiring:
-    """What evaluate.py hands to the command: its tables, and its functions of a job."""
+    """What evaluate.py hands to the command: its two tables."""
 
     objectives: dict[str, Objective]
     rules: dict[str, Rule]
-    pretrain: Callable
-    p1: Callable
-    p2: Callable
 
     def has_folds(self, method: Method) -> bool:
         if method.objective == "Random":

@@ -3,8 +3,8 @@
 import json
 from dataclasses import asdict
 
-from ..work.migration import joined
 from ..work.plan import Plan
+from ..work.results import all_of
 from ..work.store import FORMAT, Payload
 from .tables import select
 
@@ -27,7 +27,7 @@ def results_file(plan: Plan, pieces: list[Payload]) -> Payload:
         origins["weights"] = "the command line"
     return {
         "format": FORMAT,
-        "environment": joined([piece["environment"] for piece in pieces]),
+        "environment": all_of([piece["environment"] for piece in pieces]),
         "settings": {"preset": plan.request.preset, **values},
         "origins": origins,
         "sources": plan.given,

@@ -12,7 +12,6 @@ from ..data.sources import is_local
 from ..files import publish
 from ..options.experiments import EXPERIMENTS, QUICK
 from ..options.settings import flag
-from ..work.choice import choose
 from ..work.jobs import Job
 from ..work.plan import Plan
 from ..work.specs import key
@@ -42,6 +41,7 @@ class Report:
         self.last_screen: list[str] = []
         self.said: set[str] = set()
         self.is_answered = False
+        self.remarks: list[str] = []
 
     def draw(self, name: str, kind: str, plot: Callable, title: str) -> Blocks:
         """A figure and what to look for in it, unless the report has shown it already."""
@@ -114,7 +114,7 @@ class Report:
         """The pictures that say most."""
         charts = ([*self.chart("probes", pieces)] for pieces in self.sections.values())
         yield from next(filter(None, charts), ())
-        if lead.history["loss"]:
+        if lead.history.loss:
             plot = partial(galleries.neighbours, job=lead)
             title = f"What was learned: nearest neighbours on {lead.train.name}"
             yield from self.draw("neighbours", "neighbours", plot, title)
@@ -166,6 +166,7 @@ class Report:
         yield "p", "", f"Preset {preset} on {where['device']}, torch {where['torch']}."
         warnings = dict.fromkeys(text for piece in self.pieces for text in piece["warnings"])
         yield from (("p", "Warning:", text) for text in warnings)
+        yield from (("p", "Note:", text) for text in self.remarks)
         yield from (*self.answers(), *self.opening(lead), ("h", 2, "The data"))
         notes = {text for piece in self.pieces for text in piece.get("notes", ())}
         yield "list", sorted(notes.union(self.plan.sources.notes))
@@ -220,9 +221,11 @@ def title_of(pieces: list[Payload]) -> str:
     return f"{name} on {data}" + (f", pre-trained on {source}" if source != data else "")
 
 
-def write_report(plan: Plan, pieces: list[Payload], lead: Job) -> None:
+def write_report(
+    plan: Plan, pieces: list[Payload], remarks: list[str], lead: Job, method: str, why: str
+) -> None:
     out, results, report = plan.store.root, results_file(plan, pieces), Report(plan, pieces)
-    method, why = choose(lead)
+    report.remarks = remarks
     verdicts = [judge(lead.members, images.x) for images in (lead.test, *lead.ood) if lead.members]
     files: Payload = pages(
         [*report.blocks(results, lead, verdicts, method, why)], report.shareable()
@@ -232,7 +235,7 @@ def write_report(plan: Plan, pieces: list[Payload], lead: Job) -> None:
     before = figures_in(old.read_bytes()) if (old := out / "report.md").is_file() else []
     publish(out, files | report.figures, [*before, "predictions.csv", "encoder.pt", "model.pt"])
     print("", *report.console, *report.last_screen, sep="\n")
-    for note in (note for note in plan.sources.notes if note.startswith("left out")):
+    for note in remarks:
         print(f"note: {note}")
     print(textwrap.fill(why, 100), end="\n" * bool(why))
     print(f"Wrote {', '.join(name for name in files if name != 'report.html')} to {out}")

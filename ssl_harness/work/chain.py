@@ -42,42 +42,56 @@ def new_networks(job: Job, run: Pretraining, x: Tensor, folds: Any) -> list[Any]
         if run.weights:
             encoder.load_state_dict(job.weights)
             freeze_if_whitened(encoder)
-        for norm in (
-            m for m in encoder.modules() if run.keep_norms and isinstance(m, nn.BatchNorm2d)
-        ):
-            # A few batches of views would spoil its statistics. Pre-training still normalises by
-            # the batch, which keeps it stable, and all later stages by those statistics.
-            norm.requires_grad_(False).momentum = 0
-            if norm.affine and norm.running_var is not None:
-                # A dead filter's output is constant. Any step on it would be magnified 300 times.
-                norm.weight[norm.running_var < norm.eps] = 0
-        projector, predictor = Mixed(), Mixed()
-        if run.epochs:
-            projector = mlp(encoder.width, run.output if run.folds > 1 else run.hidden, run.output)
-            if run.folds > 1 or run.output_norm:  # the first is in P2, Tables 5 and 6
-                projector.append(nn.BatchNorm1d(run.output, affine=not run.output_norm))
-            predictor = mlp(run.output, run.hidden, run.output)
+        if run.keep_norms:
+            _freeze_norms(encoder)
+        projector, predictor = _new_heads(run, encoder.width) if run.epochs else (Mixed(), Mixed())
         for part in encoder, projector, predictor:
             part.precision = autocast_dtype(job.device, run.precision)
-        networks.append(
-            (encoder.place(job.device), *(h.to(job.device) for h in (projector, predictor)))
-        )
+        encoder.place(job.device)
         if run.whiten:  # never with its validation fold
             whiten(encoder, x[folds != fold] if run.folds > 1 else x)
-    job.projectors[:] = [network[1] for network in networks]
+        networks.append((encoder, projector.to(job.device), predictor.to(job.device)))
+    job.projectors[:] = [projector for _, projector, _ in networks]
     return networks
 
 
-def due_after(member: Member, ends: Sequence[int], K: int) -> int:
-    """After how many steps a member is saved. `ends` are the steps that give a sample.
+def _new_heads(run: Pretraining, features: int) -> tuple[Mixed, Mixed]:
+    if run.folds > 1:  # P2, Tables 5 and 6
+        projector = mlp(features, run.output, run.output).append(nn.BatchNorm1d(run.output))
+    else:
+        projector = mlp(features, run.hidden, run.output)
+        if run.output_norm:
+            projector.append(nn.BatchNorm1d(run.output, affine=False))
+    return projector, mlp(run.output, run.hidden, run.output)
+
+
+def _freeze_norms(encoder: nn.Module) -> None:
+    """A few batches of views would spoil BatchNorm's statistics.
+
+    Pre-training still normalises by the batch, which keeps it stable. Later stages use the old
+    statistics.
+    """
+    for norm in encoder.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.requires_grad_(False)
+            norm.momentum = 0
+            if norm.affine and norm.running_var is not None:
+                # A dead filter's output is constant. Any step on it would be magnified 300 times.
+                norm.weight[norm.running_var < norm.eps] = 0
+
+
+def due_after(member: Member, sample_steps: Sequence[int], K: int) -> int:
+    """After how many steps a member is saved. `sample_steps` are the cycles' ends.
 
     The extra snapshots lie a fiftieth of a cycle apart: the epoch ends of the paper's 50-epoch
     cycle, and still inside the sampling stage of a short one.
     """
     age = member.run.cycles - member.cycle
-    if age >= len(ends):
-        raise UserError(f"csghmc.is_sample marks {len(ends)} samples: fewer than --samples.")
-    return ends[-1 - age] - member.back * max(K // 50, 1)
+    if age >= len(sample_steps):
+        raise UserError(
+            f"csghmc.is_sample marks {len(sample_steps)} samples: fewer than --samples."
+        )
+    return sample_steps[-1 - age] - member.back * max(K // 50, 1)
 
 
 class Chain:
@@ -95,101 +109,113 @@ class Chain:
     ) -> None:
         self.job, self.run, self.model, self.sampler, self.views = job, run, model, sampler, views
         self.K, self.checkpoint, self.name = K, checkpoint, f"pre-training {job.name}"
-        self.ends = [k for k in range(run.cycles * K + 1) if csghmc.is_sample(k, K)]
-        self.due = {member: due_after(member, self.ends, K) for member in run.members()}
+        self.sample_steps = [k for k in range(run.cycles * K + 1) if csghmc.is_sample(k, K)]
+        self.due = {member: due_after(member, self.sample_steps, K) for member in run.members()}
         self.scaler = LossScaler(sampler, job.device, autocast_dtype(job.device, run.precision))
         self.parts: Payload = {"model": model, "optimizer": sampler, "scaler": self.scaler}
-        self.history = torch.empty(0)  # the loss of each step, up to the last checkpoint
-        self.losses: list[Tensor] = []  # since then, still on the device
+        self.saved_losses = torch.empty(0)  # of each step, up to the last checkpoint
+        self.new_losses: list[Tensor] = []  # since then, still on the device
         self.readings: dict[int, Tensor] = {}  # of the thermometers, by the step, in this cycle
-        if saved := checkpoint.state:
-            earlier = (member for member, step in self.due.items() if step <= len(saved["loss"]))
-            if all((job.store.root / member.file).exists() for member in earlier):
-                upgrade_checkpoint(saved, sampler)
-                self.history, self.readings = saved["loss"], dict(saved.get("readings", {}))
-                for name in filter(saved.get, self.parts):
-                    self.parts[name].load_state_dict(copy.deepcopy(saved[name]))
+        if checkpoint.state:
+            self.resume(checkpoint.state)
 
     @property
     def steps_done(self) -> int:
-        return len(self.history) + len(self.losses)
+        return len(self.saved_losses) + len(self.new_losses)
+
+    def resume(self, saved: Payload) -> None:
+        """Unless one of its earlier encoders has been deleted. Then it starts again."""
+        earlier = [member for member, step in self.due.items() if step <= len(saved["loss"])]
+        if all((self.job.store.root / member.file).exists() for member in earlier):
+            upgrade_checkpoint(saved, self.sampler)
+            self.saved_losses, self.readings = saved["loss"], dict(saved.get("readings", {}))
+            for name, part in self.parts.items():
+                if saved.get(name):
+                    part.load_state_dict(copy.deepcopy(saved[name]))
 
     def train(self) -> Payload:
         """Returns each step's loss and rate, and the steps that gave a sample."""
-        run, start, yielded = self.run, self.steps_done, []
-
-        def note(loss: Tensor) -> None:
-            self.losses.append(loss.detach())
-            self.scaler.attach(loss)
-
+        run, start, yielded_at = self.run, self.steps_done, []
+        views = self.remaining_views()
         try:
-            for encoder in csghmc.sample(
-                self.model, self.sampler, self.rest(), self.K, start, note
-            ):
-                yielded.append(self.steps_done)
-                self.keep(encoder, extras=False)
+            for encoder in csghmc.sample(self.model, self.sampler, views, self.K, start, self.note):
+                yielded_at.append(self.steps_done)
+                self.save_members(encoder, at_a_cycles_end=True)
         except ValueError:  # if it has diverged, say where
-            check_health(
-                self.name, torch.tensor([*map(float, self.losses)]), self.model, len(self.history)
-            )
+            losses = torch.tensor([*map(float, self.new_losses)])
+            check_health(self.name, losses, self.model, len(self.saved_losses))
             raise
-        if yielded != [k for k in self.ends if k > start]:
+        if yielded_at != [k for k in self.sample_steps if k > start]:
             raise UserError("csghmc.sample must call `watch` each step, and yield at `is_sample`.")
         period = self.K if self.job.cyclical else 1  # a cycle of one step is a constant rate
         projectors = self.job.projectors if run.keeps_projectors else []
         return {
-            "loss": self.history.tolist(),
+            "loss": self.saved_losses.tolist(),
             "rate": [csghmc.cyclical_lr(step, period, run.lr) for step in range(self.steps_done)],
             "samples": sorted({step for member, step in self.due.items() if not member.back}),
             "readings": [[step, *both.tolist()] for step, both in self.readings.items()],
             "projectors": [copy_to(g, torch.device("cpu")).state_dict() for g in projectors],
         }
 
-    def rest(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def note(self, loss: Tensor) -> None:
+        self.new_losses.append(loss.detach())
+        self.scaler.attach(loss)
+
+    def remaining_views(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The views of the steps that remain. Between two of them, it saves what is due."""
-        run, start, steps = self.run, self.steps_done, self.run.cycles * self.K
-        watch = Watch(self.job, run, self.views, self.K)
-        for step in (bar := progress(range(start, steps), self.name, steps, start)):
-            epoch, within = divmod(step, self.views.epoch_steps)
-            if within == 0 or step == start:
-                torch.manual_seed(seed_for("noise", run.seed, run.restart, epoch))
-                pairs = self.views.epoch(epoch)
-                for _ in range(within):  # it was stopped inside this epoch
-                    next(pairs)
-                if within:
-                    set_random_state(self.job.device, self.checkpoint.state["random"])
+        start, steps = self.steps_done, self.run.cycles * self.K
+        watch = Watch(self.job, self.run, self.views, self.K)
+        bar = progress(range(start, steps), self.name, steps, start)
+        for step in bar:
+            if step == start or step % self.views.epoch_steps == 0:
+                pairs = self.rest_of_epoch(step)
             yield next(pairs)
-            self.keep(self.model.encoder, extras=True)  # Algorithm 1 yields only a cycle's end
+
+            done = step + 1
+            self.save_members(self.model.encoder, at_a_cycles_end=False)
             self.read_thermometers(step)
-            if watch.is_due(step + 1):
-                latest = [loss.cpu()[None] for loss in self.losses[-20:]]
-                losses = torch.cat([self.history[-20:], *latest])[-20:]
-                watch.look(self.model, step + 1, losses, self.readings)
-            if (
-                within + 1 == self.views.epoch_steps
-                or step + 1 == steps
-                or self.checkpoint.is_due()
-            ):
-                self.scaler.check(self.name, finished=step + 1 == steps)
-                self.end_epoch()
-                bar.set_postfix_str(f"loss {self.history[-20:].mean():.3f}{watch.latest}", False)
+            if watch.is_due(done):
+                watch.look(self.model, done, self.recent_loss(), self.readings)
+            if done % self.views.epoch_steps == 0 or done == steps or self.checkpoint.is_due():
+                self.scaler.check(self.name, finished=done == steps)
+                self.hold_checkpoint()
+                bar.set_postfix_str(f"loss {self.recent_loss():.3f}{watch.latest}", refresh=False)
+
+    def rest_of_epoch(self, step: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each epoch has its own seed, so a run that goes on draws the same views and noise."""
+        epoch, skipped = divmod(step, self.views.epoch_steps)
+        torch.manual_seed(seed_for("noise", self.run.seed, self.run.restart, epoch))
+        pairs = self.views.epoch(epoch)
+        if skipped:  # it was stopped inside this epoch
+            for _ in range(skipped):
+                next(pairs)
+            set_random_state(self.job.device, self.checkpoint.state["random"])
+        return pairs
+
+    def recent_loss(self) -> float:
+        new = [loss.cpu()[None] for loss in self.new_losses[-20:]]
+        return torch.cat([self.saved_losses[-20:], *new])[-20:].mean().item()
 
     def read_thermometers(self, step: int) -> None:
         """About 40 times in a cycle, and at its last step. `step` counts from 0."""
-        self.readings = self.readings if step % self.K else {}
-        is_due = (self.K - 1 - step % self.K) % max(self.K // 40, 1) == 0
-        if is_due and "temperatures" in vars(type(self.sampler)):  # a subclass needs its own
+        if step % self.K == 0:
+            self.readings = {}
+        steps_left = self.K - 1 - step % self.K
+        has_thermometers = "temperatures" in vars(type(self.sampler))  # a subclass needs its own
+        if has_thermometers and steps_left % max(self.K // 40, 1) == 0:
             self.readings[step + 1] = self.sampler.temperatures().nan_to_num()
 
-    def keep(self, encoder: nn.Module, extras: bool) -> None:
+    def save_members(self, encoder: nn.Module, at_a_cycles_end: bool) -> None:
+        """Algorithm 1 yields only a cycle's end. Earlier snapshots are of the live model."""
         for member, step in self.due.items():
-            if step == self.steps_done and bool(member.back) == extras:
+            if step == self.steps_done and (member.back == 0) == at_a_cycles_end:
                 self.job.store.save_encoder(member, each_encoder(encoder)[member.fold].state_dict())
 
-    def end_epoch(self) -> None:
-        latest, self.losses = torch.stack(self.losses).cpu(), []
-        check_health(self.name, latest, self.model, len(self.history))
-        self.history = torch.cat([self.history, latest])
-        states = {name: part.state_dict() for name, part in self.parts.items()}
-        states |= {"loss": self.history, "readings": self.readings}
-        self.checkpoint.hold(states | {"random": random_state(self.job.device)})
+    def hold_checkpoint(self) -> None:
+        losses = torch.stack(self.new_losses).cpu()
+        self.new_losses = []
+        check_health(self.name, losses, self.model, len(self.saved_losses))
+        self.saved_losses = torch.cat([self.saved_losses, losses])
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state |= {"loss": self.saved_losses, "readings": self.readings}
+        self.checkpoint.hold(state | {"random": random_state(self.job.device)})

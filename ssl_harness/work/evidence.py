@@ -1,4 +1,7 @@
-"""Each image's part in a score."""
+"""Each image's part in a score. With these, even one seed gives a difference an interval.
+
+They are kept among a job's curves, as text with one byte an image. report/answers.py reads them.
+"""
 
 import base64
 
@@ -7,7 +10,6 @@ from torch import Tensor
 
 
 def of_accuracy(metric: str, logits: Tensor, y: Tensor) -> dict:
-    """Each image's part in a score, so that even one seed gives a difference an interval."""
     return {"metric": metric, "sets": {"test": to_text(logits.argmax(dim=1) == y)}}
 
 
@@ -19,14 +21,16 @@ def of_nll(metric: str, log_probs: Tensor, y: Tensor) -> dict:
 
 def of_auroc(metric: str, inside: Tensor, outside: Tensor, name: str = "foreign") -> dict:
     """An image's part is the share of the other set that it is rightly ranked against (DeLong)."""
-
-    def outscored(scores: Tensor, others: Tensor) -> Tensor:
-        ranked, scores = others.cpu().sort().values, scores.cpu().contiguous()
-        below = (torch.searchsorted(ranked, scores, side=side) for side in ("left", "right"))
-        return (next(below) + next(below)) / (2 * len(ranked))
-
-    sets = {"test": 1 - outscored(inside, outside), name: outscored(outside, inside)}
+    sets = {"test": 1 - _outscored(inside, outside), name: _outscored(outside, inside)}
     return {"metric": metric, "sets": {name: to_text(shares) for name, shares in sets.items()}}
+
+
+def _outscored(scores: Tensor, others: Tensor) -> Tensor:
+    """For each score, the share of the others that lie below it. A tie counts half."""
+    ranked, scores = others.cpu().sort().values, scores.cpu().contiguous()
+    below = torch.searchsorted(ranked, scores, side="left")
+    below_or_tied = torch.searchsorted(ranked, scores, side="right")
+    return (below + below_or_tied) / (2 * len(ranked))
 
 
 def to_text(shares: Tensor) -> str:

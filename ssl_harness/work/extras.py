@@ -22,8 +22,9 @@ from ..randomness import generator_for
 from ..views import TwoViews
 from .chain import view_settings
 from .evidence import of_accuracy, of_auroc, of_nll
-from .jobs import Job
-from .stored import distances, predict, probe
+from .jobs import History, Job
+from .reuse import is_by_released_code
+from .stored import distances, finetune, predict, probe
 
 MOST_TESTED, COMPARED = 3000, 500  # images of each set, in the membership test and for CKA
 BINS = 30  # of the histograms. Two of them span powers of ten:
@@ -33,56 +34,83 @@ AREA = 0.2 / 2 - math.sin(0.8 * math.pi) / (2 * math.pi)  # under the last fifth
 PAPERS_VARIANCE = 0.1 * 0.2 * (50 / 256) * AREA / (1 - 0.9)  # T lr (K / n) A / (1 − β)
 
 
-def score(job: Job, members: list, logits: list, log_probs: list, accuracy: str, row: dict) -> None:
-    """More scores of one ensemble. Every list of sets begins with the test images."""
-    S, y, inside = len(members), job.test.y, log_probs[0]
-    sets = [images.x for images in (job.test, *job.ood)]
-    job.far = {m: job.far.get(m) or distances(m, job.train.x, *sets) for m in members if job.ood}
-    entropy = [*map(ood.entropy, log_probs)]
-    information = [in_parts(ood.mutual_information, each[:S]) for each in logits]
-    far = [torch.stack(each).mean(dim=0) for each in zip(*job.far.values(), strict=True)]
-    job.report({"ece": ood.ece(inside, y), "entropy": entropy[0].mean().item()}, **row)
-    calibrated = ood.calibrate(inside, y)
-    job.report({"calibrated_nll": ood.nll(calibrated, y)}, **row)
-    if S > 1:  # one member cannot disagree with itself
-        job.report({"agreement": ood.agreement(logits[0][:S])}, **row)
-    if S == len(logits[0]) > 1 and "diversity" in job.measures:
-        job.report({"member_accuracy": fmean(ood.accuracy(m, y) for m in logits[0])}, **row)
-    job.curve("images", of_accuracy(accuracy, inside, y), **row)
-    for metric, each in ("nll", inside), ("calibrated_nll", calibrated):
-        job.curve("images", of_nll(metric, each, y), **row)
-
-    for i, images in enumerate(job.ood, 1):
-        scores = {
-            "auroc_max_prob": ood.auroc(-inside.amax(dim=1), -log_probs[i].amax(dim=1)),
-            "auroc_distance": ood.auroc(far[0], far[i]),
-            "ood_entropy": entropy[i].mean().item(),
-            "kl_from_uniform": ood.kl_from_uniform(log_probs[i]),
-        }
-        if S > 1:
-            scores["auroc_mutual_information"] = ood.auroc(information[0], information[i])
-        job.report(scores, ood=images.name, **row)
-        for metric, ranked in ("auroc", entropy), ("auroc_distance", far):
-            job.curve("images", of_auroc(metric, ranked[0], ranked[i]), ood=images.name, **row)
-
-    share, confidence, correct = (part.tolist() for part in ood.reliability(inside, y))
-    job.curve("reliability", {"share": share, "x": confidence, "y": correct}, **row)
-    top = math.log(inside.shape[1])
-    job.curve("entropy", {"top": top, "counts": histograms(job, entropy, 0, top)}, **row)
-    if S > 1:
-        counts = histograms(job, [each.log10() for each in information], *RANGES["information"])
-        job.curve("information", {"counts": counts}, **row)
-    if job.ood:
-        relative = [(each / far[0].median()).nan_to_num(1).log10() for each in far]
-        job.curve("distance", {"counts": histograms(job, relative, *RANGES["distance"])}, **row)
-
-
 def in_parts(function: Callable, logits: Tensor) -> Tensor:
-    """Some images at a time, since float64 logits of many classes are large."""
+    """`function(logits)`, some images at a time, since float64 logits of many classes are large."""
     return torch.cat([function(part.double()) for part in logits.split(1024, dim=1)])
 
 
-def histograms(job: Job, values: list[Tensor], low: float, high: float) -> dict[str, list]:
+def reseed(job: Job, encoder: nn.Module, first: nn.Module, options: dict, score: Callable) -> None:
+    """The control for an ensemble: would one sample, fine-tuned as often, gain as much?
+
+    `first` is that sample's first fine-tuning, and `score` is evaluate.py's.
+    """
+    S, x, y = job.settings.samples, job.train.x, job.train.y
+    if job.method.reseeded and job.settings.reseed and S > 1:
+        others = [finetune(encoder, x, y, member=draw, **options) for draw in range(1, S)]
+        name = f"{job.method_name} reseeded"
+        score(job, [first, *others], [S], "accuracy", labels=options["labels"], method=name)
+
+
+def score(job: Job, members: list, logits: list, log_probs: list, accuracy: str, row: dict) -> None:
+    """More scores of one ensemble, which is filed under `row`.
+
+    `logits` and `log_probs` have an entry for the test images, and then for each foreign set.
+    """
+    S, y, inside = len(members), job.test.y, log_probs[0]
+    calibrated = ood.calibrate(inside, y)
+    job.report({"ece": ood.ece(inside, y), "entropy": ood.entropy(inside).mean().item()}, **row)
+    job.report({"calibrated_nll": ood.nll(calibrated, y)}, **row)
+    if S > 1:  # one member cannot disagree with itself
+        job.report({"agreement": ood.agreement(logits[0])}, **row)
+    if S > 1 and job.ensemble_sizes[-1] == S and "diversity" in job.measures:
+        job.report({"member_accuracy": fmean(ood.accuracy(each, y) for each in logits[0])}, **row)
+    job.curve("images", of_accuracy(accuracy, inside, y), **row)
+    job.curve("images", of_nll("nll", inside, y), **row)
+    job.curve("images", of_nll("calibrated_nll", calibrated, y), **row)
+    share, confidence, correct = (part.tolist() for part in ood.reliability(inside, y))
+    job.curve("reliability", {"share": share, "x": confidence, "y": correct}, **row)
+    _score_foreign_images(job, members, logits, log_probs, row)
+
+
+def _score_foreign_images(
+    job: Job, members: list, logits: list, log_probs: list, row: dict
+) -> None:
+    """Other ways than the entropy to tell them from the test images, and histograms of all."""
+    entropy = [ood.entropy(each) for each in log_probs]
+    information = [in_parts(ood.mutual_information, each) for each in logits]
+    distance = _mean_distances(job, members) if job.ood else []
+    for i, images in enumerate(job.ood, 1):
+        scores = {
+            "auroc_max_prob": ood.auroc(-log_probs[0].amax(dim=1), -log_probs[i].amax(dim=1)),
+            "auroc_distance": ood.auroc(distance[0], distance[i]),
+            "ood_entropy": entropy[i].mean().item(),
+            "kl_from_uniform": ood.kl_from_uniform(log_probs[i]),
+        }
+        if len(members) > 1:
+            scores["auroc_mutual_information"] = ood.auroc(information[0], information[i])
+        job.report(scores, ood=images.name, **row)
+        for metric, ranked in ("auroc", entropy), ("auroc_distance", distance):
+            job.curve("images", of_auroc(metric, ranked[0], ranked[i]), ood=images.name, **row)
+
+    top = math.log(log_probs[0].shape[1])  # the entropy of a uniform prediction
+    job.curve("entropy", {"top": top, "counts": _histograms(job, entropy, 0, top)}, **row)
+    if len(members) > 1:
+        counts = _histograms(job, [each.log10() for each in information], *RANGES["information"])
+        job.curve("information", {"counts": counts}, **row)
+    if job.ood:
+        relative = [(each / distance[0].median()).nan_to_num(1).log10() for each in distance]
+        job.curve("distance", {"counts": _histograms(job, relative, *RANGES["distance"])}, **row)
+
+
+def _mean_distances(job: Job, members: list) -> list[Tensor]:
+    """For each set, its images' distances from the training images, averaged over the members."""
+    sets = [images.x for images in (job.test, *job.ood)]
+    known = job.distances  # the last ensemble's, which was often a part of this one
+    job.distances = {m: known.get(m) or distances(m, job.train.x, *sets) for m in members}
+    return [torch.stack(each).mean(dim=0) for each in zip(*job.distances.values(), strict=True)]
+
+
+def _histograms(job: Job, values: list[Tensor], low: float, high: float) -> dict[str, list]:
     names = ["test images", *(f"OOD: {images.name}" for images in job.ood)]
     counts = (each.clamp(low, high).histc(BINS, low, high).tolist() for each in values)
     return dict(zip(names, counts, strict=True))
@@ -92,76 +120,90 @@ def study(job: Job, encoders: list[nn.Module]) -> None:
     """What the encoders have learned by themselves."""
     x, y = job.train.x, job.train.y
     few = [share for share in job.settings.probe_labels if share < 1 and not job.method.restarts]
-    trace(job, **job.history)
+    trace(job, job.history)
     if job.folds > 1:
         for i, encoder in enumerate(encoders[: job.folds]):
-            probes(job, encoder, x[job.dealt != i], y[job.dealt != i], few, fold=i)
+            seen = job.history.folds != i
+            _probe_each_share(job, encoder, x[seen], y[seen], few, fold=i)
             if "membership" in job.measures:
                 assess_membership(job, encoder, i)
         return
     if 1 in job.ensemble_sizes:  # EnsembleBYOL has no single encoder to probe
-        probes(job, encoders[0], x, y, [1.0, *few])
-    check_finetuning(job)
-    counts = [[s, len(labelled_subset(y, s, 0, 0)[0])] for s in (*few, *job.settings.labels, 1.0)]
+        _probe_each_share(job, encoders[0], x, y, [1.0, *few])
+    _check_finetuning(job)
+    shares = [*few, *job.settings.labels, 1.0]
+    counts = [[share, len(labelled_subset(y, share, 0, 0)[0])] for share in shares]
     job.curve("labels", {"numbers": counts})
     if "diversity" in job.measures and len(encoders) > 1:
-        features = [embed(e, job.test.x[varied(job.test)], job.device) for e in encoders]
-        scores = {
-            "weight_cosine": fmean(weight_cosine(a, b) for a, b in combinations(encoders, 2)),
-            "cka": fmean(cka(a, b) for a, b in combinations(features, 2)),
-        }
-        for share in job.settings.labels:
-            job.report(scores, labels=share, members=len(encoders))
+        _compare_samples(job, encoders)
 
 
-def trace(
-    job: Job, loss: list, rate: list, samples: list, run: Any, K: int, n: int, **_: Any
-) -> None:
+def trace(job: Job, history: History) -> None:
     """Keep a pre-training's losses and step sizes, thinned, and where it had how much noise."""
+    run, K, loss, rate = history.run, history.K, history.loss, history.rate
     width = max(1, len(loss) // 150)
     restarts = [k for k in range(1, len(rate)) if rate[k] > rate[k - 1]]
-    steps = sorted({*range(len(loss), 0, -width), *restarts, *(k + 1 for k in restarts), *samples})
-    values: dict[str, Any] = {"step": steps, "samples": samples}
+    regular = range(len(loss), 0, -width)
+    steps = sorted({*regular, *restarts, *(k + 1 for k in restarts), *history.samples})
+    values: dict[str, Any] = {"step": steps, "samples": history.samples}
     values["loss"] = [fmean(loss[max(step - width, 0) : step]) for step in steps]
     values["step_size"] = [job.step * rate[step - 1] for step in steps]
-    noisy = [k for k in range(K) if run.temperature and csghmc.is_noisy(k, K, run.explore)]
-    if run.temperature and run.explore < 1 and not noisy:
+
+    is_hot = run.is_sampled and run.temperature > 0
+    noisy = [k for k in range(K) if is_hot and csghmc.is_noisy(k, K, run.explore)]
+    if is_hot and run.explore < 1 and not noisy:
         job.warn(f"{job.name} has no noise: a cycle of {K} steps ends before it begins.")
-    if "-" not in run.code:  # the formulas know nothing of an edited sampler
+    if is_by_released_code(run.code):  # the formulas know nothing of an edited sampler
         cycles = range(run.cycles if noisy else 0)
         values["noisy"] = [[c * K + noisy[0], c * K + noisy[-1] + 1] for c in cycles]
         if run.rule == "csghmc":
-            ell = sum(csghmc.cyclical_lr(k, K, run.lr) / n for k in noisy)
+            ell = sum(csghmc.cyclical_lr(k, K, run.lr) / history.n for k in noisy)
             values["noise"] = run.temperature * ell / (1 - run.momentum) / PAPERS_VARIANCE
     job.curve("training", values, objective=job.method.objective)
-    if noisy and (readings := job.history.get("readings")):
-        share = [((step - 1) % K + 1) / K for step, *_ in readings]
-        values = {"share": share, "readings": [both for _, *both in readings]}
+
+    if noisy and history.readings:
+        values = {"share": [((step - 1) % K + 1) / K for step, *_ in history.readings]}
+        values["readings"] = [temperatures for _, *temperatures in history.readings]
         job.curve("thermometers", values | {"T": run.temperature, "explore": run.explore})
 
 
-def probes(job: Job, encoder: nn.Module, x: Tensor, y: Tensor, shares: list, **keys: Any) -> None:
+def _probe_each_share(
+    job: Job, encoder: nn.Module, x: Tensor, y: Tensor, shares: list[float], **keys: Any
+) -> None:
     for share in shares:
-        logits = predict(probe(encoder, x, y, labels=share, **job.probe_options()), job.test.x)
-        name = "probe_accuracy" if share < 1 else "linear_accuracy"
-        row = keys | {"members": 1} | ({"labels": share} if share < 1 else {})
-        job.report({name: ood.accuracy(logits, job.test.y)}, **row)
-        job.curve("images", of_accuracy(name, logits, job.test.y), **row)
+        classifier = probe(encoder, x, y, labels=share, **job.probe_options())
+        logits = predict(classifier, job.test.x)
+        metric, row = "linear_accuracy", keys | {"members": 1}
+        if share < 1:
+            metric, row = "probe_accuracy", row | {"labels": share}
+        job.report({metric: ood.accuracy(logits, job.test.y)}, **row)
+        job.curve("images", of_accuracy(metric, logits, job.test.y), **row)
 
 
-def check_finetuning(job: Job) -> None:
+def _check_finetuning(job: Job) -> None:
     """Warn if it lies two standard errors below a probe that had no more labels."""
-    scores = [row for row in job.rows if row.get("members") == 1]
-    frozen = [row for row in scores if row["metric"] in ("probe_accuracy", "linear_accuracy")]
-    for row in (row for row in scores if row["metric"] == "accuracy"):
+    singles = [row for row in job.rows if row.get("members") == 1]
+    probes = [row for row in singles if row["metric"] in ("probe_accuracy", "linear_accuracy")]
+    for row in singles:
         share, tuned = row.get("labels", 1), row["value"]
-        best = max((p["value"] for p in frozen if p.get("labels", 1) <= share), default=0)
+        best = max((p["value"] for p in probes if p.get("labels", 1) <= share), default=0)
         variance = (best * (1 - best) + tuned * (1 - tuned)) / len(job.test)
-        if best - tuned > 2 * variance**0.5:
+        if row["metric"] == "accuracy" and best - tuned > 2 * variance**0.5:
             job.warn(
                 f"{job.name}: fine-tuned on {100 * share:g}% of the labels it scores "
                 f"{tuned:.1%}, below a probe's {best:.1%}. Try other --finetune-rates."
             )
+
+
+def _compare_samples(job: Job, encoders: list[nn.Module]) -> None:
+    x = job.test.x[varied(job.test)]
+    features = [embed(encoder, x, job.device) for encoder in encoders]
+    scores = {
+        "weight_cosine": fmean(weight_cosine(a, b) for a, b in combinations(encoders, 2)),
+        "cka": fmean(cka(a, b) for a, b in combinations(features, 2)),
+    }
+    for share in job.settings.labels:
+        job.report(scores, labels=share, members=len(encoders))
 
 
 def varied(images: Images) -> Tensor:
@@ -174,7 +216,7 @@ def varied(images: Images) -> Tensor:
 def assess_membership(job: Job, encoder: nn.Module, i: int) -> None:
     """Can network i tell its training images, or its validation fold, from images that none saw?"""
     network = copy_to(nn.Sequential(encoder, job.projectors[i]), job.device)
-    x, held = job.train.x, job.dealt == i
+    x, held = job.train.x, job.history.folds == i
     views = TwoViews(x, **view_settings(job.runs[0], job.device, stream=i))
 
     def agreement(images: Tensor) -> Tensor:

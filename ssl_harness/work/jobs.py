@@ -1,7 +1,8 @@
 """A job is one method, on one data set, at one seed: what it is given, and what it finds."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from contextvars import ContextVar
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,101 +16,153 @@ from ..networks import takes_widths
 from ..options.methods import Method, Wiring
 from ..options.presets import table_2_lr
 from ..options.settings import Settings
-from .edits import Code
 from .specs import Member, Pretraining
 from .store import Payload
 
-GIVEN_WEIGHTS = "Given weights"  # what Random is, with --weights
-FEWEST_HELD = 50
+GIVEN_WEIGHTS = "Given weights"  # what Random is called, with --weights
+FEWEST_HELD = 50  # images, to pick a fine-tuning's best epoch
+_CURRENT: ContextVar["Job"] = ContextVar("job")
+
+
+def current_job() -> "Job":
+    """`finetune`, `probe` and `predict` are not passed the job, so they ask for it here."""
+    return _CURRENT.get()
+
+
+def set_current_job(job: "Job") -> None:
+    _CURRENT.set(job)
 
 
 def pretrainings(
-    method: Method, s: Settings, wiring: Wiring, start: Pretraining, is_tested: bool
+    method: Method, s: Settings, wiring: Wiring, start: Pretraining, tests_membership: bool
 ) -> list[Pretraining]:
-    """A method's runs. `start` has their seed, folds, images and weights.
-
-    A setting that the method does not use stays out of them, and so out of their keys.
-    """
-    k, encoder = start.folds, s.fold_encoder if start.folds > 1 else s.encoder
-    whiten = s.whiten and not start.weights  # given weights bring their own first layer
-    widths = s.widths if takes_widths(encoder) else ()
-    keep_norms = s.keep_norms and bool(start.weights)
-    run = replace(start, encoder=encoder, widths=widths, whiten=whiten, keep_norms=keep_norms)
+    """A method's runs at the settings `s`. `start` has their seed, folds, images and weights."""
+    encoder = s.fold_encoder if start.folds > 1 else s.encoder
+    used: Payload = {
+        "encoder": encoder,
+        "widths": s.widths if takes_widths(encoder) else (),
+        "whiten": s.whiten and not start.weights,  # given weights bring their own first layer
+        "keep_norms": s.keep_norms and bool(start.weights),
+        "folds": start.folds,
+    }
     if method.objective == "Random":
-        return [run if whiten else replace(run, images="")]
-    objective, rule = wiring.objectives[method.objective], wiring.rules[method.rule]
-    shared = "momentum", "min_crop", "max_crop", "view_scale", "min_steps", "precision"
-    own: Payload = {name: getattr(s, name) for name in (*shared, *objective.settings)}
-    named = Code(objective.build, rule.build).words & vars(s).keys() - vars(run).keys()
-    own["own"] = tuple((name, getattr(s, name)) for name in sorted(named))
-    own["lr"] = getattr(s, method.lr or ("fold_lr" if k > 1 else "lr")) * method.scale
-    if rule.sampler:
-        own["temperature"] = s.temperature if method.temperature is None else method.temperature
-        own["explore"] = s.explore
-    if k == 1:
-        own |= {name: getattr(s, name) for name in ("hidden", "output", "jitter", "batch_size")}
-        own |= {name: getattr(s, name) for name in ("output_norm", "epochs", "samples")}
-        own["cycles"] = s.cycles()
-        has_more = rule.sampler and (s.snapshots or method.dense)  # so that `ood` shares the run
-        own["per_cycle"] = objective.per_cycle if has_more else 1
+        used |= {"epochs": 0, "samples": 1, "images": start.images if used["whiten"] else ""}
+    elif start.folds == 1:
+        used |= _in_both_papers(method, s, wiring, "lr") | _in_p1(method, s, wiring)
     else:
-        own |= {"tau": s.fold_tau, "jitter": s.fold_jitter, "batch_size": s.fold_batch_size}
-        own |= {"hidden": s.fold_width // 4, "output": s.fold_width, "same_start": s.same_start}
-        own["epochs"] = round(s.fold_epochs * k / (k - 1))  # P2, 4.4: the same steps for every k
-        own["keeps_projectors"] = is_tested
-        if rule.sampler or method.keeps_cycles:
-            own |= {"cycles": min(s.cycles(), own["epochs"] * s.min_steps), "samples": s.samples}
-            if own["cycles"] < s.samples:
-                raise UserError(f"--fold-epochs {s.fold_epochs} is too few for {s.samples} cycles.")
-        else:  # a cosine decay is one cycle
-            own |= {"cycles": 1, "weight_decay": s.fold_weight_decay}
-    run = replace(run, objective=method.objective, rule=method.rule, **own)
+        used |= _in_both_papers(method, s, wiring, "fold_lr")
+        used |= _in_p2(method, s, wiring, start.folds) | {"keeps_projectors": tests_membership}
+
+    # The other settings have their values too, but stay out of the key. So BYOL, say, does not
+    # train again for another --temperature.
+    names = [entry.name for entry in fields(Pretraining) if entry.name not in used]
+    unread = _values(s, *(name for name in names if name in vars(s)))
+    run = replace(start, **used, **unread, unread=tuple(unread), settings=s)
     if method.restarts:  # P1, 5.1 and C.1: a quarter of the budget each, and the prior
         run = replace(run, epochs=s.epochs // s.samples, cycles=1, samples=1, prior=True)
         return [replace(run, restart=i) for i in range(s.samples)]
     return [run]
 
 
-def _found() -> Any:
-    return field(default_factory=list)
+def _values(s: Settings, *names: str, prefix: str = "") -> Payload:
+    return {name: getattr(s, prefix + name) for name in names}
+
+
+def _in_both_papers(method: Method, s: Settings, wiring: Wiring, usual_lr: str) -> Payload:
+    used = {"objective": method.objective, "rule": method.rule}
+    used |= _values(s, "momentum", "min_crop", "max_crop", "view_scale", "min_steps", "precision")
+    used |= _values(s, *wiring.objectives[method.objective].settings)
+    used["lr"] = getattr(s, method.lr or usual_lr) * method.scale
+    if wiring.rules[method.rule].sampler:
+        temperature = s.temperature if method.temperature is None else method.temperature
+        return used | {"temperature": temperature, "explore": s.explore}
+    return used
+
+
+def _in_p1(method: Method, s: Settings, wiring: Wiring) -> Payload:
+    used = _values(s, "hidden", "output", "output_norm", "jitter", "batch_size")
+    used |= {"epochs": s.epochs, "cycles": s.cycles(), "samples": s.samples}
+    if wiring.rules[method.rule].sampler and (s.snapshots or method.dense):
+        # The experiment `ood` needs these snapshots, and can then share the run.
+        used["per_cycle"] = wiring.objectives[method.objective].per_cycle
+    return used
+
+
+def _in_p2(method: Method, s: Settings, wiring: Wiring, k: int) -> Payload:
+    used = _values(s, "tau", "jitter", "batch_size", prefix="fold_")
+    used |= {"hidden": s.fold_width // 4, "output": s.fold_width, "same_start": s.same_start}
+    used["epochs"] = round(s.fold_epochs * k / (k - 1))  # P2, 4.4: the same steps for every k
+    if not (wiring.rules[method.rule].sampler or method.keeps_cycles):  # one cosine decay
+        return used | {"cycles": 1, "samples": 1, "weight_decay": s.fold_weight_decay}
+    cycles = min(s.cycles(), used["epochs"] * s.min_steps)
+    if cycles < s.samples:
+        raise UserError(f"--fold-epochs {s.fold_epochs} is too few for {s.samples} cycles.")
+    return used | {"cycles": cycles, "samples": s.samples}
+
+
+class History(NamedTuple):
+    """How a pre-training went."""
+
+    run: Pretraining
+    untrained: nn.Module  # the encoder that it started from
+    K: int  # the steps in a cycle
+    n: int  # the images that a network trained on
+    folds: Any  # each image's fold, in P2
+    loss: list[float]  # of each step
+    rate: list[float]
+    samples: list[int]  # the steps that gave one
+    readings: list[list[float]]  # in the last cycle: a step, and its two temperatures
 
 
 @dataclass(eq=False, kw_only=True)
 class Job:
+    # What it is to do.
     experiment: str
     method: Method
     settings: Settings
     runs: list[Pretraining]
     device: torch.device
+    measures: tuple[str, ...] = ()  # the experiment's
+    cyclical: bool = True  # the update rule's, like `step`
+    step: float = 1.0
+
+    # Its inputs.
     train: Images  # each with pixels `x` and labels `y`
     test: Images
     unlabelled: Images
     ood: tuple[Images, ...] = ()
     unseen: Any = None  # for the membership test: like `train`, but given to no network
-    keys: dict[str, str] = field(default_factory=dict)  # for their fingerprints, as loaded
-    weights: Any = None
-    measures: tuple[str, ...] = ()  # the experiment's
-    cyclical: bool = True  # the rule's, like `step`
-    step: float = 1.0
-    store: Any = None
-    about: Payload = field(default_factory=dict)  # what its file of results says of it
+    weights: Any = None  # the state dict of --weights
+    image_keys: dict[str, str] = field(default_factory=dict)  # by their fingerprints, as loaded
 
-    rows: list[Payload] = _found()  # its numbers
-    curves: list[Payload] = _found()  # its figures' data
-    warnings: list[str] = _found()
-    environments: list[Payload] = _found()  # where its stages were computed
-    samples: list[Member] = _found()
-    projectors: list[nn.Module] = _found()
-    members: list[nn.Sequential] = _found()  # the ensemble that is exported
-    labels_used: dict[float, float] = field(default_factory=dict)
-    far: dict[nn.Module, Any] = field(default_factory=dict)  # the latest members' distances
-    history: Payload = field(default_factory=dict)  # of its last pre-training
-    untrained: Any = None  # the encoder before that
+    # Where its work is kept, and whose it may use: see reuse.py.
+    store: Any = None
+    code: Any = None  # an edits.Code
+    group: str = ""  # see Plan
+    adopts: bool = False
+    retrain_token: str = ""
+    may_train: bool = True  # not if it is another command's job, which is only scored again
+    asked_for: list[Payload] = field(default_factory=list)  # the specs of its pre-trainings
+
+    # What it finds. results.py saves these.
+    about: Payload = field(default_factory=dict)  # its settings, its sources and the notes on them
+    rows: list[Payload] = field(default_factory=list)  # its numbers
+    curves: list[Payload] = field(default_factory=list)  # its figures' data
+    warnings: list[str] = field(default_factory=list)
+    adopted: list[str] = field(default_factory=list)  # whose work it has used
+    environments: list[Payload] = field(default_factory=list)  # where its stages were computed
+    labels_used: dict[float, float] = field(default_factory=dict)  # if far from the share asked for
+
+    # What its stages leave for later ones.
+    samples: list[Member] = field(default_factory=list)  # its stored encoders, the latest first
+    histories: list[History] = field(default_factory=list)  # of its pre-trainings
+    projectors: list[nn.Module] = field(default_factory=list)
+    members: list[nn.Sequential] = field(default_factory=list)  # the ensemble that is exported
+    distances: dict[nn.Module, Any] = field(default_factory=dict)  # see extras.py
 
     @property
-    def dealt(self) -> Any:
-        """Each image's fold in its last pre-training."""
-        return self.history.get("dealt")
+    def history(self) -> History:
+        return self.histories[-1]
 
     @property
     def seed(self) -> int:
@@ -132,66 +185,60 @@ class Job:
     @property
     def ensemble_sizes(self) -> list[int]:
         """The ensemble sizes to report."""
-        count = sum(self.method.dense or not m.back for run in self.runs for m in run.members())
+        members = [member for run in self.runs for member in run.members()]
+        count = sum(self.method.dense or not member.back for member in members)
         if self.method.restarts:
             return [count]
         if self.folds > 1:
             return sorted({self.folds, count})
         return sorted({*range(1, min(count, self.settings.samples) + 1), count})
 
-    @property
-    def reseeds(self) -> int:
-        """How often its last encoder is fine-tuned, for the control."""
-        return self.settings.samples if self.method.reseeded and self.settings.reseed else 1
-
     def finetune_options(self, labels: float) -> Payload:
         """The arguments of `finetune`, for a share of the labels."""
-        s, rates = self.settings, tuple(filter(None, self.settings.finetune_rates))
+        s = self.settings
+        options = _values(s, "schedule", "epochs", "batch_size", prefix="finetune_")
+        options |= _values(s, "holdout", "precision") | self._classifier_options()
+        if any(s.finetune_rates):
+            return options | {"rates": tuple(rate for rate in s.finetune_rates if rate)}
         lr = s.finetune_lr or table_2_lr(self.unlabelled.name, self.train.name, labels)
-        own = {
-            name: getattr(s, f"finetune_{name}") for name in ("schedule", "epochs", "batch_size")
-        }
-        own |= {"holdout": s.holdout, "precision": s.precision}
-        return own | ({"rates": rates} if rates else {"lr": lr}) | self._in_both()
+        return options | {"lr": lr}
 
     def probe_options(self) -> Payload:
         """The arguments of `probe`."""
         names = "lr", "epochs", "batch_size", "standardise"
-        return {name: getattr(self.settings, f"probe_{name}") for name in names} | self._in_both()
+        return _values(self.settings, *names, prefix="probe_") | self._classifier_options()
 
-    def _in_both(self) -> Payload:
-        classes, min_steps = len(self.train.classes), self.settings.min_steps
-        return {
-            "classes": classes,
-            "min_steps": min_steps,
-            "seed": self.seed,
-            "device": self.device,
-        }
+    def _classifier_options(self) -> Payload:
+        options = {"classes": len(self.train.classes), "min_steps": self.settings.min_steps}
+        return options | {"seed": self.seed, "device": self.device}
 
     def key_of(self, x: Any, y: Any = None) -> str:
-        """Images and labels are known by their contents."""
+        """Images and labels are known by their contents. Those of a named data set, by its name."""
         pixels = as_pixels(x).cpu()
         contents = fingerprint(pixels, None if y is None else as_labels(y, len(pixels)))
-        return self.keys.get(contents, contents)
-
-    def where(self, **keys: Any) -> Payload:
-        is_ensemble = keys.get("members", 1) > 1 and not self.method.restarts
-        row: Payload = {
-            "experiment": self.experiment,
-            "method": self.method_name + " ENS" * is_ensemble,
-        }
-        row |= {"data": self.train.name, "seed": self.seed}
-        row |= {"folds": self.folds} if self.folds > 1 else {}
-        used = self.labels_used.get(keys.get("labels", 0))
-        return row | keys | ({"labels_used": used} if used else {})
+        return self.image_keys.get(contents, contents)
 
     def report(self, scores: dict[str, float], **keys: Any) -> None:
-        """Add a row to results.json for each score."""
-        row = self.where(**keys)
-        self.rows += [row | {"metric": name, "value": float(v)} for name, v in scores.items()]
+        """Add a row to results.json for each score. results.py saves them when the job is done."""
+        for metric, value in scores.items():
+            self.rows.append(self.row_keys(**keys) | {"metric": metric, "value": float(value)})
 
     def curve(self, kind: str, values: Payload, **keys: Any) -> None:
-        self.curves.append(self.where(**keys) | {"kind": kind, **values})
+        """Keep data for a figure, or for an interval."""
+        self.curves.append(self.row_keys(**keys) | {"kind": kind, **values})
+
+    def row_keys(self, **keys: Any) -> Payload:
+        """What a number is filed under: the job, and the `keys` of its caller."""
+        is_ensemble = keys.get("members", 1) > 1 and not self.method.restarts
+        method = f"{self.method_name} ENS" if is_ensemble else self.method_name
+        row: Payload = {"experiment": self.experiment, "method": method}
+        row |= {"data": self.train.name, "seed": self.seed}
+        if self.folds > 1:
+            row["folds"] = self.folds
+        row |= keys
+        if keys.get("labels") in self.labels_used:
+            row["labels_used"] = self.labels_used[keys["labels"]]
+        return row
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:
@@ -219,3 +266,6 @@ class Job:
                 f"{name}: at --labels {share:g}, only {len(held)} held-out images pick the best "
                 "epoch, which is too few to do it well. --holdout 0 keeps the last epoch."
             )
+
+    def free_networks(self) -> None:
+        self.members, self.projectors, self.histories, self.distances = [], [], [], {}

@@ -1,96 +1,114 @@
-"""How the findings of many jobs and commands become one set of results. A piece is one job's."""
+"""A job's result is one JSON file, with its rows, its curves, and what they are of.
 
-import json
-from collections.abc import Callable
-from dataclasses import asdict
+The results of one group of commands lie in one folder, and every report is written from them.
+"""
+
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from ..device import environment
 from ..files import locked
-from ..options.cli import Request
 from ..options.experiments import EXPERIMENTS
-from .jobs import Job
-from .migration import joined
-from .plan import Plan
+from .edits import PROGRAM, Code
+from .jobs import Job, set_current_job
 from .specs import key
 from .store import Payload, Store, read_json, write_json
 
 
-def folder_of(store: Store) -> Path:
-    return store.work / f"results-{store.group}"
+def folder_of(store: Store, group: str) -> Path:
+    return store.work / f"results-{group}"
 
 
-def identity(job: Job) -> Payload:
-    return job.where() | {"method": job.method.name} | job.about
+def code_field(code: Code) -> Payload:
+    """How a result says which code has computed it."""
+    return {"results": code.fingerprint} if code.fingerprint else {}
 
 
-def rank(piece: Payload) -> list[Any]:
-    """The order of a report, which is that of the tables of experiments and methods."""
-    methods = [method.name for method in EXPERIMENTS[piece["experiment"]].methods]
-    place = [*methods, piece["method"]].index(piece["method"])
-    start = [[*EXPERIMENTS].index(piece["experiment"]), piece["data"], piece.get("folds", 1)]
-    return [*start, place, piece["seed"], piece["method"]]
+def heading_of(job: Job) -> Payload:
+    """What its result will be of."""
+    return job.row_keys() | {"method": job.method.name} | job.about
 
 
-def precedence(piece: Payload) -> list[Any]:
-    """The first job in this order is the lead, which is exported. No score takes part."""
-    method, has_few_images = piece["method"], bool(piece["settings"].get("pretrain_limit"))
-    return [method != "BBYOL", method == "Random", has_few_images, rank(piece)]
+def job_of(result: Payload) -> tuple:
+    """What tells one job of a group from another."""
+    return tuple(result.get(name) for name in ("experiment", "method", "data", "folds", "seed"))
 
 
-def save_piece(job: Job, code: Payload, edited: list[str]) -> None:
-    """One file for each job and version of the code, so that no two processes write the same."""
-    piece = identity(job) | {"rank": rank(identity(job)), "code": code, "edited": edited}
-    piece |= {"pretrain_data": job.unlabelled.name, "encoder": job.samples[0].file}
-    piece["environment"] = joined(job.environments or [environment(job.device)])
-    piece["rows"] = sorted(job.rows, key=lambda row: (row.get("labels", 0), row.get("members", 1)))
+def run_and_save(job: Job, run_paper: Callable) -> None:
+    set_current_job(job)
+    job.members = [*(run_paper(job) or ())]
+    _save_result(job)
+
+
+def _save_result(job: Job) -> None:
+    """One file for each job and each code, so that the results of different code never mix."""
+    result, code = heading_of(job), code_field(job.code)
+    result |= {
+        "rank": report_order(result),
+        "code": code,
+        "edited": [PROGRAM] if job.code.is_program else [Path(f).name for f in job.code.edited],
+        "adopted": [*dict.fromkeys(job.adopted)],
+        "pretrain_data": job.unlabelled.name,
+        "encoder": job.samples[0].file,
+        "environment": all_of(job.environments or [environment(job.device)]),
+        "rows": sorted(job.rows, key=lambda row: (row.get("labels", 0), row.get("members", 1))),
+        "curves": job.curves,
+        "warnings": job.warnings,
+    }
     name = key([job.experiment, job.method.name, job.train.name, job.folds, job.seed])
-    with locked(path := folder_of(job.store) / f"{name}{f'-{key(code)}' * bool(code)}.json"):
-        write_json(path, piece | {"curves": job.curves, "warnings": job.warnings})
+    if code:
+        name += f"-{key(code)}"
+    with locked(path := folder_of(job.store, job.group) / f"{name}.json"):
+        write_json(path, result)
 
 
-def is_of_1_0(piece: Payload, request: Request) -> bool:
-    """Did release 1.0 write this piece, at the settings that the request would give its job?"""
-    if "given" in piece or piece["experiment"] not in EXPERIMENTS:
-        return False
-    now = json.loads(json.dumps(asdict(request.settings(piece["experiment"])[0])))
-    return all(now[k] == v for k, v in piece["settings"].items() if k not in ("seeds", "labels"))
-
-
-def rename(piece: Payload, given: list[dict[str, str]]) -> bool:
-    """Give a piece the names that its sources have now. Were any of them different?"""
-    pairs = zip(piece.get("given", ()), given, strict=False)
-    new = {then["name"]: now["name"] for then, now in pairs if then["name"] != now["name"]}
-    new |= {f"OOD: {then}": f"OOD: {now}" for then, now in new.items()}
-    for row in (piece, *piece["rows"], *piece["curves"]) if new else ():
-        for part in row.keys() & {"data", "pretrain_data", "ood"}:
-            row[part] = new.get(row[part], row[part])
-        if "counts" in row:
-            row["counts"] = {new.get(name, name): n for name, n in row["counts"].items()}
-        piece["notes"] = []
-    return bool(new)
-
-
-def read_pieces(plan: Plan, is_current: Callable) -> tuple[list[Payload], list[Payload]]:
-    """Those of every job so far with this command's settings and images.
-
-    First come those that this code has made, and then those that only other code has made.
-    """
-
-    def job_of(piece: Payload) -> tuple:
-        return tuple(piece.get(name) for name in ("experiment", "method", "data", "folds", "seed"))
-
-    paths = sorted(folder_of(plan.store).glob("*.json"))
-    pieces = sorted(map(read_json, paths), key=lambda piece: not rename(piece, plan.given))
-    current, kept = {job_of(piece): piece for piece in pieces if is_current(piece)}, []
-    # A name can stand for other images: another --imagenet, or a download that had failed.
-    keys = {(job.experiment, job.train.name): job.about["inputs"] for job in plan.jobs}
-    for piece in sorted(current.values(), key=rank):
-        name, data = section = piece["experiment"], piece["data"]
-        if "inputs" not in piece or keys.setdefault(section, piece["inputs"]) == piece["inputs"]:
-            kept.append(piece)
+def read_results(folder: Path, given: list[Payload]) -> list[Payload]:
+    """With their sources under the names in `given`. Those that had these names come last."""
+    renamed, others = [], []
+    for path in sorted(folder.glob("*.json")):
+        result = read_json(path)
+        if rename_sources(result, given):
+            renamed.append(result)
         else:
-            text = f"seed {piece['seed']} of {name} on {data}, because it had other images"
-            plan.sources.note(f"left out: {text}")
-    return kept, [piece for piece in pieces if job_of(piece) not in current]
+            others.append(result)
+    return renamed + others
+
+
+def rename_sources(result: Payload, given: list[Payload]) -> bool:
+    """Give a result the names that its sources have now. Were any of them different?"""
+    pairs = zip(result.get("given", ()), given, strict=False)
+    names = {old["name"]: new["name"] for old, new in pairs if old["name"] != new["name"]}
+    if not names:
+        return False
+    names |= {f"OOD: {old}": f"OOD: {new}" for old, new in names.items()}
+    for row in result, *result["rows"], *result["curves"]:
+        for field in row.keys() & {"data", "pretrain_data", "ood"}:
+            row[field] = names.get(row[field], row[field])
+        if "counts" in row:
+            row["counts"] = {names.get(name, name): n for name, n in row["counts"].items()}
+    result["notes"] = []
+    return True
+
+
+def report_order(result: Payload) -> list[Any]:
+    """A key to sort by. A report follows the order of the tables of experiments and methods."""
+    methods = [method.name for method in EXPERIMENTS[result["experiment"]].methods]
+    place = [*methods, result["method"]].index(result["method"])
+    section = [[*EXPERIMENTS].index(result["experiment"]), result["data"], result.get("folds", 1)]
+    return [*section, place, result["seed"], result["method"]]
+
+
+def export_order(result: Payload) -> list[Any]:
+    """The first job in this order is the one that is exported. No score takes part."""
+    method, has_few_images = result["method"], bool(result["settings"].get("pretrain_limit"))
+    return [method != "BBYOL", method == "Random", has_few_images, report_order(result)]
+
+
+def all_of(environments: Iterable[Payload]) -> Payload:
+    """Several environments as one, which lists every device and every version among them."""
+    values: dict[str, set[str]] = {}
+    for each in environments:
+        for name, text in each.items():
+            values.setdefault(name, set()).update(text.split("; "))
+    return {name: "; ".join(sorted(found)) for name, found in values.items()}

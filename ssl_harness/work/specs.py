@@ -6,7 +6,7 @@ a default leaves the keys of stored work as they are. A changed default would or
 
 import hashlib
 import json
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any
 
 
@@ -22,7 +22,8 @@ class Pretraining:
     whiten: bool = False  # the first layer is fitted to `images`, even with 0 epochs
     restart: int = 0  # which of EnsembleBYOL's independent runs
     images: str = ""  # their key
-    code: str = ""  # see Store.labelled
+    code: str = ""  # the label of the code that runs it: see reuse.py
+    asked_before: int = 0  # how often its job has asked for this same run already
 
     objective: str = "Random"  # or a row of OBJECTIVES
     folds: int = 1
@@ -53,12 +54,22 @@ class Pretraining:
     min_steps: int = 0
     precision: str = "auto"
     keeps_projectors: bool = False  # as training leaves them, for the membership test
-    own: tuple[tuple[str, Any], ...] = ()  # further settings that your objective or rule names
+    own: tuple[tuple[str, Any], ...] = ()  # only in work of release 2.0: see migration.py
+
+    # These two are no part of the key.
+    unread: tuple[str, ...] = field(default=(), compare=False)  # fields that its method ignores
+    settings: Any = field(default=None, compare=False, repr=False)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in (own := dict(vars(self).get("own", ()))):
+        """Any setting that is not a field, such as one of your own."""
+        if name not in getattr(self.settings, "__dataclass_fields__", ()):
             raise AttributeError(f"`run` has no '{name}'. A setting is a line of settings.py.")
-        return own[name]
+        return getattr(self.settings, name)
+
+    @property
+    def is_sampled(self) -> bool:
+        """Is its rule a sampler, which reads `temperature` and `explore`?"""
+        return "temperature" not in self.unread
 
     def members(self) -> list["Member"]:
         """Every encoder that it leaves: cycle ends, latest first, then the earlier snapshots."""
@@ -90,12 +101,22 @@ class Member:
 
 
 def describe(value: Any) -> Any:
-    """A spec as plain data, without the fields that are at their default."""
+    """A spec as plain data, without the fields that are unread, or at their default."""
     if not is_dataclass(value):
         return value
-    pairs = ((entry, getattr(value, entry.name)) for entry in fields(value))
-    return {entry.name: describe(item) for entry, item in pairs if item != entry.default}
+    unread = getattr(value, "unread", ())
+    return {
+        entry.name: describe(getattr(value, entry.name))
+        for entry in fields(value)
+        if entry.compare and entry.name not in unread
+        if getattr(value, entry.name) != entry.default
+    }
 
 
 def key(value: Any) -> str:
     return hashlib.sha256(json.dumps(describe(value), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def as_json(settings: Any) -> dict[str, Any]:
+    """A dataclass as it comes back from a JSON file, with lists in place of tuples."""
+    return json.loads(json.dumps(asdict(settings)))

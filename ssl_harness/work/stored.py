@@ -1,7 +1,8 @@
-"""The README's functions as evaluate.py calls them: each remembers its result under --out.
+"""The stages that evaluate.py calls: the plain functions, remembered under --out.
 
-A result's spec holds the spec of the network that it was given, the key of its images, and its
-arguments. THAT IS THE STORED FORMAT, with the three quirks that are marked below.
+Each writes a spec of all that its result depends on: the network that it was given, the key of its
+images, and its arguments. reuse.py labels the spec, and the store then runs the stage at most once.
+The specs are the stored format, so a change to one would orphan everybody's stored work.
 """
 
 import json
@@ -14,24 +15,41 @@ from torch import Tensor, nn
 
 from .. import finetuning, prediction, probing
 from ..data.model import distances_from
-from ..networks import copy_to, each_encoder
+from ..device import environment
+from ..inputs import as_labels, as_pixels, count_classes
+from ..networks import copy_to, each_encoder, new_classifier
+from ..randomness import seed_for
+from . import migration, reuse
 from .chain import VIEW_SETTINGS, Chain
-from .edits import Code, caller
-from .jobs import Job
+from .jobs import History, Job, current_job
+from .origins import mark, origin
 from .specs import Member, Pretraining, describe
-from .store import Checkpoint, Payload, mark, origin, running
+from .store import TRAINING, Checkpoint, Payload
 
-STAGES = {"finetuning": "fine-tuning", "probe": "probing", "logits": "predicting"}
-
-
-def rows_of(run: Any) -> dict[str, str]:
-    return {"OBJECTIVES": run.objective, "RULES": run.rule, "ENCODERS": run.encoder}
+CPU = torch.device("cpu")  # where the networks that are returned wait
 
 
-def version_of(job: Job, code: Code, *more: Any) -> str:
-    """Your code may read what no spec holds, so the parts of the job that it names count too."""
-    known = vars(job.settings) | {"method": job.method, "experiment": job.experiment}
-    return job.store.version(code, [(k, known[k]) for k in known if k in code.words], *more)
+class NotStored(Exception):
+    """A job that may not train would have to."""
+
+
+def remember(job: Job, kind: str, spec: Payload, compute: Callable[[Checkpoint], Payload]) -> Any:
+    """What `compute` returns, or what it returned when this spec was first asked for."""
+    if kind in TRAINING and not job.may_train and not job.store.is_finished(kind, spec):
+        raise NotStored
+    stage = job.store.once(kind, spec, compute, environment(job.device))
+    job.environments.append(migration.environment_of(stage, job.store))
+    return stage["content"]
+
+
+def spec_for(job: Job, kind: str, source: Any, **arguments: Any) -> Payload:
+    """The labelled spec of a stage that is given a network. `source` is that network's origin."""
+    role = "member" if kind in ("finetuning", "probe") else "classifier"
+    spec = {role: describe(source)} | arguments
+    spec.pop("device", None)
+    if isinstance(source, Member) and spec.get("seed") == source.run.seed:
+        del spec["seed"]
+    return reuse.claim(job, kind, json.loads(json.dumps(spec, default=repr)))
 
 
 def sample(
@@ -39,24 +57,16 @@ def sample(
 ) -> list[nn.Module]:
     """`csghmc.sample`, from its checkpoint. Returns the encoders that `run` keeps, latest first.
 
-    The stage's code is that of the function that calls this, which has built the model from `run`.
     With no sampler, `model` is an encoder, and is kept as it is.
     """
-    code = Code(caller(), rows=rows_of(run))
-    if views is not None:
-        images = job.key_of(views.x, job.train.y if run.folds > 1 else None)
-        run = replace(run, images=images, **{name: getattr(views, name) for name in VIEW_SETTINGS})
-    elif run.whiten:
-        run = replace(run, images=job.key_of(job.unlabelled.x))
-    again = sum(replace(member.run, code="") == run for member in job.samples)
-    spec = job.store.labelled("pretraining", describe(run), version_of(job, code, again))
-    run = replace(run, code=spec.get("code", ""))
+    run = _as_it_is_given(job, run, views)
+    spec = reuse.claim(job, "pretraining", describe(run))
+    run = replace(run, **spec)
     starts = each_encoder(model if views is None else model.to(job.device).encoder)
-    untrained = running().untrained = copy_to(starts[0], torch.device("cpu")).eval()
-    if run.weights and not code.yours:  # it is the encoder of "Given weights"
+    untrained = copy_to(starts[0], CPU).eval()
+    if run.weights:  # it is the encoder of the method "Given weights", and shares that one's probe
         names = "seed", "encoder", "widths", "weights", "keep_norms"
-        start = {name: getattr(run, name) for name in names}
-        mark(untrained, Member(Pretraining(**start), 0))
+        mark(untrained, Member(Pretraining(**{name: getattr(run, name) for name in names}), 0))
 
     def compute(checkpoint: Checkpoint) -> Payload:
         if views is not None:
@@ -64,71 +74,87 @@ def sample(
         job.store.save_encoder(run.members()[0], model.state_dict())
         return {"loss": [], "rate": [], "samples": []}
 
-    files = [job.store.root / member.file for member in run.members()]
-    history = job.store.once("pretraining", spec, compute, files)
-    for projector, state in zip(job.projectors, history.get("projectors", ()), strict=False):
+    content = remember(job, "pretraining", spec, compute)
+    for projector, state in zip(job.projectors, content.get("projectors", ()), strict=False):
         projector.load_state_dict(state)
-    job.history |= history | {"run": run, "K": K, "n": views.n if views else 0}
-    job.history["dealt"] = views.folds if views else None
+    n, folds = (0, None) if views is None else (views.n, views.folds)
+    steps = content["loss"], content["rate"], content["samples"], content.get("readings", [])
+    job.histories.append(History(run, untrained, K, n, folds, *steps))
+    torch.manual_seed(seed_for("later", run.seed))  # your code draws the same, trained or loaded
     kept = [member for member in run.members() if job.method.dense or not member.back]
     job.samples += kept
-    return [mark(job.store.load_encoder(m, starts[m.fold]), m) for m in kept]
+    return [mark(job.store.load_encoder(member, starts[member.fold]), member) for member in kept]
 
 
-def spec_for(job: Job, kind: str, stage: Callable, source: Any, **parts: Any) -> Payload:
-    """`source` is the network's origin. The device, and the seed of its own run, are left out."""
-    parts = {
-        "member" if kind in ("finetuning", "probe") else "classifier": describe(source)
-    } | parts
-    usual = isinstance(source, Member) and parts.get("seed") == source.run.seed
-    spec = {k: v for k, v in parts.items() if k != "device" and not (k == "seed" and usual)}
-    version = version_of(job, Code(stage))
-    if isinstance(source, dict) and "contents" in source:
-        version = version or "network"
-        job.store.note(f"a network of your own is used in {STAGES.get(kind, kind)}")
-    return job.store.labelled(kind, json.loads(json.dumps(spec, default=repr)), version)
+def _as_it_is_given(job: Job, run: Pretraining, views: Any) -> Pretraining:
+    """The run with the images and the views that it really has: you may have changed them."""
+    if views is not None:
+        images = job.key_of(views.x, job.train.y if run.folds > 1 else None)
+        run = replace(run, images=images, **{name: getattr(views, name) for name in VIEW_SETTINGS})
+    elif run.whiten:
+        run = replace(run, images=job.key_of(job.unlabelled.x))
+    job.asked_for.append(describe(run))  # if it is asked for twice, the models may well differ
+    return replace(run, asked_before=job.asked_for.count(describe(run)) - 1)
 
 
-def finetune(encoder: nn.Module, x: Any, y: Any, *, rates: Any = (), **options: Any) -> Any:
+def finetune(
+    encoder: nn.Module, x: Any, y: Any, *, rates: Any = (), member: int = 0, **options: Any
+) -> nn.Sequential:
     """With `rates` in place of `lr`, all samples of a run take the one that suits the last."""
-    draw = options.pop("member", 0)  # in a spec, "member" is the encoder
-    job, member, options = running(), origin(encoder), {"seed": 0} | options
-    chosen = {"rates": rates, "lr": 0.0} if rates and not options.get("lr") else {}  # a quirk
-    images = job.key_of(x, y)
-    spec = spec_for(job, "finetuning", finetune, member, images=images, **options | chosen)
-    job.check_labels(y, options.get("labels", 1), options.get("holdout"))
-    number = job.samples.index(member) + 1 if member in job.samples else "of your own"
-    options["name"] = f"fine-tuning {job.name}, member {number}" + f", draw {draw}" * bool(draw)
-    if chosen:
-        last = member.run.members()[member.fold] if isinstance(member, Member) else member
+    job, source = current_job(), origin(encoder)
+    options.setdefault("seed", 0)
+    chooses_rate = rates and not options.get("lr")
+    arguments = options | {"images": job.key_of(x, y)}
+    if chooses_rate:
+        arguments |= {"rates": rates, "lr": 0.0}
+    if member:
+        arguments["draw"] = member  # in a spec, "member" is the encoder
+    spec = spec_for(job, "finetuning", source, **arguments)
 
-        def choose(_: Checkpoint) -> Payload:
-            judged = encoder if last == member else job.store.load_encoder(last, encoder)
-            return {"lr": finetuning.choose_rate(judged, x, y, rates, **options)}
-
-        options |= job.store.once("rate", {"finetuning": spec | {"member": describe(last)}}, choose)
-        if number == 1 and not draw:
-            job.report({"finetune_lr": options["lr"]}, labels=options.get("labels", 1), members=1)
-    spec, options = spec | ({"draw": draw} if draw else {}), options | {"member": draw}
+    share = options.get("labels", 1)
+    job.check_labels(y, share, options.get("holdout"))
+    number = job.samples.index(source) + 1 if source in job.samples else "of your own"
+    options["name"] = f"fine-tuning {job.name}, member {number}"
+    if member:
+        options["name"] += f", draw {member}"
+    if chooses_rate:
+        options["lr"] = _chosen_rate(job, spec, encoder, x, y, rates, options)
+        if number == 1 and not member:
+            job.report({"finetune_lr": options["lr"]}, labels=share, members=1)
 
     def train(checkpoint: Checkpoint) -> Payload:
-        finetuning.finetune(encoder, x, y, **options, state=checkpoint.state, save=checkpoint.hold)
+        state, save = checkpoint.state, checkpoint.hold
+        finetuning.finetune(encoder, x, y, member=member, state=state, save=save, **options)
         return checkpoint.state["best"]
 
-    finished = {"epochs": 10**9, "best": job.store.once("finetuning", spec, train)}  # none is left
-    options["device"] = "cpu"  # classifiers wait there
-    return mark(finetuning.finetune(encoder, x, y, **options, state=finished), spec)
+    best = remember(job, "finetuning", spec, train)
+    classes = count_classes(as_labels(y, len(y)), options.get("classes"))
+    classifier = new_classifier(encoder, as_pixels(x).shape[1], classes, CPU)
+    classifier.load_state_dict(best["model"])
+    return mark(classifier.eval(), spec)
+
+
+def _chosen_rate(
+    job: Job, spec: Payload, encoder: nn.Module, x: Any, y: Any, rates: Any, options: Payload
+) -> float:
+    """The rate that suits the last sample of the encoder's run. `spec` is the fine-tuning's."""
+    source = origin(encoder)
+    last = source.run.members()[source.fold] if isinstance(source, Member) else source
+
+    def choose(_: Checkpoint) -> Payload:
+        judged = encoder if last == source else job.store.load_encoder(last, encoder)
+        return {"lr": finetuning.choose_rate(judged, x, y, rates, **options)}
+
+    of_last = {name: spec[name] for name in spec if name != "draw"} | {"member": describe(last)}
+    return remember(job, "rate", {"finetuning": of_last}, choose)["lr"]
 
 
 def probe(encoder: nn.Module, x: Any, y: Any, *, labels: float = 1.0, **options: Any) -> Any:
-    job, member, options = running(), origin(encoder), {"seed": 0} | options
-    images = job.key_of(x, y)
-    if job.dealt is not None:  # a quirk: a network's training folds go by the key of all folds
-        seen, train = job.dealt != getattr(member, "fold", 0), job.train
-        is_usual = len(seen) == len(train) and images == job.key_of(train.x[seen], train.y[seen])
-        images = job.key_of(train.x, train.y) if is_usual else f"other/{images}"
-    options |= {"labels": labels} if labels != 1 else {}  # a quirk
-    spec = spec_for(job, "probe", probe, member, images=images, **options)
+    job, source = current_job(), origin(encoder)
+    options.setdefault("seed", 0)
+    if labels != 1:
+        options["labels"] = labels
+    spec = spec_for(job, "probe", source, images=_key_of_probed(job, source, x, y), **options)
     job.check_labels(y, labels)
 
     def fit(_: Checkpoint) -> Payload:
@@ -136,53 +162,40 @@ def probe(encoder: nn.Module, x: Any, y: Any, *, labels: float = 1.0, **options:
         probing.probe(encoder, x, y, **options, save=state.update)
         return state
 
-    state = job.store.once("probe", spec, fit)
+    state = remember(job, "probe", spec, fit)
     if labels == 1:  # a few images say little about a collapse
         job.check_spread(state["spread"])
-    options["device"] = "cpu"
+    options["device"] = CPU
     return mark(probing.probe(encoder, x, y, **options, state=state), spec)
 
 
-def predict(classifier: nn.Module, x: Any) -> Tensor:
-    job = running()
-    spec = spec_for(job, "logits", predict, origin(classifier), images=job.key_of(x))
+def _key_of_probed(job: Job, source: Any, x: Any, y: Any) -> str:
+    """With folds, a network's own training images go by the key of the whole training set."""
+    images, train = job.key_of(x, y), job.train
+    if not job.histories or job.history.folds is None:
+        return images
+    seen = job.history.folds != getattr(source, "fold", 0)
+    is_usual = len(seen) == len(train) and images == job.key_of(train.x[seen], train.y[seen])
+    return job.key_of(train.x, train.y) if is_usual else f"other/{images}"
+
+
+def predict(classifier: nn.Module, x: Any, device: Any = None) -> Tensor:
+    job = current_job()
+    spec = spec_for(job, "logits", origin(classifier), images=job.key_of(x))
 
     def compute(_: Checkpoint) -> Payload:
-        return {"logits": prediction.predict(classifier, x, job.device)}
+        return {"logits": prediction.predict(classifier, x, device or job.device)}
 
-    return job.store.once("logits", spec, compute)["logits"]
+    return remember(job, "logits", spec, compute)["logits"]
 
 
 def distances(classifier: nn.Sequential, x_train: Tensor, *sets: Tensor) -> list[Tensor]:
     """`ood.knn_distance` for each set of images, in the classifier's features."""
-    job = running()
+    job = current_job()
     keys = [job.key_of(x) for x in (x_train, *sets)]
-    spec = spec_for(job, "neighbours", distances, origin(classifier), sets=keys)
+    spec = spec_for(job, "neighbours", origin(classifier), sets=keys)
 
     def compute(_: Checkpoint) -> Payload:
         return {"distances": distances_from(classifier[0], x_train, sets, job.device)}
 
-    return job.store.once("neighbours", spec, compute)["distances"]
-
-
-def gains_over_start(encoder: nn.Module, x: Tensor, y: Tensor, share: float) -> Tensor:
-    """For each held-out image, how much fine-tuning beats a probe of the starting weights.
-
-    Both learn from three quarters of the labels, and get the Brier score on the rest.
-    """
-    job, (fit, held) = running(), finetuning.labelled_subset(y, share, 0.25, running().seed)
-    tuned, probed = job.finetune_options(share) | {"holdout": 0}, job.probe_options()
-    if tuned.pop("rates", None):
-        rates = [row["value"] for row in job.rows if row["metric"] == "finetune_lr"]
-        tuned["lr"] = rates[-1]
-    options = [each | {"device": None} for each in (tuned, probed)]
-    parts = {"images": job.key_of(x, y), "labels": share, "options": options}
-    spec = spec_for(job, "choice", gains_over_start, origin(encoder), **parts)
-
-    def compute(_: Checkpoint) -> Payload:
-        frozen = probing.probe(job.untrained, x[fit], y[fit], **probed)
-        trained = finetuning.finetune(encoder, x[fit], y[fit], **tuned)
-        before, after = (finetuning.brier_scores(m, x[held], y[held]) for m in (frozen, trained))
-        return {"gains": before - after}
-
-    return job.store.once("choice", spec, compute)["gains"] if len(held) > 1 else torch.zeros(2)
+    return remember(job, "neighbours", spec, compute)["distances"]

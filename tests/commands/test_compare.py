@@ -4,13 +4,14 @@ import csv
 import shutil
 
 import pytest
-from helpers import values, write_npz
+from helpers import edited, scaled, values, write_npz
 from matplotlib.figure import Figure
 from PIL import Image
 
 import byol
 import evaluate
 from ssl_harness.report import figures
+from ssl_harness.work import edits
 
 
 @pytest.fixture
@@ -92,9 +93,7 @@ def test_runs_are_never_merged_over_other_images_or_other_code(run, compare, tmp
     assert [tick.get_text() for tick in compare.figure.axes[0].get_xticklabels()][0].endswith(
         "copy"
     )
-    with pytest.MonkeyPatch.context() as patch:
-        loss = byol.regression_loss
-        patch.setattr(byol, "regression_loss", lambda *given: 2 * loss(*given))
+    with edited(*scaled(byol, "regression_loss", 2)):
         run("p1 --methods BYOL --samples 1 --seeds 1")
     lines = compare(run.out)
     assert settings_in(lines) == ["code"] and [line["seeds"] for line in lines] == ["1", "1"]
@@ -131,3 +130,13 @@ def test_renamed_data_keeps_its_seeds_and_weights_count_only_where_they_are_used
         "finetune-rates",  # given weights bring the rule for the rate with them
         "weights",
     ]
+
+
+def test_a_programs_sweep_is_one_curve_and_its_calls_are_never_averaged(run, compare, monkeypatch):
+    monkeypatch.setattr(edits, "is_program", lambda *_: True)
+    for lr in 0.01, 0.2:
+        run(f"p1 --methods BBYOL --samples 1 --lr {lr}")
+    assert settings_in(compare(run.out)) == ["lr"]
+    run("p1 --methods BBYOL --samples 1 --lr 0.2 --seeds 1")
+    lines = compare(run.out)
+    assert [line["code"] for line in lines] == ["a program", "a program", "a program (2)"]

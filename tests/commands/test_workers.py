@@ -1,6 +1,6 @@
 """--jobs: the same numbers from several processes, none of which outlives the command."""
 
-import json
+import multiprocessing
 import os
 import pickle
 import signal
@@ -11,51 +11,58 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import ROOT, make_job, parse, steps_taken
+from helpers import ROOT, edited, make_job, parse, steps_taken
 
+import byol
 from ssl_harness.commands import workers
 from ssl_harness.options.experiments import BBYOL
+from ssl_harness.work.edits import Code, read_code
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it sends signals")
-# The command, in which a worker meets a fault. The command's own process waits until one has.
-SCRIPT = """
-import os, pathlib, sys, time
-sys.path.insert(0, {root!r})
-import byol, simclr
-from evaluate import main
+# An edit with which a worker meets a fault. The command's own process waits until one has.
+FAULT = """
+import os, pathlib, time
 from ssl_harness.errors import UserError
 
-begun = pathlib.Path(__file__).with_name("begun")
+begun = pathlib.Path(__file__).with_name("begun.%d" % 1)
 def wait(model):
     while not begun.exists():
         time.sleep(0.1)
 def fail(*_):
     begun.touch()
     {fault}
-if {fault!r} != "pass":
-    byol.BYOL.after_step, simclr.nt_xent = wait, fail
-if __name__ == "__main__":
-    main()
+byol.BYOL.after_step, simclr.nt_xent = wait, fail
 """
 
 
-def command(run, line, name="evaluate", fault="pass"):
-    (script := run.out.with_name("bin") / f"{name}.py").parent.mkdir()
-    text = SCRIPT.format(root=str(ROOT), fault=fault)
-    script.write_text(text, "utf-8")
-    words = [sys.executable, script, *run.arguments(f"{line} --jobs 2")]
-    return subprocess.run(words, capture_output=True, text=True, timeout=200)
+@pytest.mark.slow
+def test_workers_give_the_same_files(run, clone, tmp_path):
+    rows = run.in_a_copy(clone, "p1 p2 --seeds 0 1 2 --jobs 2")
+    assert "2 jobs at once" in run.printed
+    assert rows == run("p1 p2 --seeds 0 1 2", out=tmp_path / "alone")
+    for file in "predictions.csv", "encoder.pt":
+        assert (run.out / file).read_bytes() == (tmp_path / "alone" / file).read_bytes()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["evaluate", "my"])
-def test_only_the_command_has_workers_and_they_give_the_same_files(run, tmp_path, name):
-    line = "p1 p2 --seeds 0 1 2" if name == "evaluate" else "p1 --methods Random BBYOL"
-    assert ("2 jobs at once" in command(run, line, name).stdout) == (name == "evaluate")
-    rows = json.loads((run.out / "results.json").read_bytes())["rows"]
-    assert rows == run(line, out=tmp_path / "alone")
-    for file in "predictions.csv", "encoder.pt":
-        assert (run.out / file).read_bytes() == (tmp_path / "alone" / file).read_bytes()
+@pytest.mark.parametrize("line", ["if __name__ ==", "def main(", "import byol"])
+def test_every_seed_runs_a_patch_wherever_it_stands(run, clone, tmp_path, line):
+    indent = "" if line == "import byol" else "    "
+    patch = "byol.ema_update = lambda *_: None"
+    clone.insert_below("evaluate.py", line, indent + patch)
+    rows = run.in_a_copy(clone, "p1 --methods BBYOL --seeds 0 1 2 3 --jobs 2")
+    assert ("2 jobs at once" in run.printed) == (line == "import byol")
+    with edited(byol, "ema_update", lambda *_: None):
+        assert rows == run("p1 --methods BBYOL --seeds 0 1 2 3", out=tmp_path / "alone")
+
+
+def test_a_worker_leaves_the_jobs_alone_if_the_code_has_changed_meanwhile(monkeypatch):
+    done, counter = [], multiprocessing.Value("i", 0)
+    monkeypatch.setattr(workers, "_worker", {"task": done.append, "next_job": counter})
+    workers._work(2, Code(ROOT / "evaluate.py", "older", ("byol.py",)))
+    assert done == []
+    workers._work(2, read_code(ROOT / "evaluate.py"))
+    assert done == [0, 1]
 
 
 @on_linux
@@ -68,27 +75,28 @@ def test_only_the_command_has_workers_and_they_give_the_same_files(run, tmp_path
         ("raise type('Mine', (Exception,), {})('my own mistake')", "my own mistake"),
     ],
 )
-def test_a_failed_worker_ends_the_command_with_its_cause(run, fault, said):
-    done = command(run, "p1 --methods BBYOL BSimCLR", fault=fault)
-    assert done.returncode and said in done.stderr
+def test_a_failed_worker_ends_the_command_with_its_cause(run, clone, fault, said):
+    clone.insert_below("evaluate.py", "import simclr", FAULT.format(fault=fault))
+    words = run.arguments("p1 --methods BBYOL BSimCLR --jobs 2")
+    assert said in clone(*words, status=2 if said.startswith("error") else 1)
 
 
 @pytest.mark.parametrize(
     "flags, program, cores, gigabytes, count",
     [
-        ("--quick", "evaluate.py", 4, 16, 4),
-        ("--quick", "bayesiam", 64, 64, 10),
-        ("--quick", "evaluate.py", 8, 4, 2),
-        ("--quick --jobs 1", "evaluate.py", 4, 16, 1),
-        ("--quick", "mine.py", 4, 16, 1),
-        ("--preset paper", "evaluate.py", 4, 16, 1),
+        ("--quick", False, 4, 16, 4),
+        ("--quick", False, 64, 64, 10),
+        ("--quick", False, 8, 4, 2),
+        ("--quick --jobs 1", False, 4, 16, 1),
+        ("--quick", True, 4, 16, 1),
+        ("--preset paper", False, 4, 16, 1),
     ],
 )
 def test_a_quick_run_counts_cores_and_memory(monkeypatch, flags, program, cores, gigabytes, count):
-    monkeypatch.setattr(sys, "argv", [program])
+    code = Code(ROOT / "evaluate.py", "", is_program=program)
     monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
     monkeypatch.setattr(workers, "memory_limit", lambda: gigabytes * 10**9 * 3 // 4)
-    assert workers.count_for(parse([*flags.split(), "--device", "cpu"]), 10) == count
+    assert workers.count_for(parse([*flags.split(), "--device", "cpu"]), code, 10) == count
 
 
 @on_linux

@@ -18,7 +18,7 @@ from PIL import Image
 
 from course.assignments import TASKS
 from ssl_harness import build_encoder, embed, load_encoder
-from ssl_harness.commands.run import COMMANDS
+from ssl_harness.commands.run import TOOLS
 from ssl_harness.inputs import square
 from ssl_harness.options.cli import build_parser
 from ssl_harness.options.experiments import EXPERIMENTS
@@ -44,8 +44,8 @@ def test_names_commands_and_links(page):
     for command in re.findall(r"evaluate\.py ([^`#&\n]*)", re.sub(r"--barlow\S* \S+", "", text)):
         words = [word for word in shlex.split(command) if word not in ("--help", "$@", "$deep")]
         words = ["0" if word == "$SLURM_ARRAY_TASK_ID" else word for word in words]
-        if words and words[0] in COMMANDS:
-            sys.modules[COMMANDS[words[0]].__module__].build_parser().parse_args(words[1:])
+        if words and words[0] in TOOLS:
+            sys.modules[TOOLS[words[0]].__module__].build_parser().parse_args(words[1:])
             continue
         assert set(build_parser().parse_intermixed_args(words).experiments) <= set(EXPERIMENTS)
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import ROOT, steps_taken, values
+from helpers import ROOT, edited, values
 
 import evaluate
 from ssl_harness import build_encoder, networks
@@ -52,13 +52,13 @@ def follow(run, tmp_path, monkeypatch):
     ],
 )
 @pytest.mark.slow
-def test_each_example_runs_and_is_safe_to_edit(run, follow, monkeypatch, name, old, new):
+def test_each_example_runs_and_is_safe_to_edit(run, follow, name, old, new):
     more = "--explore", 0.5
-    first = run(follow(name), *more)
+    with edited(name="first"):
+        first = run(follow(name), *more)
     assert len({row["method"].split()[0] for row in first}) == 2
-    assert values(run(follow(name, old, new), *more)) != values(first)
-    steps = steps_taken(monkeypatch)
-    assert run(follow(name, "from ", "# a comment\nfrom "), *more, "--adopt") == first and not steps
+    with edited(name="second"):
+        assert values(run(follow(name, old, new), *more)) != values(first)
 
 
 def test_a_new_sampler_is_given_the_temperature(run, follow):

@@ -1,47 +1,37 @@
-"""Write ssl_harness/work/shipped.txt: the hashes of our own, unedited definitions.
+"""Write ssl_harness/work/shipped.json, which says what the released code is.
 
     python tests/release/shipped.py
 
 Run it before committing a change to the code. Work that was stored before the change is reused
-after it, so the list is kept only if every experiment still gives the rows that are on record.
+after it, so the file is written only if every experiment still gives the rows that are on record.
 """
 
+import json
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))
 
-import evaluate  # noqa: E402
-from ssl_harness.commands.run import whole_code  # noqa: E402
-from ssl_harness.data.sources import Sources  # noqa: E402
-from ssl_harness.options.experiments import EXPERIMENTS  # noqa: E402
-from ssl_harness.options.presets import OUR_ENCODERS  # noqa: E402
-from ssl_harness.work.edits import Code  # noqa: E402
-from ssl_harness.work.plan import few_images  # noqa: E402
-from ssl_harness.work.stored import gains_over_start  # noqa: E402
+from ssl_harness.options.settings import Settings  # noqa: E402
+from ssl_harness.work import edits  # noqa: E402
 
-PATH = ROOT / "ssl_harness/work/shipped.txt"
+PATH = ROOT / "ssl_harness/work/shipped.json"
 
 
-def definitions():
-    """Each hash that some job can depend on."""
-    found = {*Code(Sources, few_images, gains_over_start).found}
-    tables = {"OBJECTIVES": evaluate.OBJECTIVES, "RULES": evaluate.RULES, "ENCODERS": OUR_ENCODERS}
-    random = {"OBJECTIVES": "Random", "RULES": "none", "ENCODERS": "small"}
-    for table, names in tables.items():
-        for name in names:
-            found |= {*Code(evaluate.pretrain, rows=random | {table: name}).found}
-    for name, experiment in EXPERIMENTS.items():
-        for paper in evaluate.sample_and_average, evaluate.cross_validate:
-            for method in experiment.methods:
-                found |= {*whole_code(paper, name, method, random).found}
-    return found
+def description():
+    files = edits.our_files(ROOT / "evaluate.py")
+    return {
+        "files": {name: edits.hash_of_file(path) for name, path in files.items()},
+        "start": edits.hash_of_start(ROOT / "evaluate.py"),
+        "settings": " ".join(entry.name for entry in fields(Settings)),
+    }
 
 
 if __name__ == "__main__":
-    gate = [sys.executable, "-m", "pytest", "-qm", "slow", "-k", "rows_of_1_3"]
+    gate = [sys.executable, "-m", "pytest", "-qm", "slow", "-k", "gives_the_recorded_rows"]
     if "--unchecked" not in sys.argv and subprocess.run(gate, cwd=ROOT).returncode:
-        sys.exit("The code no longer computes what is on record, so the list stays as it was.")
-    PATH.write_text("\n".join(sorted(definitions())) + "\n", "utf-8")
+        sys.exit("The code no longer computes what is on record, so the file stays as it was.")
+    PATH.write_text(json.dumps(description(), indent=1) + "\n", "utf-8")

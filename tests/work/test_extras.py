@@ -18,11 +18,13 @@ from ssl_harness.options.experiments import (
 )
 from ssl_harness.options.presets import PRESETS, resolve_settings
 from ssl_harness.work.extras import PAPERS_VARIANCE, trace
+from ssl_harness.work.jobs import History
+from ssl_harness.work.specs import describe
 
 
 def traced(job, n, K):
     rate = [cyclical_lr(step, K, 0.2) for step in range(2 * K)]
-    trace(job, [1.0] * 2 * K, rate, [K, 2 * K], job.runs[0], K, n)
+    trace(job, History(job.runs[0], None, K, n, None, [1.0] * 2 * K, rate, [K, 2 * K], []))
     return job.curves[0]
 
 
@@ -107,5 +109,5 @@ def test_a_members_accuracy_is_the_mean_over_the_members(run):
 
 def test_bcrosssiams_control_differs_only_in_the_noise_and_the_prior():
     sampled, control = (make_job(m).runs[0] for m in (BCROSSSIAM, MATCHED_CROSSSIAM))
-    differ = {name for name, value in vars(control).items() if vars(sampled)[name] != value}
+    differ = {name for name, _ in describe(control).items() ^ describe(sampled).items()}
     assert differ == {"rule", "lr", "temperature", "explore"} and sampled.lr == 2 * control.lr

@@ -1,17 +1,19 @@
-"""What releases 1.0, 1.2 and 1.3 stored opens and goes on. release/record_*.py made the stores."""
+"""What each release stored opens and goes on. release/record_*.py made the stores."""
 
 import ast
 import csv
 import json
 import re
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY, make_job, parse, plan_of, steps_taken
+from helpers import ROOT, TINY, edited, make_job, parse, plan_of, scaled, steps_taken
+from release import record_2_0
 
 import evaluate
 import simclr
@@ -21,8 +23,9 @@ from ssl_harness.options.experiments import BBYOL, EXPERIMENTS, ours
 from ssl_harness.options.presets import PRESETS
 from ssl_harness.report import figures
 from ssl_harness.work.specs import describe, key
+from ssl_harness.work.store import TRAINING
 
-ALL = "1.0", "1.2", "1.3"
+ALL = "1.0", "1.2", "1.3", "2.0"
 FINISHED = "p1 p2 --methods Random BYOL ParaSiam"
 
 
@@ -32,7 +35,7 @@ def released(release, tmp_path, monkeypatch):
     shutil.unpack_archive(ROOT / f"tests/release/store-{release}.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(figures, "render", lambda *_: b"")
-    script = ROOT / f"tests/release/record_1_{3 if release == '1.3' else 0}.py"
+    script = ROOT / f"tests/release/record_{release.replace('1.2', '1.0').replace('.', '_')}.py"
     nodes = (node for node in ast.parse(script.read_bytes()).body if isinstance(node, ast.Assign))
     flags = next(node.value.value for node in nodes if ast.unparse(node).startswith("FLAGS"))
 
@@ -85,6 +88,10 @@ def test_a_finished_run_is_not_trained_again_and_no_file_of_it_changes(released)
         ("1.3", "p1 --methods BBYOL", [5, 12, 12, 6, 6, 6]),  # the second 12 choose a rate
         ("1.3", "p2 --methods CrossSiam", [5, 24]),
         ("1.3", "p1 --methods BYOL+cyclic", [0, 12, 0, 3, 6]),
+        ("2.0", "p1 --methods BBYOL", [6, 12, 12, 6, 6, 6]),
+        ("2.0", "p2 --methods CrossSiam", [6, 24]),
+        ("2.0", "p1 --methods BYOL+cyclic", [0, 12, 0, 3, 6]),
+        ("2.0", "p1 --retrain --methods BSimCLR", [12, 12, 12, 6, 6]),
     ],
 )
 @pytest.mark.slow
@@ -116,13 +123,38 @@ def test_a_retrain_and_an_adoption_of_1_3_still_hold(released, method):
 
 @pytest.mark.parametrize("release", ["1.3"])
 @pytest.mark.parametrize("is_edited", [True, False])
-def test_work_of_edited_code_is_reached_by_adopt_alone(released, monkeypatch, is_edited):
-    if is_edited:
-        monkeypatch.setattr(simclr, "nt_xent", lambda *given, f=simclr.nt_xent: 2 * f(*given))
-    assert_released_numbers(released("p1 --methods BSimCLR --adopt"), "BSimCLR")
-    assert not released.steps
-    released("p1 --methods BSimCLR")
-    assert released.steps
+def test_work_of_edited_code_is_reached_by_adopt_alone(released, is_edited):
+    with edited(*scaled(simclr, "nt_xent", 2)) if is_edited else nullcontext():
+        assert_released_numbers(released("p1 --methods BSimCLR --adopt"), "BSimCLR")
+        assert not released.steps
+        released("p1 --methods BSimCLR")
+        assert released.steps
+
+
+@pytest.mark.parametrize("release", ["2.0"])
+def test_a_retrain_of_2_0_still_holds(released):
+    assert_released_numbers(released("p1 --methods SnapBYOL"), "SnapBYOL")
+    assert not released.steps and "+" in encoders_used()["SnapBYOL"]
+
+
+@pytest.mark.parametrize("release", ["2.0"])
+@pytest.mark.slow
+def test_an_edit_under_2_0_is_adopted_at_its_own_settings_alone(released, clone):
+    def run(line):
+        before = {*Path("out/work").glob("*-*.pt")}
+        printed = clone(*f"{line} {record_2_0.FLAGS}".split(), cwd=Path.cwd())
+        new = {path.name.split("-")[0] for path in {*Path("out/work").glob("*-*.pt")} - before}
+        return read("out/results.json")["rows"], new & {*TRAINING}, printed
+
+    for edit in record_2_0.EDIT:
+        clone.insert_below(*edit)
+    rows, trained, printed = run(f"{record_2_0.EDITED} --adopt")
+    assert_released_numbers(rows, "Warm+sgd")
+    assert not trained and "adopted from an earlier release: Warm+sgd" in printed
+    assert "pretraining" in run("p1 --methods Warm+sgd --warmth 0.6 --adopt")[1]
+    rows, _, printed = run(f"{record_2_0.EDITED_AND_CUT_SHORT} --adopt")
+    assert_released_numbers(rows, "Warm+cyclic")
+    assert "adopted from an earlier release: Warm+cyclic" in printed
 
 
 @pytest.mark.parametrize("release", ["1.0"])
@@ -157,23 +189,22 @@ def test_a_model_of_format_1_predicts_as_before_and_marks_by_entropy(released):
     assert found.unfamiliar.sum() == 9 and found.distance.isnan().all()
 
 
-@pytest.mark.parametrize("release", ["1.3"])
-def test_a_model_of_format_2_predicts_as_before(released):
-    found = load_model("out/model.pt").predict("photos")
+@pytest.mark.parametrize("release, images", [("1.3", "photos"), ("2.0", "toy.npz")])
+def test_a_model_of_format_2_or_3_predicts_as_before(released, images):
+    found = load_model("out/model.pt").predict(images)
     for name, expected in read("answers.json").items():
         np.testing.assert_allclose(getattr(found, name), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("release", ["1.3"])
-@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name != "reseeding"])
+@pytest.mark.parametrize("release", ["2.0"])
+@pytest.mark.parametrize("name", EXPERIMENTS)
 @pytest.mark.slow
-def test_each_experiment_gives_the_rows_of_1_3(released, name):
+def test_each_experiment_gives_the_recorded_rows(released, name):
     flags = f"{TINY} --data toy.npz --ood odd.npz --out out --fold-lr 0.02 --lr 0.05"
     shutil.rmtree("out")
     rows = released(name, flags + " --weights weights.pt" * EXPERIMENTS[name].imagenet_weights)
     assert_same(rows, expected := read("rows.json")[name])
-    new = [r for r in rows if r["metric"] == "calibrated_nll" or r["method"] == "BBYOL reseeded"]
-    assert len(rows) == len(expected) + len(new)
+    assert len(rows) == len(expected)
 
 
 def finetuning_spec(job, member, share):

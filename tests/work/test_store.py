@@ -19,13 +19,15 @@ from ssl_harness import files
 from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
 from ssl_harness.options.settings import Settings
 from ssl_harness.work import store
+from ssl_harness.work.specs import key
 
 BBYOL_ONLY = "p1 --methods BBYOL --epochs 3 --finetune-epochs 2 --explore 0.5"  # so it samples
 # The command in a process of its own, which is killed outright at its nth write to the disk.
 KILLED = """
 import os, sys, torch, evaluate
 from ssl_harness.report import figures
-from ssl_harness.work import store
+from ssl_harness.work import edits, store
+edits.is_program = lambda *_: False
 torch.set_num_threads(1)
 store.CHECKPOINT_SECONDS = 0
 figures.render = lambda *_: b""
@@ -185,7 +187,7 @@ def test_stored_files_carry_a_format_and_a_later_one_is_refused(run):
         assert torch.load(file, weights_only=True)["format"] == 1
     texts = [path for path in run.out.rglob("*.json") if path.parent.name != ".locks"]
     formats = {path.name: json.loads(path.read_bytes())["format"] for path in texts}
-    assert formats.pop("store.json") == 2 and {*formats.values()} == {1}
+    assert formats.pop("store.json") == 3 and {*formats.values()} == {1}
     torch.save({"format": 2}, file)
     assert "has format 2" in run.fails("p2 --methods CrossSiam")
 
@@ -236,7 +238,10 @@ def test_every_setting_changes_the_key_of_some_work():
     def keys(**changes):
         methods = {method for row in EXPERIMENTS.values() for method in row.methods}
         jobs = [make_job(m, **{"epochs": 4, "fold_epochs": 4} | changes) for m in methods]
-        return {str((job.runs, job.finetune_options(0.5), job.probe_options())) for job in jobs}
+        return {
+            str(([*map(key, job.runs)], job.finetune_options(0.5), job.probe_options()))
+            for job in jobs
+        }
 
     base, before = make_job(BBYOL, epochs=4, fold_epochs=4).settings, keys()
     others = (
