@@ -4,8 +4,6 @@ An encoder's features mean the same after any rotation, shift or change of scale
 linear layer can undo it. So the features of two encoders cannot be compared number by number.
 """
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -35,23 +33,6 @@ def cka(x: Tensor, y: Tensor) -> float:
     return (
         (x.T @ y).square().sum() / ((x.T @ x).norm() * (y.T @ y).norm()).clamp(min=1e-30)
     ).item()
-
-
-def align(features: Sequence[Tensor]) -> Tensor:
-    """Several encoders' features for the same images, in one frame: S of [N, D] -> [S, N, d].
-
-    Each set is centred, scaled so that its rows have a mean square of 1, and turned to lie as
-    close to the first as it can. Whatever difference remains is a real one.
-    """
-    sets = [unit(centred(x)) * len(x) ** 0.5 for x in features]
-    sets = [torch.linalg.qr(x.T).R.T for x in sets]  # the same points, in d = min(N, D) dimensions
-    return torch.stack([turned(x, sets[0]) for x in sets])
-
-
-def turned(x: Tensor, target: Tensor) -> Tensor:
-    """x under the rotation or reflection that brings it closest to the target (Procrustes)."""
-    u, _, vh = torch.linalg.svd(x.T @ target)
-    return x @ u @ vh
 
 
 def nearest(queries: Tensor, bank: Tensor, k: int) -> Tensor:

@@ -13,8 +13,8 @@ from ..errors import UserError, unknown
 from ..files import as_csv, as_text, publish
 from ..options.cli import Parser, user_path
 from ..options.settings import Settings, flag
-from ..report import figures, tables
-from ..report.sweep import Line, differs, in_order, joined, plot, swept, text, title_of
+from ..report import figures, sweep, tables
+from ..report.sweep import Line, differs, in_order
 from ..report.tables import METRICS, Row, by_seed, select
 from ..work.edits import PROGRAM
 from ..work.results import rename_sources
@@ -36,22 +36,88 @@ def build_parser() -> Parser:
     return parser
 
 
-def setup_of(piece: Payload, group: str) -> dict[str, Any]:
+def main(argv: Sequence[str]) -> None:
+    args = build_parser().parse_intermixed_args(argv)
+    folders = {folder.resolve(): folder for folder in args.folders}.values()
+    codes_seen: dict[str, list] = defaultdict(list)
+    lines = [line for folder in folders for line in lines_in(folder, codes_seen)]
+    lines, metrics = chosen(lines, args.methods, args.metrics)
+
+    settings = differing(lines)
+    first_seen = [*dict.fromkeys(sweep.name_of(line, NAMES) for line in lines)]
+    lines.sort(key=lambda line: in_order(line, settings))  # the next sort keeps this among ties
+    lines.sort(key=lambda line: first_seen.index(sweep.name_of(line, NAMES)))
+    names, columns = [*NAMES, *settings], tables.columns_of(sweep.rows_of(lines), metrics)
+    table = table_of(lines, names, columns)
+    print(*tables.align(table, text_columns=3), sep="\n")
+    print("Values are means over the seeds, with standard errors where there are several.")
+
+    across = sweep.swept(lines, settings)
+    plot = partial(sweep.plot, lines=lines, across=across, names=names, columns=columns)
+    files: Payload = {"comparison.csv": as_csv(map(as_text, cells) for cells in table)}
+    for kind in "png", "pdf":
+        files[f"comparison.{kind}"] = figures.render(plot, sweep.title_of(lines, across), kind)
+    publish(args.out, files)
+    print(f"Wrote {', '.join(files)} to {args.out}")
+
+
+def lines_in(folder: Path, codes_seen: dict[str, list]) -> Iterator[Line]:
+    """Jobs that differ only in their seeds make one line."""
+    jobs: dict[str, tuple[Payload, Payload]] = {}
+    for group, result in results_in(folder):
+        setup = setup_of(result, group)
+        setup["code"] = code_in_words(result, setup, codes_seen)
+        # A job that had the same encoder and numbers under two settings has not used those.
+        outcome = key([result["encoder"], result["rows"], setup["code"]])
+        if outcome in jobs:
+            _, other = jobs[outcome]
+            setup = {name: value for name, value in setup.items() if other.get(name) == value}
+        jobs[outcome] = result, setup
+
+    rows_by_setup: dict[tuple, list[Row]] = defaultdict(list)
+    for result, setup in jobs.values():
+        section = result["experiment"], result["data"], result["settings"]["samples"]
+        rows_by_setup[*section, ("run", str(folder)), *setup.items()] += result["rows"]
+    for (experiment, data, samples, *setup_items), rows in rows_by_setup.items():
+        for index, line in tables.lines_of(rows, samples).items():
+            names = experiment, data, *tables.label(index, line)
+            yield Line(dict(zip(NAMES, names, strict=True)) | dict(setup_items), line)
+
+
+def results_in(folder: Path) -> list[tuple[str, Payload]]:
+    """Each job's result, with its group."""
+    paths = sorted(folder.glob("work/results-*/*.json"))
+    if not paths:
+        raise UserError(
+            f"{folder} is not the --out of a run, or no job has finished there. Name each run's "
+            "own folder, such as runs/quick-cpu."
+        )
+    found = [(path.parent.name, read_json(path)) for path in paths]
+    found.sort(key=lambda pair: pair[1]["rank"])
+    sources: dict[str, list] = {}  # one that was renamed between two seeds gets its first name
+    for group, result in found:
+        if "given" in result:
+            rename_sources(result, sources.setdefault(group, result["given"]))
+    return found
+
+
+def setup_of(result: Payload, group: str) -> dict[str, Any]:
     """All that a job's numbers may depend on, apart from its seed and what names its lines."""
-    stored = {name: tuple(v) if isinstance(v, list) else v for name, v in piece["settings"].items()}
-    unused: tuple[str, ...] = (
-        ("encoder", "finetune_", "holdout") if "folds" in piece else ("fold_", "same_start")
-    )
-    unused += ("seeds", "labels", "probe_labels", "folds")  # these have columns of their own
-    settings = vars(Settings()) | stored  # version 1.0 had fewer
-    setup = {flag(name): value for name, value in settings.items() if not name.startswith(unused)}
-    ood, weights = (select(piece.get("given", ()), flag=name) for name in ("--ood", "--weights"))
+    has_folds = "folds" in result
+    unused = ["encoder", "finetune_", "holdout"] if has_folds else ["fold_", "same_start"]
+    unused += ["seeds", "labels", "probe_labels", "folds"]  # these have columns of their own
+    setup = {}
+    for name, value in (vars(Settings()) | result["settings"]).items():  # its code may lack some
+        if not name.startswith(tuple(unused)):
+            setup[flag(name)] = tuple(value) if isinstance(value, list) else value
+    ood = select(result.get("given", ()), flag="--ood")
     setup["--ood"] = tuple(source["name"] for source in ood)
-    setup["--pretrain-data"] = (piece["pretrain_data"],) * (piece["pretrain_data"] != piece["data"])
-    if "folds" not in piece:
+    is_separate = result["pretrain_data"] != result["data"]
+    setup["--pretrain-data"] = (result["pretrain_data"],) if is_separate else ()
+    if not has_folds:
+        weights = select(result.get("given", ()), flag="--weights")
         setup["--weights"] = tuple(f"{file['name']} ({file['contents'][:6]})" for file in weights)
-    contents = [piece.get("inputs", group), *(source["contents"] for source in ood)]
-    setup["inputs"] = key(contents)[:6]
+    setup["inputs"] = key([result.get("inputs", group), *(each["contents"] for each in ood)])[:6]
     return setup
 
 
@@ -69,81 +135,41 @@ def code_in_words(result: Payload, setup: Payload, codes_seen: dict[str, list]) 
     return f"{words}, adopted" if result.get("adopted") else words
 
 
-def lines_in(folder: Path, versions: dict[str, list]) -> Iterator[Line]:
-    if not (paths := sorted(folder.glob("work/results-*/*.json"))):
-        raise UserError(
-            f"{folder} is not the --out of a run, or no job has finished there. Name each run's "
-            "own folder, such as runs/quick-cpu."
-        )
-    names_in: dict[Path, list] = {}  # a source that was renamed between seeds gets one name
-    jobs: dict[str, tuple[Payload, Payload]] = {}
-    for path, piece in sorted(((p, read_json(p)) for p in paths), key=lambda x: x[1]["rank"]):
-        if "given" in piece:
-            rename_sources(piece, names_in.setdefault(path.parent, piece["given"]))
-        setup = setup_of(piece, path.parent.name)
-        setup["code"] = code_in_words(piece, setup, versions)
-        # A job that had the same encoder and numbers under two settings has not used those.
-        _, other = jobs.get(
-            same := key([piece["encoder"], piece["rows"], setup["code"]]), (0, setup)
-        )
-        jobs[same] = piece, {name: v for name, v in setup.items() if other.get(name) == v}
-    variants: dict[tuple, list[Row]] = defaultdict(list)
-    for piece, setup in jobs.values():
-        whose = piece["experiment"], piece["data"], piece["settings"]["samples"]
-        variants[*whose, ("run", str(folder)), *setup.items()] += piece["rows"]
-    for (experiment, data, samples, *pairs), rows in variants.items():
-        for index, line in tables.lines_of(rows, samples).items():
-            names = experiment, data, *tables.label(index, line)
-            yield dict(zip(NAMES, names, strict=True)) | dict(pairs), line
+def chosen(lines: list[Line], methods: Any, metrics: Any) -> tuple[list[Line], list[str]]:
+    """The lines that have one of the methods and one of the metrics, and those metrics."""
+    own = tables.own_metrics(sweep.rows_of(lines))
+    metrics, families = metrics or [*SHOWN, *own], [figures.family(line.cells) for line in lines]
+    for name in metrics:
+        if name not in [*METRICS, *own]:
+            raise unknown("metric", name, [*METRICS, *own])
+    for name in methods or ():
+        if name not in families:
+            raise unknown("method", name, families)
+    lines = [line for line in lines if figures.family(line.cells) in (methods or families)]
+    lines = [line for line in lines if any(row["metric"] in metrics for row in line.rows)]
+    if not lines:
+        raise UserError(f"these runs have none of the metrics {', '.join(metrics)}.")
+    return lines, metrics
 
 
 def differing(lines: list[Line]) -> list[str]:
     """The settings that differ within an experiment, and whatever else tells two lines apart."""
-    flags = dict.fromkeys(name for cells, _ in lines for name in cells if name.startswith("--"))
+    flags = dict.fromkeys(name for line in lines for name in line.cells if name.startswith("--"))
     found = [name for name in flags if differs(lines, name, ["experiment"])]
     # An edit or other images must show even beside a setting, or that would get the credit.
-    found += ["code"] * differs(lines, "code", ["experiment", "method"])
-    found += ["inputs"] * differs(lines, "inputs", ["experiment", "data", *SOURCES])
-    return found + ["run"] * differs(lines, "run", [*NAMES, *found])
+    if differs(lines, "code", ["experiment", "method"]):
+        found.append("code")
+    if differs(lines, "inputs", ["experiment", "data", *SOURCES]):
+        found.append("inputs")
+    if differs(lines, "run", [*NAMES, *found]):
+        found.append("run")
+    return found
 
 
-def main(argv: Sequence[str]) -> int:
-    args = build_parser().parse_intermixed_args(argv)
-    folders = {folder.resolve(): folder for folder in args.folders}.values()
-    versions: dict[str, list] = defaultdict(list)
-    lines = [line for folder in folders for line in lines_in(folder, versions)]
-    own = tables.own_metrics([row for _, rows in lines for row in rows])
-    args.metrics = args.metrics or [*SHOWN, *own]
-    for kind, asked, known in (
-        ("metric", args.metrics, [*METRICS, *own]),
-        ("method", args.methods or (), [figures.family(cells) for cells, _ in lines]),
-    ):
-        if strangers := [name for name in asked if name not in known]:
-            raise unknown(kind, strangers[0], known)
-    lines = [line for line in lines if not args.methods or figures.family(line[0]) in args.methods]
-    lines = [line for line in lines if any(row["metric"] in args.metrics for row in line[1])]
-    if not lines:
-        raise UserError(f"these runs have none of the metrics {', '.join(args.metrics)}.")
-
-    settings = differing(lines)
-    first_seen = [*dict.fromkeys(joined(cells, NAMES) for cells, _ in lines)]
-    lines.sort(key=lambda line: in_order(line[0], settings))  # the next sort keeps this among ties
-    lines.sort(key=lambda line: first_seen.index(joined(line[0], NAMES)))
-    columns = tables.columns_of([row for _, rows in lines for row in rows], args.metrics)
-    across, names = swept(lines, settings), [*NAMES, *settings]
+def table_of(lines: list[Line], names: list[str], columns: list) -> list[list[str]]:
     headings = [name.removeprefix("--") for name in names]
-    table = [[*headings, "seeds", *(tables.heading(*column, columns) for column in columns)]]
+    table = [[*headings, "seeds", *(tables.heading(column, columns) for column in columns)]]
     for cells, rows in lines:
-        numbers = (tables.cell(select(rows, metric=m, ood=ood), (m, ood)) for m, ood in columns)
-        table.append([*(text(cells.get(n)) for n in names), str(len(by_seed(rows))), *numbers])
-    table = tables.without_empty_columns(table)
-    print(*tables.align(table, text_columns=3), sep="\n")
-    print("Values are means over the seeds, with standard errors where there are several.")
-
-    draw = partial(plot, lines=lines, across=across, names=names, columns=columns)
-    files: Payload = {"comparison.csv": as_csv(map(as_text, line) for line in table)}
-    for kind in "png", "pdf":
-        files[f"comparison.{kind}"] = figures.render(draw, title_of(lines, across), kind)
-    publish(args.out, files)
-    print(f"Wrote {', '.join(files)} to {args.out}")
-    return 0
+        texts = [sweep.text(cells.get(name)) for name in names]
+        table.append([*texts, str(len(by_seed(rows))), *(tables.cell(rows, c) for c in columns)])
+    return tables.without_empty_columns(table)

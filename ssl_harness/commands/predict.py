@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..data.batches import Batch
@@ -45,7 +44,7 @@ class Tally:
     def __init__(self, model: Model) -> None:
         self.model, self.index = model, {name: i for i, name in enumerate(model.classes)}
         self.count = self.skipped = self.unfamiliar = 0
-        self.labelled: dict[str, Tensor] = defaultdict(lambda: torch.zeros(3).double())
+        self.right, self.total_nll = Counter[str](), defaultdict[str, float](float)  # by the split
         self.extremes: list[tuple[float, Tensor, str]] = []
         self.unlabelled = Counter[str]()  # images by their folder
         self.classes: dict[str, Counter[str]] = defaultdict(Counter)  # each split's labels
@@ -61,8 +60,8 @@ class Tally:
                 self.unlabelled[f"{folder}/" if folder else "the source itself"] += 1
             else:
                 self.classes[name][label] += 1
-                nll = -found.log_probs[i, self.index[label]].item()
-                self.labelled[name] += torch.tensor([1, found.prediction[i] == label, nll])
+                self.right[name] += found.prediction[i] == label
+                self.total_nll[name] -= found.log_probs[i, self.index[label]].item()
         for i in ends(found.entropy.argsort(stable=True).tolist()):
             text = caption(found.log_probs[i], self.model.classes, batch.labels[i])
             text += f"\n{one_line(batch.files[i])[-16:]}"
@@ -81,18 +80,19 @@ class Tally:
         yield f"Images classified: {self.count}. Skipped as unreadable: {self.skipped}."
         if self.brightest < NEARLY_BLACK:
             yield f"warning: they are all nearly black, at most {self.brightest} of 255."
-        for name, (n, right, nll) in sorted((k, v.tolist()) for k, v in self.labelled.items()):
-            which = f"{n:.0f} labelled images" + (f" in {name}" if name else "")
-            common = f"{max(self.classes[name].values()) / n:.1%} are of the commonest class"
-            yield f"On the {which}: accuracy {right / n:.1%}, NLL {nll / n:.3f}. {common}."
+        for split, labels in sorted(self.classes.items()):
+            n = labels.total()
+            which = f"{n} labelled images" + (f" in {split}" if split else "")
+            scores = f"accuracy {self.right[split] / n:.1%}, NLL {self.total_nll[split] / n:.3f}"
+            commonest = f"{max(labels.values()) / n:.1%} are of the commonest class"
+            yield f"On the {which}: {scores}. {commonest}."
         if self.unlabelled:
             listed = some(f"{n} in {name}" for name, n in self.unlabelled.most_common())
             classes = some(self.model.classes, 10)
             yield f"Without a label: {listed}. The model's classes are {classes}."
         rule = self.model.unfamiliar
-        score = (
-            "a distance from the training images" if rule["score"] != "entropy" else "an entropy"
-        )
+        is_entropy = rule["score"] == "entropy"
+        score = "an entropy" if is_entropy else "a distance from the training images"
         yield (
             f"Marked as unfamiliar: {self.unfamiliar} ({self.unfamiliar / self.count:.1%}), "
             f"for {score} above {rule['threshold']:.3f}. That was fixed on {rule['fixed_on']}."
@@ -138,17 +138,18 @@ def classify(model: Model, source: Path, tally: Tally, embeddings: IO[bytes] | N
         raise UserError(f"{source} holds no image that can be read.")
 
 
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str]) -> None:
     args = build_parser().parse_args(argv)
     model = load_model(args.model, choose_device(args.device)[0])
     print(f"{model.method}: {len(model.members)} members, {len(model.classes)} classes")
     tally, files = Tally(model), dict[str, bytes | Path]()
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="._", dir=args.out) as scratch:
-        with open(features := Path(scratch, "embeddings.npy"), "wb") as file:
+        features = Path(scratch, "embeddings.npy")
+        with open(features, "wb") as file:
             lines = classify(model, args.source, tally, file if args.embeddings else None)
             files["predictions.csv"], files["certainty.png"] = as_csv(lines), tally.sheet()
-        files |= {features.name: features} if args.embeddings else {}
+        if args.embeddings:
+            files[features.name] = features
         publish(args.out, files, [features.name])  # old features would not be the table's
     print(*tally.summary(), f"Wrote {', '.join(files)} to {args.out}", sep="\n")
-    return 0

@@ -18,7 +18,7 @@ from ..views import epoch_of
 from ..work import reuse
 from ..work.choice import choose_export
 from ..work.edits import current_code
-from ..work.jobs import Job, set_current_job
+from ..work.jobs import Job
 from ..work.migration import open_store
 from ..work.plan import Plan
 from ..work.results import export_order, heading_of, run_and_save
@@ -112,9 +112,7 @@ def report(plan: Plan, run_paper: Callable, exported: Job) -> None:
     """Write the report of this command's jobs, and of all earlier ones that belong with them."""
     with locked(plan.store.work / "report"):
         results, exported, remarks = join_other_commands(plan, run_paper, exported)
-        set_current_job(exported)
-        export_name, reason = choose_export(exported)
-        write_report(plan, results, remarks, exported, export_name, reason)
+        write_report(plan, results, remarks, choose_export(exported))
     _retraining_marker(plan).unlink(missing_ok=True)
 
 

@@ -41,7 +41,7 @@ def summary_of(features: Tensor) -> list[dict[str, Tensor]]:
     """Two Gaussians, of the features and of their directions. They hold no image's own features.
 
     Each keeps one main axis for every 20 images, and one variance for all the other axes. A full
-    covariance of few images would span just those, and so give them away.
+    covariance of few images would span just those, and so give them distances.
     """
     found, n = [], len(features)
     for z in features.float(), F.normalize(features.float()):
@@ -128,9 +128,9 @@ class Model:
         log_probs = ood.marginalize(logits)
         entropy, information = ood.entropy(log_probs), ood.mutual_information(logits)
         names = [self.classes[i] for i in log_probs.argmax(dim=1).tolist()]
-        far = self.distance(features) if self.known else entropy * torch.nan
-        marked = (far if self.known else entropy) > self.unfamiliar["threshold"]
-        found = Predictions(batch.files, names, log_probs, entropy, information, marked, far)
+        distances = self.distance(features) if self.known else entropy * torch.nan
+        marked = (distances if self.known else entropy) > self.unfamiliar["threshold"]
+        found = Predictions(batch.files, names, log_probs, entropy, information, marked, distances)
         return found, torch.stack(features, dim=1)
 
     def distance(self, features: Iterable[Tensor]) -> Tensor:

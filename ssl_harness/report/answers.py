@@ -1,4 +1,8 @@
-"""The questions that a run answers. Each verdict follows from a paired 95% interval."""
+"""The questions that a run answers, on its last screen. Each verdict is a paired 95% interval.
+
+A question yields its lines, each of which names two scores. `difference` finds their rows, and
+`cells_of` puts the result into words.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -9,7 +13,7 @@ from typing import Any, NamedTuple
 from ..work.evidence import from_text
 from .export import MARKED
 from .figures import UNTRAINED, family
-from .tables import METRICS, Row, by_seed, distinct, mean_and_error, select, t_95
+from .tables import Row, by_seed, distinct, mean_and_error, select, style_of, t_95
 
 Score = dict[str, Any]  # the keys of its rows
 HEADING = ["", "score", "baseline", "difference", "verdict"]
@@ -41,42 +45,49 @@ def difference(rows: list[Row], curves: list[Row], a: Score, b: Score | None) ->
     """Over the seeds that both have, and never less than over the images. No `b` is guessing."""
     first = by_seed(select(rows, **a))
     second = by_seed(select(rows, **b)) if b else dict.fromkeys(first, 0.5)
-    if not (seeds := [seed for seed in first if seed in second]):
+    seeds = [seed for seed in first if seed in second]
+    if not seeds:
         return None
-    means = fmean(first[seed] for seed in seeds), fmean(second[seed] for seed in seeds)
-    margin, count = over_images([c for c in curves if c["seed"] in seeds], a, b)
+    score, baseline = fmean(first[seed] for seed in seeds), fmean(second[seed] for seed in seeds)
+    margin, images = over_images([curve for curve in curves if curve["seed"] in seeds], a, b)
     _, error = mean_and_error(first[seed] - second[seed] for seed in seeds)
     if error is not None:
-        return Difference(*means, max(t_95(len(seeds) - 1) * error, margin), f"{len(seeds)} seeds")
-    return Difference(*means, margin, f"{count:,} images") if count else None
+        margin = max(t_95(len(seeds) - 1) * error, margin)
+        return Difference(score, baseline, margin, f"{len(seeds)} seeds")
+    return Difference(score, baseline, margin, f"{images:,} images") if images else None
 
 
 def over_images(curves: list[Row], a: Score, b: Score | None) -> tuple[float, int]:
-    """Half of the interval, and the number of images. Releases 1.0 and 1.2 kept none."""
+    """Half of the interval, and the number of images. Both are 0 if a score has no such curve."""
     parts: dict[tuple, Any] = defaultdict(float)  # each image's part in the difference, by its set
     for sign, score in [(1, a), (-1, b)] if b else [(1, a)]:
-        if not (found := select(curves, kind="images", **score)):
+        found = select(curves, kind="images", **score)
+        if not found:
             return 0, 0
         for curve in found:  # in the membership test, each seed has its own images
             seed = curve["seed"] if "membership" in score["metric"] else None
             for name, text in curve["sets"].items():
                 parts[name, seed] += sign * from_text(text) * curve.get("unit", 1) / len(found)
-    if (fewest := min(map(len, parts.values()))) < 2:
+    sizes = [len(part) for part in parts.values()]
+    if min(sizes) < 2:
         return 0, 0
     error = sum(part.var().item() / len(part) for part in parts.values()) ** 0.5
-    return t_95(fewest - 1) * error, sum(map(len, parts.values()))
+    return t_95(min(sizes) - 1) * error, sum(sizes)
 
 
-def caught(curves: list[Row], score: Score, marked: float) -> list[float]:
-    """The share of the foreign images that outscore all but `marked` of the test images."""
-    each = [from_text(curve["sets"]["foreign"]) > 1 - marked for curve in select(curves, **score)]
-    return [fmean(found.double().mean().item() for found in each)] if each else []
+def caught(curves: list[Row], score: Score, false_alarms: float) -> float | None:
+    """The share of the foreign images that outscore all but `false_alarms` of the test images."""
+    ranks = [from_text(curve["sets"]["foreign"]) for curve in select(curves, **score)]
+    shares = [(each > 1 - false_alarms).double().mean().item() for each in ranks]
+    return fmean(shares) if shares else None
 
 
 def in_words(share: float) -> str:
     if not share:
         return "0"
-    return f"1/{1 / share:.0f}" if share < 0.2 else f"{share:.0%}" if share < 2 else f"{share:.0f}x"
+    if share < 0.2:
+        return f"1/{1 / share:.0f}"
+    return f"{share:.0%}" if share < 2 else f"{share:.0f}x"
 
 
 class Line(NamedTuple):
@@ -85,19 +96,20 @@ class Line(NamedTuple):
     baseline: Score | None  # None is guessing
 
 
-@dataclass
-class Section:
-    """The findings of one experiment on one data set."""
+class Findings:
+    """Those of one experiment, on one data set, at one k."""
 
-    rows: list[Row]
-    curves: list[Row]
-
-    def __post_init__(self) -> None:
-        names = [m for m in dict.fromkeys(map(family, self.rows)) if not m.endswith(" reseeded")]
+    def __init__(self, rows: list[Row], curves: list[Row]) -> None:
+        self.rows, self.curves, self.has_folds = rows, curves, "folds" in rows[0]
+        names = [
+            name for name in dict.fromkeys(map(family, rows)) if not name.endswith(" reseeded")
+        ]
+        trained = [name for name in names if name not in UNTRAINED]
         self.untrained = next((name for name in names if name in UNTRAINED), "")
-        self.methods = sorted((m for m in names if m not in UNTRAINED), key=lambda m: m != "BBYOL")
-        self.main, self.has_folds = next(iter(self.methods), ""), "folds" in self.rows[0]
-        self.labels = max(distinct(select(self.rows, metric="accuracy"), "labels"), default=None)
+        self.methods = sorted(trained, key=lambda name: name != "BBYOL")
+        self.main = self.methods[0] if self.methods else ""  # the method that is asked about
+        self.labels = max(distinct(select(rows, metric="accuracy"), "labels"), default=None)
+        self.place = rows[0]["data"] + (f", k = {rows[0]['folds']}" if self.has_folds else "")
 
     def score(self, method: str, metric: str, **keys: Any) -> Score:
         """With the most labels, and for an ensemble with all its members."""
@@ -112,26 +124,27 @@ class Section:
 # Each question yields its lines, and sentences to go with them. A line without scores is left out.
 
 
-def pretraining(s: Section) -> Iterator[Line | str]:
-    pair, start = (s.main, s.untrained), "untrained" if s.untrained == "Random" else "its start"
-    yield s.line(f"{s.main} vs {start}, frozen", *pair)
-    yield s.line(f"{s.main} vs {start}, fine-tuned", *pair, "accuracy")
+def pretraining(s: Findings) -> Iterator[Line | str]:
+    start = "untrained" if s.untrained == "Random" else "its start"
+    yield s.line(f"{s.main} vs {start}, frozen", s.main, s.untrained)
+    yield s.line(f"{s.main} vs {start}, fine-tuned", s.main, s.untrained, "accuracy")
 
 
-def sampling(s: Section) -> Iterator[Line | str]:
+def sampling(s: Findings) -> Iterator[Line | str]:
     yield s.line("BBYOL vs BYOL, frozen", "BBYOL", "BYOL")
     yield s.line("BBYOL vs BYOL, fine-tuned", "BBYOL", "BYOL", "accuracy")
     yield s.line("  the step size: large-step SGD vs BYOL", MATCHED, "BYOL", "accuracy")
     yield s.line("  the noise: BBYOL vs large-step SGD", "BBYOL", MATCHED, "accuracy")
     traces = select(s.curves, kind="training", method="BBYOL")
-    if (noise := max((trace.get("noise", 1) for trace in traces), default=1)) < 0.5:
+    noise = max((trace.get("noise", 1) for trace in traces), default=1)
+    if noise < 0.5:
         yield (
             f"The noise is {in_words(noise)} of the paper's, too little to judge. "
             "The experiment scale-model has all of it."
         )
 
 
-def averaging(s: Section) -> Iterator[Line | str]:
+def averaging(s: Findings) -> Iterator[Line | str]:
     samples, seeds = f"{s.main} ENS", f"{s.main} reseeded"
     S = s.score(samples, "accuracy")["members"]
     yield s.line(f"{S} {s.main} samples vs the last, fine-tuned", samples, s.main, "accuracy")
@@ -139,7 +152,7 @@ def averaging(s: Section) -> Iterator[Line | str]:
     yield s.line(f"  the samples: {S} samples vs the last {S}x", samples, seeds, "accuracy")
 
 
-def calibration(s: Section) -> Iterator[Line | str]:
+def calibration(s: Findings) -> Iterator[Line | str]:
     if not s.has_folds:
         ensemble, rival, name = f"{s.main} ENS", s.main, "one member"
         yield s.line(f"{s.main}'s average vs one BYOL", ensemble, "BYOL", "nll")
@@ -149,40 +162,51 @@ def calibration(s: Section) -> Iterator[Line | str]:
         yield s.line(f"{it} vs {name}, both rescaled", ensemble, rival, "calibrated_nll")
 
 
-def foreign(s: Section) -> Iterator[Line | str]:
+def foreign(s: Findings) -> Iterator[Line | str]:
     method = f"{s.main} ENS" if select(s.rows, method=f"{s.main} ENS") else s.main
-    for ood in (sets := distinct(select(s.rows, metric="auroc"), "ood")):
-        entropy, far = (s.score(method, metric, ood=ood) for metric in ("auroc", "auroc_distance"))
-        yield Line(f"{ood} by entropy vs guessing", entropy, None)
+    rival = {"": "guessing", "Random": "untrained"}.get(s.untrained, "its start")
+    sets = distinct(select(s.rows, metric="auroc"), "ood")
+    for ood in sets:
+        entropy = s.score(method, "auroc", ood=ood)
+        distance = s.score(method, "auroc_distance", ood=ood)
         start = s.score(s.untrained, "auroc_distance", ood=ood) if s.untrained else None
-        rival = {"": "guessing", "Random": "untrained"}.get(s.untrained, "its start")
-        yield Line(f"{ood} by distance vs {rival}", far, start)
-        if shares := [*caught(s.curves, entropy, MARKED), *caught(s.curves, far, MARKED)]:
-            best = max(shares)
-            word = "Most are" if best > 2 / 3 else "Some are" if best > 1 / 3 else "Few are"
-            of = f" of {ood}" * (len(sets) > 1)
+        yield Line(f"{ood} by entropy vs guessing", entropy, None)
+        yield Line(f"{ood} by distance vs {rival}", distance, start)
+
+        by_entropy = caught(s.curves, entropy, MARKED)
+        by_distance = caught(s.curves, distance, MARKED)
+        if by_entropy is not None and by_distance is not None:
+            of = f" of {ood}" if len(sets) > 1 else ""
+            verdict = how_many(max(by_entropy, by_distance))
             yield (
-                f"{word if best > 2 * MARKED else 'No'}: at {MARKED:.0%} false alarms, {s.main}'s "
-                f"entropy catches {shares[0]:.0%}{of}, and its distance {shares[-1]:.0%}."
+                f"{verdict}: at {MARKED:.0%} false alarms, {s.main}'s "
+                f"entropy catches {by_entropy:.0%}{of}, and its distance {by_distance:.0%}."
             )
 
 
-def crossing(s: Section) -> Iterator[Line | str]:
-    for method in (method for method in s.methods if method != "ParaSiam"):
-        yield s.line(f"{method} vs ParaSiam, frozen", method, "ParaSiam")
-        for curve in select(s.curves, kind="membership")[:1]:
-            n = curve.get("n") or len(curve["train"] + curve["val"])
-            name = f"{method} vs ParaSiam, leak AUROC, n = {n}"
-            yield s.line(name, method, "ParaSiam", "membership_val")
+def how_many(share: float) -> str:
+    words = {2 / 3: "Most are", 1 / 3: "Some are", 2 * MARKED: "Few are"}
+    return next((word for least, word in words.items() if share > least), "No")
 
 
-def others(s: Section) -> Iterator[Line | str]:
+def crossing(s: Findings) -> Iterator[Line | str]:
+    tests = select(s.curves, kind="membership")
+    for method in s.methods:
+        if method != "ParaSiam":
+            yield s.line(f"{method} vs ParaSiam, frozen", method, "ParaSiam")
+            if tests:
+                n = tests[0].get("n") or len(tests[0]["train"] + tests[0]["val"])
+                name = f"{method} vs ParaSiam, leak AUROC, n = {n}"
+                yield s.line(name, method, "ParaSiam", "membership_val")
+
+
+def others(s: Findings) -> Iterator[Line | str]:
     for method in () if s.has_folds else s.methods[1:]:
         if method not in PAPERS and not method.startswith("BBYOL "):
             yield s.line(f"{method} vs {s.main}, frozen", method, s.main)
 
 
-QUESTIONS: dict[str, Callable[[Section], Iterator[Line | str]]] = {
+QUESTIONS: dict[str, Callable[[Findings], Iterator[Line | str]]] = {
     "Does pre-training help?": pretraining,
     "Does BBYOL beat BYOL, and is that the noise or the larger steps?": sampling,
     "Does averaging help, and is that the samples or the fine-tuning's seeds?": averaging,
@@ -195,43 +219,50 @@ QUESTIONS: dict[str, Callable[[Section], Iterator[Line | str]]] = {
 
 class Answer(NamedTuple):
     question: str
-    cells: list[list[str]]  # as in HEADING
+    cells: list[list[str]]  # a line for each comparison, as in HEADING
     note: str
-    overs: list[str]  # what its intervals are over
-
-
-def cells_of(line: Line, d: Difference) -> list[str]:
-    metric = line.score["metric"]
-    (factor, form), sign = METRICS[metric][1], -d.sign if metric.endswith("nll") else d.sign
-    score, baseline, margin = factor * d.score, factor * d.baseline, factor * d.margin
-    word = (LEAKS if metric == "membership_val" else WORDS)[sign] + ", narrowly" * d.is_narrow
-    gap = f"{score - baseline:+{form}} ± {margin:{form}}"
-    return [f"  {line.name}", f"{score:{form}}", f"{baseline:{form}}", gap, word]
+    intervals_over: list[str]
 
 
 def answers(sections: list[tuple[list[Row], list[Row]]]) -> Iterator[Answer]:
-    """Each line comes from the first experiment that has it, for each data set and each k."""
-    parts = [
-        Section(select(rows, folds=k), select(curves, folds=k))
+    """`sections` are the rows and the curves of each experiment on each data set."""
+    findings = [
+        Findings(select(rows, folds=k), select(curves, folds=k))
         for rows, curves in sections
         for k in distinct(rows, "folds")
     ]
+    has_several_sets = len({each.rows[0]["data"] for each in findings}) > 1
     for question, ask in QUESTIONS.items():
-        found: dict[str, dict[str, tuple[Line, Difference]]] = {}  # by where, and by the name
-        notes: dict[str, list[str]] = {}
-        for s in (s for s in parts if s.main):
-            if ask is foreign and s.has_folds and found:  # it is P1's question
-                continue
-            said, first = [*ask(s)], s.rows[0]
-            where = first["data"] + (f", k = {first['folds']}" if s.has_folds else "")
-            for line in (line for line in said if isinstance(line, Line)):
-                if d := difference(s.rows, s.curves, line.score, line.baseline):
-                    found.setdefault(where, {}).setdefault(line.name, (line, d))
-                    notes.setdefault(where, [text for text in said if isinstance(text, str)])
-        for where, lines in found.items():
-            is_needed = len(found) > 1 or len({s.rows[0]["data"] for s in parts}) > 1
-            cells, overs = (
-                [cells_of(*x) for x in lines.values()],
-                [d.over for _, d in lines.values()],
-            )
-            yield Answer(question + f" [{where}]" * is_needed, cells, " ".join(notes[where]), overs)
+        by_place: dict[str, Answer] = {}
+        for each in findings:
+            is_answered_by_p1 = ask is foreign and each.has_folds and by_place
+            if each.main and not is_answered_by_p1:
+                add_lines(by_place, question, each, [*ask(each)])
+        for place, answer in by_place.items():
+            is_ambiguous = has_several_sets or len(by_place) > 1
+            yield answer._replace(question=f"{question} [{place}]") if is_ambiguous else answer
+
+
+def add_lines(by_place: dict[str, Answer], question: str, s: Findings, said: list) -> None:
+    """Each line comes from the first experiment that has both of its scores."""
+    note = " ".join(text for text in said if isinstance(text, str))
+    for line in (line for line in said if isinstance(line, Line)):
+        found = difference(s.rows, s.curves, line.score, line.baseline)
+        if found:
+            answer = by_place.setdefault(s.place, Answer(question, [], note, []))
+            cells = cells_of(line, found)
+            if all(cells[0] != earlier[0] for earlier in answer.cells):
+                answer.cells.append(cells)
+                answer.intervals_over.append(found.over)
+
+
+def cells_of(line: Line, found: Difference) -> list[str]:
+    metric = line.score["metric"]
+    factor, form, _ = style_of(metric)
+    score, baseline, margin = factor * found.score, factor * found.baseline, factor * found.margin
+    sign = -found.sign if metric.endswith("nll") else found.sign  # a lower NLL is better
+    verdict = (LEAKS if metric == "membership_val" else WORDS)[sign]
+    if found.is_narrow:
+        verdict += ", narrowly"
+    gap = f"{score - baseline:+{form}} ± {margin:{form}}"
+    return [f"  {line.name}", f"{score:{form}}", f"{baseline:{form}}", gap, verdict]

@@ -1,8 +1,7 @@
-"""What outlives a run: the lead job's predictions.csv, encoder.pt and model.pt."""
+"""What outlives a run: one job's predictions.csv, encoder.pt and model.pt."""
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +23,7 @@ from ..files import as_bytes, as_csv, as_text
 from ..finetuning import labelled_subset
 from ..prediction import chunks, embed, predict
 from ..work import stored
+from ..work.choice import Export
 from ..work.extras import in_parts
 from ..work.jobs import Job
 
@@ -67,7 +67,8 @@ def threshold(model: Model, job: Job) -> dict[str, Any]:
     It is fixed on training images that are not among the known ones, and that no member was
     fine-tuned on. If those are too few, the test images serve: it has no part in any score.
     """
-    train, (_, others) = job.train, known_and_others(len(job.train))
+    train = job.train
+    _, others = known_and_others(len(train))
     spare = torch.full((len(train),), job.folds == 1)
     spare[labelled_subset(train.y, job.settings.labels[-1], 0, job.seed)[0]] = False
     held = others[spare[others]][:MOST_HELD]
@@ -77,7 +78,8 @@ def threshold(model: Model, job: Job) -> dict[str, Any]:
         return model.distance(embed(member[0], x, job.device) for member in model.members)
 
     test, *foreign = (distance(images.x) for images in (job.test, *job.ood))
-    n = len(ordinary := distance(train.x[held]) if is_enough else test)
+    ordinary = distance(train.x[held]) if is_enough else test
+    n = len(ordinary)
     rank = min(math.ceil((1 - MARKED) * (n + 1)), n)  # a new image is as likely to take any rank
     value = ordinary.kthvalue(rank).values.item() * 1.0001 + 1e-6  # beyond a device's rounding
     found = {"score": "Mahalanobis", "threshold": value, "ordinary": 1 - rank / (n + 1)}
@@ -89,24 +91,31 @@ def threshold(model: Model, job: Job) -> dict[str, Any]:
     return found
 
 
-def exports(job: Job, method: str, verdicts: list[Verdict]) -> dict[str, Any]:
-    """Only a model that loads, and then predicts as the run did, is among them."""
-    run, train, lines = job.runs[0], job.train, [[*COLUMNS]]
+def exported_files(export: Export, verdicts: list[Verdict]) -> dict[str, bytes]:
+    """`verdicts` are on the test images, and then on each foreign set."""
+    job, lines = export.job, [[*COLUMNS]]
     for images, verdict in zip((job.test, *job.ood), verdicts, strict=True):
         sets = ["test" if images is job.test else f"ood: {images.name}"] * len(images)
-        lines += lines_of(sets, images.files, labels_of(images), verdict, train.classes)
-    encoder = (job.store.root / job.samples[0].file).read_bytes()
-    files = {"predictions.csv": as_csv(lines), "encoder.pt": encoder}
+        lines += lines_of(sets, images.files, labels_of(images), verdict, job.train.classes)
+    encoder = job.store.root / job.samples[0].file
+    files = {"predictions.csv": as_csv(lines), "encoder.pt": encoder.read_bytes()}
 
+    run, train = job.runs[0], job.train
     known = [summary_of(known_features(member[0], train.x, job.device)) for member in job.members]
     classes = [*map(str, train.classes)]
-    model = Model(job.members, classes, train.x.shape[1], {}, method, known, train.values)
+    model = Model(job.members, classes, train.x.shape[1], {}, export.name, known, train.values)
     model.unfamiliar.update(threshold(model, job))
     content = as_content(model, run.encoder, run.widths)
-    x = chunks(job.test.x)[0]  # as in the run, since a GPU rounds by the batch's size
-    with suppress(UserError, RuntimeError, ValueError):
-        again = judge(from_content(content, job.device).members, x, predict).entropy
-        if again[:16].allclose(verdicts[0].entropy[: len(x)][:16], atol=0.01):
-            return files | {"model.pt": as_bytes(content)}
+    if predicts_as_the_run_did(content, job, verdicts[0]):
+        return files | {"model.pt": as_bytes(content)}
     print(f"warning: there is no model.pt: '{run.encoder}' alone does not give its predictions.")
     return files
+
+
+def predicts_as_the_run_did(content: dict[str, Any], job: Job, expected: Verdict) -> bool:
+    x = chunks(job.test.x)[0]  # as in the run, since a GPU rounds by the batch's size
+    try:
+        found = judge(from_content(content, job.device).members, x, predict)
+    except (UserError, RuntimeError, ValueError):
+        return False
+    return found.entropy[:16].allclose(expected.entropy[: len(x)][:16], atol=0.01)

@@ -27,6 +27,7 @@ from .tables import (
     select,
     share_of,
     show,
+    style_of,
 )
 
 CJK_FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Malgun Gothic", "Arial Unicode MS")
@@ -57,9 +58,8 @@ def render(plot: Callable[[Figure], None], title: str, kind: str = "png") -> byt
         figure, buffer = Figure(layout="constrained"), io.BytesIO()
         plot(figure)
         figure.suptitle(textwrap.fill(one_line(title), 100))
-        figure.savefig(
-            buffer, format=kind, dpi=110, metadata={"CreationDate": None} if kind == "pdf" else {}
-        )
+        undated = {"CreationDate": None} if kind == "pdf" else {}
+        figure.savefig(buffer, format=kind, dpi=110, metadata=undated)
     return buffer.getvalue()
 
 
@@ -94,7 +94,8 @@ def most_labels(rows: list[Row]) -> list[Row]:
 
 
 def plot_means(ax: Axes, rows: list[Row], across: str, **style: Any) -> None:
-    xs, factor = sorted(distinct(rows, across)), METRICS[rows[0]["metric"]][1][0]
+    """The mean over the seeds, with its standard error, for each value of `across`."""
+    xs, factor = sorted(distinct(rows, across)), style_of(rows[0]["metric"]).factor
     points = [mean_and_error(by_seed(select(rows, **{across: x})).values()) for x in xs]
     means, errors = factor * np.array([(mean, error or 0) for mean, error in points]).T
     ax.errorbar(xs, means, errors if errors.any() else None, marker="o", markersize=4, **style)
@@ -127,40 +128,39 @@ def labels(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
 
 def probes(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     """Each method's last encoder, frozen and fine-tuned."""
-    counts = dict(select(curves, kind="labels")[0]["numbers"])
-    axes = panels(figure, 2, sharey=True)
+    counts = dict(select(curves, kind="labels")[0]["numbers"])  # of the labels, by their share
+    frozen, tuned = panels(figure, 2, sharey=True)
     figure.set_size_inches(9, 4)
     rows = select(rows, members=1)
-    methods = distinct(rows, "method")
-    for ax, title, metrics in (
-        (axes[0], "frozen, with a linear probe", ("probe_accuracy", "linear_accuracy")),
-        (axes[1], "fine-tuned", ("accuracy",)),
-    ):
-        shown = [r | {"n": counts[r.get("labels", 1)]} for r in rows if r["metric"] in metrics]
-        ticks = sorted(distinct(shown, "n"))
-        apart = 1.04 if len(ticks) > 1 else 1.25  # side by side, so that none is hidden
-        for i, method in enumerate(methods):
-            shift = apart ** (i - (len(methods) - 1) / 2)
-            line = [row | {"n": row["n"] * shift} for row in select(shown, method=method)]
-            is_random = method == "Random"
-            name, style = (f"{method}: no pre-training", "--") if is_random else (method, "-")
-            paint, above = colour(line[0], rows), 2 + (method in UNTRAINED)
-            plot_means(ax, line, "n", label=name, color=paint, ls=style, zorder=above)
-            if len(ticks) == 1:
-                where = line[0]["n"], 100 * fmean(by_seed(line).values())
-                ax.annotate(
-                    f"{where[1]:.1f}", where, (0, 7), textcoords="offset points", ha="center"
-                )
-        margin = max(1.5, apart ** (len(methods) / 2))
-        ax.set(xscale="log", xlim=(ticks[0] / margin, ticks[-1] * margin), title=title)
-        ax.set_xticks(ticks, [f"{n:,}\n{100 * n / counts[1]:.3g}%" for n in ticks])
-        ax.minorticks_off()
-        ax.grid(axis="y", color="0.9")
-        ax.set_xlabel("labelled images")
+    against_labels(frozen, rows, ["probe_accuracy", "linear_accuracy"], counts)
+    against_labels(tuned, rows, ["accuracy"], counts)
+    frozen.set_title("frozen, with a linear probe")
+    tuned.set_title("fine-tuned")
     seeds = len(distinct(rows, "seed"))
     spread = f"mean ± standard error of {seeds} seeds" if seeds > 1 else "one seed"
-    axes[0].set_ylabel(f"test accuracy %, {spread}")
-    legend(figure, axes[0])
+    frozen.set_ylabel(f"test accuracy %, {spread}")
+    legend(figure, frozen)
+
+
+def against_labels(ax: Axes, rows: list[Row], metrics: list[str], counts: dict) -> None:
+    methods = distinct(rows, "method")
+    shown = [row | {"n": counts[row.get("labels", 1)]} for row in rows if row["metric"] in metrics]
+    ticks = sorted(distinct(shown, "n"))
+    apart = 1.04 if len(ticks) > 1 else 1.25  # side by side, so that none is hidden
+    for i, method in enumerate(methods):
+        shift = apart ** (i - (len(methods) - 1) / 2)
+        line = [row | {"n": row["n"] * shift} for row in select(shown, method=method)]
+        name, dashes = (f"{method}: no pre-training", "--") if method == "Random" else (method, "-")
+        layer = 3 if method in UNTRAINED else 2
+        plot_means(ax, line, "n", label=name, color=colour(line[0], rows), ls=dashes, zorder=layer)
+        if len(ticks) == 1:
+            x, y = line[0]["n"], 100 * fmean(by_seed(line).values())
+            ax.annotate(f"{y:.1f}", (x, y), (0, 7), textcoords="offset points", ha="center")
+    margin = max(1.5, apart ** (len(methods) / 2))
+    ax.set(xscale="log", xlim=(ticks[0] / margin, ticks[-1] * margin), xlabel="labelled images")
+    ax.set_xticks(ticks, [f"{n:,}\n{100 * n / counts[1]:.3g}%" for n in ticks])
+    ax.minorticks_off()
+    ax.grid(axis="y", color="0.9")
 
 
 def distances(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
@@ -244,48 +244,51 @@ def entropy(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     curves = select(curves, folds=curves[0].get("folds"))
     families = sorted(dict.fromkeys(map(family, curves)), key=lambda name: name in UNTRAINED)
     main = next((name for name in ("BBYOL", "BCrossSiam") if name in families), families[0])
-    mains = [curve for curve in curves if family(curve) == main]
-    largest = max(distinct(mains, "members"))
-    groups = [select(curves, kind="entropy", method=families[0], members=1)] * (largest > 1)
-    groups += [select(mains, kind=kind, members=largest) for kind in SCORES]
+    of_main = [curve for curve in curves if family(curve) == main]
+    largest = max(distinct(of_main, "members"))
+    groups = [select(of_main, kind=kind, members=largest) for kind in SCORES]
+    if largest > 1:
+        groups.insert(0, select(curves, kind="entropy", method=families[0], members=1))
     groups = [group for group in groups if group]
     for ax, group in zip(panels(figure, len(groups)), groups, strict=True):
-        first = group[0]
-        metric, meaning = SCORES[first["kind"]]
-        which = {name: first.get(name) for name in ("method", "members", "labels", "folds")}
-        scores = select(rows, metric=metric, **which)
-        for name in first["counts"]:
-            counts = np.sum([c["counts"][name] for c in group if name in c["counts"]], axis=0)
-            if first["kind"] == "entropy":
-                edges = np.linspace(0, first["top"], len(counts) + 1)
-            else:
-                edges = np.logspace(*RANGES[first["kind"]], len(counts) + 1)
-            ax.stairs(counts / counts.sum(), edges, fill=True, alpha=0.5, label=one_line(name))
-        aurocs = [by_seed(select(scores, ood=name)).values() for name in distinct(scores, "ood")]
-        title = first["method"] + (f" ({first['members']})" if first["members"] > 1 else "")
-        ax.set_title(title + "".join(f"\nAUROC {show(metric, values)}" for values in aurocs))
-        ax.set(xlabel=meaning, xscale="linear" if "top" in first else "log")
-        ax.xaxis.set_major_formatter("{x:g}")
-        ax.minorticks_off()
-        if first["kind"] == "distance":
-            ax.set_xticks([0.5, 1, 2])
+        histograms(ax, group, rows)
     figure.supylabel("share of the images", fontsize=9)
     legend(figure, ax)
 
 
+def histograms(ax: Axes, curves: list[Row], rows: list[Row]) -> None:
+    """One score of one ensemble, for each set of images, summed over the seeds."""
+    first = curves[0]
+    kind, members = first["kind"], first["members"]
+    for name in first["counts"]:
+        counts = np.sum([c["counts"][name] for c in curves if name in c["counts"]], axis=0)
+        if kind == "entropy":
+            edges = np.linspace(0, first["top"], len(counts) + 1)
+        else:
+            edges = np.logspace(*RANGES[kind], len(counts) + 1)
+        ax.stairs(counts / counts.sum(), edges, fill=True, alpha=0.5, label=one_line(name))
+
+    metric, meaning = SCORES[kind]
+    ensemble = {name: first.get(name) for name in ("method", "members", "labels", "folds")}
+    title = f"{first['method']} ({members})" if members > 1 else first["method"]
+    for aurocs in grouped(select(rows, metric=metric, **ensemble), "ood").values():
+        title += f"\nAUROC {show(metric, by_seed(aurocs).values())}"
+    ax.set(title=title, xlabel=meaning, xscale="linear" if kind == "entropy" else "log")
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.minorticks_off()
+    if kind == "distance":
+        ax.set_xticks([0.5, 1, 2])
+
+
 def reliability(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     """Each single model and each full ensemble."""
-    groups = {}
-    for (method, k), mine in grouped(
-        most_labels(select(curves, kind="reliability")), "method", "folds"
-    ).items():
-        sizes = distinct(mine, "members")
-        for size in (size for size in sizes if size + 1 not in sizes):
-            groups[method + f" ({size})" * (size > 1) + f", k = {k}" * bool(k)] = select(
-                mine, members=size
-            )
-    axes = panels(figure, len(groups), sharex=True, sharey=True)
-    for ax, (title, (curve, *_)) in zip(axes, groups.items(), strict=True):
+    curves, shown = most_labels(select(curves, kind="reliability")), {}
+    for (method, k, size), (curve, *_) in grouped(curves, "method", "folds", "members").items():
+        if not select(curves, method=method, folds=k, members=size + 1):
+            title = f"{method} ({size})" if size > 1 else method
+            shown[f"{title}, k = {k}" if k else title] = curve
+    axes = panels(figure, len(shown), sharex=True, sharey=True)
+    for ax, (title, curve) in zip(axes, shown.items(), strict=True):
         ax.plot([0, 1], [0, 1], color="0.7", linewidth=1)
         ax.scatter(curve["x"], curve["y"], [4 + 500 * share for share in curve["share"]], alpha=0.8)
         ax.set_title(title)

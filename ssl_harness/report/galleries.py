@@ -1,4 +1,4 @@
-"""The figures that show images. They are drawn from the lead job."""
+"""The figures that show images. They are drawn from the job that is exported."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,9 +37,8 @@ def gallery(figure: Figure, strips: dict[str, list[tuple[Any, str]]], height: fl
 def pairs(figure: Figure, job: Job) -> None:
     pixels = job.unlabelled.x
     pixels = pixels[torch.randperm(len(pixels), generator=generator_for("figure"))[:8]]
-    views = TwoViews(
-        pixels, **view_settings(job.runs[0], torch.device("cpu"), epochs=1, batch_size=2)
-    )
+    settings = view_settings(job.runs[0], torch.device("cpu"), epochs=1, batch_size=2)
+    views = TwoViews(pixels, **settings)
     strips = {"image": [(image, "") for image in pixels]}
     for i, view in enumerate(next(views.pairs(pixels)), 1):
         strips[f"view {i}"] = [(image, "") for image in viewable(view)]

@@ -2,13 +2,15 @@
 
 import base64
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from jinja2 import Environment
 
 from .tables import one_line
 
-# A block is a kind and its parts: ("h", level, text), ("p", bold words, text), ("list", items),
-# ("table", cells), ("figure", path, title), or ("fold", title), which holds all up to ("end",).
+# Both templates go through the blocks of a `Page`. Each is a kind, and its parts a and b.
 MARKDOWN = """\
 {% for kind, a, b in blocks %}
 {% if kind == "h" %}{{ "#" * a }} {{ b | md }}
@@ -96,12 +98,38 @@ def escape(text: str) -> str:
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def pages(blocks: list[tuple], figures: dict[str, bytes]) -> dict[str, bytes]:
-    """Markdown points to the figures. The HTML holds those given, so it can be sent alone."""
-    pictures = {path: base64.b64encode(png).decode() for path, png in figures.items()}
-    given, found = {"blocks": [(*block, "", "")[:3] for block in blocks], "pictures": pictures}, {}
-    for name, template in ("report.md", MARKDOWN), ("report.html", HTML):
-        jinja = Environment(autoescape=template is HTML, trim_blocks=True)
-        jinja.filters["md"] = escape
-        found[name] = jinja.from_string(template).render(given).encode(errors="replace")
-    return found
+class Page:
+    def __init__(self) -> None:
+        self.blocks: list[tuple[str, Any, Any]] = []
+
+    def heading(self, text: str, level: int = 2) -> None:
+        self.blocks.append(("h", level, text))
+
+    def paragraph(self, text: str, bold_start: str = "") -> None:
+        self.blocks.append(("p", bold_start, text))
+
+    def bullets(self, items: list[str]) -> None:
+        self.blocks.append(("list", items, ""))
+
+    def table(self, cells: list[list[str]]) -> None:
+        self.blocks.append(("table", cells, ""))
+
+    def figure(self, path: str, title: str) -> None:
+        self.blocks.append(("figure", path, title))
+
+    @contextmanager
+    def folded(self, title: str) -> Iterator[None]:
+        self.blocks.append(("fold", title, ""))
+        yield
+        self.blocks.append(("end", "", ""))
+
+    def files(self, embedded: dict[str, bytes]) -> dict[str, bytes]:
+        """Markdown points to the figures. The HTML holds those given, so it can be sent alone."""
+        pictures = {path: base64.b64encode(png).decode() for path, png in embedded.items()}
+        files = {}
+        for name, template in ("report.md", MARKDOWN), ("report.html", HTML):
+            jinja = Environment(autoescape=template is HTML, trim_blocks=True)
+            jinja.filters["md"] = escape
+            text = jinja.from_string(template).render(blocks=self.blocks, pictures=pictures)
+            files[name] = text.encode(errors="replace")
+        return files

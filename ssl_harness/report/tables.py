@@ -1,19 +1,32 @@
-"""Rows of results as tables: means and standard errors over seeds, as text and as Markdown."""
+"""Rows of results as tables. A row is one number of one job, and a cell their mean over seeds."""
 
 import statistics
 import unicodedata
 from collections.abc import Iterable
+from itertools import product
 from typing import Any, NamedTuple
 
 from scipy.special import stdtrit
 
+from .published import published
+
 Row = dict[str, Any]
-PERCENT, PLAIN, SMALL = (100, ".1f"), (1, ".3f"), (1, ".2e")
-METRICS = {  # heading, (factor, format)
+Column = tuple[str, str | None]  # a metric, and the foreign set that it is of, if any
+
+
+class Style(NamedTuple):
+    factor: int
+    form: str  # of a mean
+    error_form: str
+
+
+PERCENT, PLAIN, SMALL = Style(100, ".1f", ".1f"), Style(1, ".3f", ".3f"), Style(1, ".2e", ".0e")
+RATIO, RATE, YOURS = Style(1, ".2f", ".2f"), Style(1, ".2g", ".2g"), Style(1, "#.4g", "#.2g")
+METRICS = {  # each with its heading
     "accuracy": ("accuracy %", PERCENT),
     "linear_accuracy": ("linear %", PERCENT),
     "probe_accuracy": ("probe %", PERCENT),
-    "finetune_lr": ("rate", (1, ".2g")),
+    "finetune_lr": ("rate", RATE),
     "nll": ("NLL", PLAIN),
     "calibrated_nll": ("calibrated", PLAIN),
     "ece": ("ECE", PLAIN),
@@ -28,8 +41,8 @@ METRICS = {  # heading, (factor, format)
     "fd_train_test": ("FD train-test", SMALL),
     "fd_train_val": ("FD train-val", SMALL),
     "fd_val_test": ("FD val-test", SMALL),
-    "ratio_train_val": ("train-val ratio", (1, ".2f")),
-    "ratio_val_test": ("val-test ratio", (1, ".2f")),
+    "ratio_train_val": ("train-val ratio", RATIO),
+    "ratio_val_test": ("val-test ratio", RATIO),
     "weight_cosine": ("weights' cosine", PLAIN),
     "cka": ("CKA", PLAIN),
     "member_accuracy": ("a member's %", PERCENT),
@@ -93,59 +106,6 @@ TABLES = {  # the metrics, and how to read them
     ),
 }
 CONTRASTED = ("accuracy", *_NLLS, *_AUROCS, "membership_train", "membership_val", "linear_accuracy")
-INDEX = ("method", "folds", "labels", "members")
-
-
-# The papers' own figures, which stand beside ours at paper settings. None is a result of ours.
-DATA = ("cifar10", "cifar100", "imagenet10", "stl10")
-TABLES_3_AND_4 = {  # P1: accuracy in percent, then NLL, for each of DATA
-    ("imagenet-init", "BYOL"): ((93.3, 73.6, 90.2, 93.0), (0.19, 0.89, 0.32, 0.21)),
-    ("imagenet-init", "SnapBYOL"): ((93.8, 74.4, 91.9, 93.6), (0.18, 0.87, 0.25, 0.19)),
-    ("imagenet-init", "BBYOL"): ((93.6, 76.8, 94.9, 93.6), (0.18, 0.77, 0.14, 0.19)),
-    ("imagenet-init", "BYOL ENS"): ((94.1, 77.0, 91.6, 93.5), (0.16, 0.76, 0.26, 0.19)),
-    ("imagenet-init", "SnapBYOL ENS"): ((94.2, 77.5, 92.6, 93.9), (0.16, 0.75, 0.22, 0.18)),
-    ("imagenet-init", "BBYOL ENS"): ((94.3, 79.5, 95.9, 94.4), (0.16, 0.67, 0.11, 0.17)),
-    ("simclr", "SimCLR"): ((88.9, 67.5, 84.8, 86.7), (0.31, 1.09, 0.50, 0.39)),
-    ("simclr", "SnapSimCLR"): ((89.6, 69.4, 85.7, 86.7), (0.28, 1.04, 0.46, 0.38)),
-    ("simclr", "BSimCLR"): ((93.7, 75.5, 93.5, 92.8), (0.19, 0.81, 0.20, 0.21)),
-    ("simclr", "SimCLR ENS"): ((89.3, 69.1, 85.5, 86.5), (0.29, 1.03, 0.47, 0.39)),
-    ("simclr", "SnapSimCLR ENS"): ((89.9, 70.8, 86.3, 86.3), (0.27, 0.98, 0.44, 0.38)),
-    ("simclr", "BSimCLR ENS"): ((94.0, 78.4, 94.3, 93.3), (0.17, 0.71, 0.17, 0.20)),
-}
-P1_TABLE_1 = {  # AUROC in percent, for SVHN and for CIFAR-10
-    ("BYOL", 1): (84.1, 84.3),
-    ("SnapBYOL", 1): (91.6, 90.8),
-    ("BBYOL", 1): (95.3, 94.8),
-    ("BYOL ENS", 4): (93.6, 93.6),
-    ("SnapBYOL ENS", 4): (96.8, 96.5),
-    ("BBYOL ENS", 4): (98.4, 98.2),
-    ("BBYOL ENS", 12): (99.0, 99.0),
-}
-P2_METRICS = (
-    *("linear_accuracy", "fd_train_test", "fd_train_val", "fd_val_test"),
-    *("ratio_train_val", "ratio_val_test"),
-)
-P2_TABLES_1_TO_3 = {
-    ("ParaSiam", 2): (0.8799, 0.00529, 0.00497, 0.00035, 0.939, 0.066),
-    ("CrossSiam", 2): (0.9122, 0.00110, 0.00032, 0.00071, 0.289, 0.642),
-    ("ParaSiam", 5): (0.9141, 0.00196, 0.00186, 0.00064, 0.948, 0.323),
-    ("CrossSiam", 5): (0.9160, 0.00078, 0.00044, 0.00079, 0.564, 1.008),
-}
-
-
-def published(row: Row) -> float | None:
-    """The published counterpart of a row of results, in the row's units, if there is one."""
-    experiment, method, data, metric = (row[k] for k in ("experiment", "method", "data", "metric"))
-    if (experiment, method) in TABLES_3_AND_4 and data in DATA and row.get("members") in (1, 4):
-        accuracy, nll = (values[DATA.index(data)] for values in TABLES_3_AND_4[experiment, method])
-        return {"accuracy": accuracy / 100, "nll": nll}.get(metric)
-    if (experiment, data, metric) == ("ood", "cifar100", "auroc"):
-        aurocs = [percent / 100 for percent in P1_TABLE_1.get((method, row["members"]), ())]
-        return dict(zip(("svhn", "cifar10"), aurocs, strict=False)).get(row["ood"])
-    if experiment in ("crosssiam", "p2") and data == "cifar10":
-        values = P2_TABLES_1_TO_3.get((method, row["folds"]), ())
-        return dict(zip(P2_METRICS, values, strict=False)).get(metric)
-    return None
 
 
 class Table(NamedTuple):
@@ -153,15 +113,13 @@ class Table(NamedTuple):
     note: str
 
 
-def one_line(text: str) -> str:
-    return "".join(" " if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in text)
+class Index(NamedTuple):
+    """What one line of a table is of."""
 
-
-def align(cells: list[list[str]], text_columns: int = 1) -> list[str]:
-    """Columns that line up in a terminal."""
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    forms = [f"{{:{'<' if i < text_columns else '>'}{width}}}" for i, width in enumerate(widths)]
-    return [one_line("  ".join(forms).format(*line).rstrip()) for line in cells]
+    method: str
+    folds: int | None
+    labels: float | None
+    members: int | None
 
 
 def select(rows: Iterable[Row], **keys: Any) -> list[Row]:
@@ -197,42 +155,57 @@ def t_95(freedom: int) -> float:
     return float(stdtrit(freedom, 0.975))
 
 
-def about(metric: str) -> tuple[str, tuple[int, str]]:
-    """A metric of your own goes by its name, and is shown as it is."""
-    return METRICS.get(metric, (metric, (1, "#.4g")))
+def style_of(metric: str) -> Style:
+    return METRICS[metric][1] if metric in METRICS else YOURS
+
+
+def own_metrics(rows: list[Row]) -> list[str]:
+    return [name for name in distinct(rows, "metric") if name.removeprefix("floor_") not in METRICS]
 
 
 def show(metric: str, values: Iterable[float], sign: str = "") -> str:
-    (mean, error), (factor, form) = mean_and_error(values), about(metric)[1]
-    spread = (
-        ""
-        if error is None
-        else f" ± {factor * error:{form.replace('2e', '0e').replace('4g', '2g')}}"
-    )
-    return f"{factor * mean:{sign}{form}}{spread}"
+    """Their mean, with its standard error if there are several."""
+    mean, error = mean_and_error(values)
+    factor, form, error_form = style_of(metric)
+    text = f"{factor * mean:{sign}{form}}"
+    return text if error is None else f"{text} ± {factor * error:{error_form}}"
 
 
-def columns_of(rows: list[Row], metrics: Iterable[str]) -> list[tuple[str, str | None]]:
+def columns_of(rows: list[Row], metrics: Iterable[str]) -> list[Column]:
     return [(name, ood) for name in metrics for ood in distinct(select(rows, metric=name), "ood")]
 
 
-def heading(metric: str, ood: str | None, columns: list[tuple[str, str | None]]) -> str:
-    several = len({name for _, name in columns} - {None}) > 1
-    return about(metric)[0] + (f" ({ood})" if ood and (several or metric == "auroc") else "")
+def in_column(rows: list[Row], column: Column, prefix: str = "") -> list[Row]:
+    metric, ood = column
+    return select(rows, metric=prefix + metric, ood=ood)
 
 
-def lines_of(rows: list[Row], samples: int | None) -> dict[tuple, list[Row]]:
+def heading(column: Column, columns: list[Column]) -> str:
+    metric, ood = column
+    text = METRICS[metric][0] if metric in METRICS else metric
+    has_several_sets = len({name for _, name in columns} - {None}) > 1
+    return f"{text} ({ood})" if ood and (has_several_sets or metric == "auroc") else text
+
+
+def cell(rows: list[Row], column: Column, prefix: str = "") -> str:
+    seeds = by_seed(in_column(rows, column, prefix))
+    return show(column[0], seeds.values()) if seeds else ""
+
+
+def lines_of(rows: list[Row], samples: int) -> dict[Index, list[Row]]:
     """The rows of each line of a table, without the ensembles of fewer than `samples` members."""
-    kept = [row for row in rows if "folds" in row or not 1 < row.get("members", 1) < (samples or 0)]
-    lines = grouped(kept, *INDEX)
-    for index in [index for index in lines if index[1:3] == (None, None)]:
+    kept = [row for row in rows if "folds" in row or not 1 < row.get("members", 1) < samples]
+    lines = {Index(*index): line for index, line in grouped(kept, *Index._fields).items()}
+
+    def has_most_labels(index: Index) -> tuple:
+        return bool(select(lines[index], metric="accuracy")), index
+
+    for index in [index for index in lines if index.folds is None and index.labels is None]:
         probe = lines.pop(index)  # it uses all the labels, and joins the line with the most
-        same = [i for i in lines if (i[0], i[3]) == (index[0], index[3])]
-        most = max(
-            same, key=lambda i: (bool(select(lines[i], metric="accuracy")), i), default=index
-        )
-        lines[most] = lines.get(most, []) + probe
-    return dict(sorted(lines.items(), key=lambda line: line[0][2] or 0))
+        same = [i for i in lines if (i.method, i.members) == (index.method, index.members)]
+        joined = max(same, key=has_most_labels, default=index)
+        lines[joined] = lines.get(joined, []) + probe
+    return {index: lines[index] for index in sorted(lines, key=lambda index: index.labels or 0)}
 
 
 def share_of(labels: float, rows: Iterable[Row] = ()) -> str:
@@ -241,9 +214,14 @@ def share_of(labels: float, rows: Iterable[Row] = ()) -> str:
     return f"{100 * used:.3g}% (asked: {100 * labels:g}%)" if used else f"{100 * labels:g}%"
 
 
-def label(index: tuple, rows: Iterable[Row] = ()) -> list[str]:
-    method, folds, labels, members = index
-    return [method, str(folds or ""), share_of(labels, rows) if labels else "", str(members or "")]
+def label(index: Index, rows: Iterable[Row] = ()) -> list[str]:
+    """A line's first four cells."""
+    share = share_of(index.labels, rows) if index.labels else ""
+    return [index.method, str(index.folds or ""), share, str(index.members or "")]
+
+
+def first_line(corner: str, columns: list[Column]) -> list[str]:
+    return [corner, "k", "labels", "members", *(heading(column, columns) for column in columns)]
 
 
 def without_empty_columns(cells: list[list[str]]) -> list[list[str]]:
@@ -251,77 +229,86 @@ def without_empty_columns(cells: list[list[str]]) -> list[list[str]]:
     return [[cell for cell, keep in zip(line, used, strict=True) if keep] for line in cells]
 
 
-def cell(rows: list[Row], column: tuple[str, str | None]) -> str:
-    return show(column[0], by_seed(rows).values()) if rows else ""
+def build_table(kind: str, rows: list[Row], samples: int, beside_published: bool) -> Table:
+    """One of TABLES, for the rows of one experiment on one data set."""
+    metrics, note = TABLES[kind]
+    columns = columns_of(rows, metrics)
+    cells = [first_line("method", columns)]
+    for index, line in lines_of(rows, 0 if kind == "members" else samples).items():
+        if not select(line, metric=metrics[0]) or (kind == "linear" and index.members != 1):
+            continue
+        if kind in ("linear", "distances", "membership"):  # these are of single networks
+            index = index._replace(members=None)
+        cells.append([*label(index, line), *(cell(line, column) for column in columns)])
+        floors = [cell(line, column, prefix="floor_") for column in columns]
+        if any(floors):
+            cells.append(["  noise floor", "", "", "", *floors])
+        theirs = [_published_cell(line, column) for column in columns]
+        if beside_published and any(theirs):
+            cells.append(["  published", "", "", "", *theirs])
+
+    present = {metric for metric, _ in columns} | {line[0] for line in cells}
+    if kind == "ood" and "  published" in present:
+        note += " The published AUROC is no target: see docs/departures.md."
+    footnotes = [text for name, text in _FOOTNOTES.items() if name in present]
+    return Table(without_empty_columns(cells), " ".join([note, *footnotes]))
 
 
-def own_metrics(rows: list[Row]) -> list[str]:
-    return [name for name in distinct(rows, "metric") if name.removeprefix("floor_") not in METRICS]
+def _published_cell(line: list[Row], column: Column) -> str:
+    rows = in_column(line, column)
+    value = published(rows[0]) if rows else None
+    return show(column[0], [value]) if value else ""
 
 
 def own_table(rows: list[Row], samples: int) -> Table:
     columns = columns_of(rows, own_metrics(rows))
-    cells = [["method", "k", "labels", "members", *(heading(*c, columns) for c in columns)]]
+    cells = [first_line("method", columns)]
     for index, line in lines_of(rows, samples).items():
-        if any(found := [select(line, metric=metric, ood=ood) for metric, ood in columns]):
-            cells.append([*label(index, line), *map(cell, found, columns)])
-    return Table(
-        without_empty_columns(cells),
-        "These metrics are your own: means over the seeds, ± standard errors.",
-    )
-
-
-def build_table(kind: str, rows: list[Row], samples: int, beside_published: bool) -> Table:
-    """One table for the rows of one experiment on one data set."""
-    metrics, note = TABLES[kind]
-    columns = columns_of(rows, metrics)
-    cells = [["method", "k", "labels", "members", *(heading(*c, columns) for c in columns)]]
-    for index, line in lines_of(rows, None if kind == "members" else samples).items():
-        found = [select(line, metric=metric, ood=ood) for metric, ood in columns]
-        if not select(line, metric=metrics[0]) or (kind == "linear" and index[3] > 1):
-            continue
-        members = None if kind in ("linear", "distances", "membership") else index[3]
-        cells.append([*label((*index[:3], members), line), *map(cell, found, columns)])
-        if any(floors := [select(line, metric=f"floor_{metric}") for metric, _ in columns]):
-            cells.append(["  noise floor", "", "", "", *map(cell, floors, columns)])
-        theirs = [published(f[0]) if f and beside_published else None for f in found]
-        if any(theirs):
-            shown = [show(m, [v]) if v else "" for (m, _), v in zip(columns, theirs, strict=True)]
-            cells.append(["  published", "", "", "", *shown])
-    if kind == "ood" and any(line[0] == "  published" for line in cells):
-        note += " The published AUROC is no target: see docs/departures.md."
-    present = {metric for metric, _ in columns} | {line[0] for line in cells}
-    notes = [text for name, text in _FOOTNOTES.items() if name in present]
-    return Table(without_empty_columns(cells), " ".join([note, *notes]))
+        numbers = [cell(line, column) for column in columns]
+        if any(numbers):
+            cells.append([*label(index, line), *numbers])
+    note = "These metrics are your own: means over the seeds, ± standard errors."
+    return Table(without_empty_columns(cells), note)
 
 
 def probe_table(rows: list[Row]) -> Table:
-    few = select(rows, metric="probe_accuracy")
-    shares = sorted(distinct(few, "labels"))
-    cells = [["method", "k", *(f"probe %, {share_of(s, select(few, labels=s))}" for s in shares)]]
-    for (method, folds), line in grouped(few, "method", "folds").items():
-        found = (cell(select(line, labels=share), ("probe_accuracy", None)) for share in shares)
-        cells.append([method, str(folds or ""), *found])
+    rows = select(rows, metric="probe_accuracy")
+    shares = sorted(distinct(rows, "labels"))
+    cells = [["method", "k", *(f"probe %, {share_of(s, select(rows, labels=s))}" for s in shares)]]
+    for (method, folds), line in grouped(rows, "method", "folds").items():
+        numbers = [cell(select(line, labels=share), ("probe_accuracy", None)) for share in shares]
+        cells.append([method, str(folds or ""), *numbers])
     return Table(without_empty_columns(cells), "Each probe has that share of the labels.")
 
 
-def contrast_table(pairs: Iterable[tuple[str, str]], rows: list[Row], samples: int) -> Table | None:
+def contrast_table(pairs: Iterable[tuple[str, str]], rows: list[Row], samples: int) -> Table:
     """Differences within each seed, which cancel the start and the labels that methods share."""
     columns = columns_of(rows, [*CONTRASTED, *own_metrics(rows)])
-    cells = [["difference", "k", "labels", "members", *(heading(*c, columns) for c in columns)]]
-    lines = lines_of(rows, samples)
-    for first, second in pairs:
-        for index in (index for index in lines if index[0] == first):
-            rivals = [other for other in lines if other[:3] == (second, *index[1:3])]
-            shown = []
-            for metric, ood in columns if rivals else []:
-                a = by_seed(select(lines[index], metric=metric, ood=ood))
-                b = by_seed(select(lines[rivals[0]], metric=metric, ood=ood))
-                differences = [a[seed] - b[seed] for seed in a if seed in b]
-                shown.append(show(metric, differences, "+") if len(differences) > 1 else "")
-            if any(shown):
-                cells.append([*label((f"{first} - {second}", *index[1:]), lines[index]), *shown])
+    cells, lines = [first_line("difference", columns)], lines_of(rows, samples)
+    for (method, rival), (index, line) in product(pairs, lines.items()):
+        wanted = rival, index.folds, index.labels
+        rivals = [lines[i] for i in lines if (i.method, i.folds, i.labels) == wanted]
+        if index.method == method and rivals:
+            numbers = [_difference_cell(line, rivals[0], column) for column in columns]
+            if any(numbers):
+                cells.append([*label(index._replace(method=f"{method} - {rival}"), line), *numbers])
     seeds = max(len(distinct(rows, "seed")), 2)
     note = f"Differences within each seed. With {seeds} seeds, 95% confidence needs "
-    note += f"{t_95(seeds - 1):.1f} standard errors."
-    return Table(without_empty_columns(cells), note) if len(cells) > 1 else None
+    return Table(without_empty_columns(cells), f"{note}{t_95(seeds - 1):.1f} standard errors.")
+
+
+def _difference_cell(line: list[Row], rival: list[Row], column: Column) -> str:
+    ours, theirs = by_seed(in_column(line, column)), by_seed(in_column(rival, column))
+    differences = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
+    return show(column[0], differences, sign="+") if len(differences) > 1 else ""
+
+
+def one_line(text: str) -> str:
+    return "".join(" " if unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") else c for c in text)
+
+
+def align(cells: list[list[str]], text_columns: int = 1) -> list[str]:
+    """Columns that line up in a terminal: text to the left, and numbers to the right."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    forms = [f"{{:{'<' if i < text_columns else '>'}{width}}}" for i, width in enumerate(widths)]
+    return [one_line("  ".join(forms).format(*line).rstrip()) for line in cells]

@@ -3,8 +3,9 @@
 import json
 import re
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from ..data.downloads import NAMED
 from ..data.listing import figures_in
@@ -12,231 +13,309 @@ from ..data.sources import is_local
 from ..files import publish
 from ..options.experiments import EXPERIMENTS, QUICK
 from ..options.settings import flag
-from ..work.jobs import Job
+from ..work.choice import Export
 from ..work.plan import Plan
-from ..work.specs import key
-from ..work.store import Payload
+from ..work.results import all_of
+from ..work.specs import as_json, key
+from ..work.store import FORMAT, Payload
 from . import figures, galleries, tables
 from .answers import HEADING, answers, in_words
-from .export import Verdict, exports, judge
-from .figures import most_labels
-from .page import LOOK_FOR, pages
-from .summary import results_file
+from .export import Verdict, exported_files, judge
+from .page import LOOK_FOR, Page
 from .tables import Row, Table, align, distinct, grouped, one_line, select, share_of
 
 NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."
 CHANGED = "These are not the papers' own settings and data, so this is no reproduction."
 ONE_SEED = "images, for one seed: try --seeds 0 1 2"
-Blocks = Iterator[tuple]  # see page.py
+WIDTH = 100  # of the console
+
+
+def write_report(plan: Plan, results: list[Payload], remarks: list[str], export: Export) -> None:
+    """`results` are the jobs'. `remarks` say what was adopted, and what was left out."""
+    out, job, summary = plan.store.root, export.job, summary_of(plan, results)
+    verdicts = [judge(job.members, images.x) for images in (job.test, *job.ood) if job.members]
+    report = Report(plan, results)
+    report.write(summary, remarks, export, verdicts)
+
+    files: Payload = report.page.files(report.shareable_figures())
+    files["results.json"] = json.dumps(summary, indent=1, allow_nan=False).encode()
+    if verdicts:
+        files |= exported_files(export, verdicts)
+    outdated = ["predictions.csv", "encoder.pt", "model.pt"]
+    if (out / "report.md").is_file():
+        outdated += figures_in((out / "report.md").read_bytes())
+    publish(out, files | report.figures, outdated)
+
+    print("", *report.console, *report.last_screen, sep="\n")
+    for remark in remarks:
+        print(f"note: {remark}")
+    if export.reason:
+        print(textwrap.fill(export.reason, WIDTH))
+    print(f"Wrote {', '.join(name for name in files if name != 'report.html')} to {out}")
+    print(f"For the tables and pictures, open {out / 'report.html'}")
+
+
+def summary_of(plan: Plan, results: list[Payload]) -> Payload:
+    """results.json. `settings` are the preset's, and `experiments` holds each one's departures."""
+    settings, origins = plan.request.settings()
+    values = as_json(settings) | {"seeds": sorted(distinct(results, "seed"))}
+    departures = {}
+    for result in results:
+        departures[result["experiment"]] = {
+            name: {"value": value, "origin": result["origins"][name]}
+            for name, value in result["settings"].items()
+            if name != "seeds" and value != values.get(name)
+        }
+    for file in select(plan.given, flag="--weights"):
+        if select(results, folds=None):  # only P1 uses them
+            values["weights"] = f"{file['name']} (SHA-256 {file['contents']}...)"
+            origins["weights"] = "the command line"
+    return {
+        "format": FORMAT,
+        "environment": all_of(result["environment"] for result in results),
+        "settings": {"preset": plan.request.preset, **values},
+        "origins": origins,
+        "sources": plan.given,
+        "experiments": departures,
+        "rows": [row for result in results for row in result["rows"]],
+    }
+
+
+class Section(NamedTuple):
+    """One experiment on one data set."""
+
+    experiment: str
+    data: str
+    results: list[Payload]
+    rows: list[Row]
+    curves: list[Row]
+
+    @property
+    def title(self) -> str:
+        source = self.results[0]["pretrain_data"]
+        pretrained = f", pre-trained on {source}" if source != self.data else ""
+        return f"{self.experiment} on {self.data}{pretrained}"
 
 
 class Report:
-    def __init__(self, plan: Plan, pieces: list[Payload]) -> None:
-        self.plan, self.pieces, self.sections = plan, pieces, grouped(pieces, "experiment", "data")
+    """Fills the `page`, its `figures`, and the lines for the `console` and its `last_screen`."""
+
+    def __init__(self, plan: Plan, results: list[Payload]) -> None:
+        self.plan, self.results, self.sections = plan, results, list[Section]()
+        for (experiment, data), own in grouped(results, "experiment", "data").items():
+            rows = [row for result in own for row in result["rows"]]
+            curves = [curve for result in own for curve in result["curves"]]
+            self.sections.append(Section(experiment, data, own, rows, curves))
+        self.answers = [*answers([(section.rows, section.curves) for section in self.sections])]
         is_paper = plan.request.row.papers_data and set(plan.request.overrides) <= {"seeds"}
         # A user's own file is known by a fingerprint, whatever it is called.
         self.at_paper_settings = is_paper and all(g["contents"] in NAMED for g in plan.given)
-        self.figures: dict[str, bytes] = {}
-        self.console: list[str] = []
-        self.last_screen: list[str] = []
-        self.said: set[str] = set()
-        self.is_answered = False
-        self.remarks: list[str] = []
 
-    def draw(self, name: str, kind: str, plot: Callable, title: str) -> Blocks:
-        """A figure and what to look for in it, unless the report has shown it already."""
-        if (path := f"figures/{name}.png") not in self.figures:
-            self.figures[path] = figures.render(plot, title)
-            yield from (("figure", path, title), ("p", "", LOOK_FOR[kind]))
+        self.page, self.figures = Page(), dict[str, bytes]()
+        self.console, self.last_screen = list[str](), list[str]()
+        self.printed_sentences: set[str] = set()
 
-    def shareable(self) -> dict[str, bytes]:
-        """The figures that report.html may hold. Your own images stay in their separate files."""
-        is_own = any(is_local(g["contents"]) for g in self.plan.given if g["flag"] != "--weights")
-        private = [f"figures/{name}.png" for name in ("neighbours", "pairs", "certainty") if is_own]
-        return {path: png for path, png in self.figures.items() if path not in private}
+    def write(
+        self, summary: Payload, remarks: list[str], export: Export, verdicts: list[Verdict]
+    ) -> None:
+        page, where, preset = self.page, summary["environment"], self.plan.request.preset
+        page.heading("Bayesiam report", level=1)
+        page.paragraph(f"Preset {preset} on {where['device']}, torch {where['torch']}.")
+        warnings = dict.fromkeys(text for result in self.results for text in result["warnings"])
+        for text in warnings:
+            page.paragraph(text, "Warning:")
+        for text in remarks:
+            page.paragraph(text, "Note:")
+        self.write_answers()
+        self.write_main_figures(export)
+        page.heading("The data")
+        notes = {text for result in self.results for text in result.get("notes", ())}
+        page.bullets(sorted(notes.union(self.plan.sources.notes)))
+        for section in self.sections:
+            self.write_section(section)
+        self.console += [f"warning: {text}\n" for text in warnings]
+        self.write_images(export, verdicts)
+        with page.folded("Encoders and settings"):
+            self.write_appendix(summary)
 
-    def chart(self, kind: str, pieces: list[Payload]) -> Blocks:
-        (rows, curves), name, data = gathered(pieces), pieces[0]["experiment"], pieces[0]["data"]
+    def write_answers(self) -> None:
+        """For the top of the page, and for the end of the console."""
+        preamble = " ".join(self.preamble())
+        self.last_screen.append(textwrap.fill(one_line(preamble), WIDTH))
+        if not self.answers:
+            self.page.paragraph(preamble)
+            return
+        comparisons = [cells for answer in self.answers for cells in answer.cells]
+        aligned = iter(align([["== Answers ==", *HEADING[1:]], *comparisons]))
+        self.last_screen.append(next(aligned))
+        table = [HEADING]
+        for question, cells, note, _ in self.answers:
+            self.last_screen += [one_line(question), *(next(aligned) for _ in cells)]
+            self.last_screen += [f"  {line}" for line in textwrap.wrap(one_line(note), WIDTH - 2)]
+            table += [[question, "", "", "", ""], *cells]
+        self.page.heading("Answers")
+        self.page.paragraph(preamble)
+        self.page.table(table)
+        self.page.bullets([answer.note for answer in self.answers if answer.note])
+
+    def preamble(self) -> list[str]:
+        """What a reader must know before the answers."""
+        sentences = []
+        if not self.at_paper_settings:
+            sentences.append(CHANGED if self.plan.request.row.papers_data else NO_REPRODUCTION)
+        shares = {each["data"]: each["commonest"] for each in self.results if "commonest" in each}
+        if shares:
+            listed = ", ".join(f"{share:.1%} on {data}" for data, share in shares.items())
+            sentences.append(f"Always answering the commonest class scores {listed}.")
+        if not self.answers:
+            return sentences
+
+        tuned = [select(section.rows, metric="accuracy") for section in self.sections]
+        tuned = [figures.most_labels(rows) for rows in tuned if rows]
+        labels = " or ".join(dict.fromkeys(share_of(rows[0]["labels"], rows) for rows in tuned))
+        how = f" fine-tuned on {labels} of the labels, or" if labels else ""
+        sentences.append(f"Scores are accuracy %:{how} frozen with all labels.")
+        everything = {over for answer in self.answers for over in answer.intervals_over}
+        over = sorted(over for over in everything if over.endswith("seeds"))
+        if len(over) < len(everything):
+            over.append(ONE_SEED)
+        return [*sentences, f"± is a paired 95% interval over {' or '.join(over)}."]
+
+    def write_main_figures(self, export: Export) -> None:
+        """The pictures that say most."""
+        for section in self.sections:
+            if figures.has_data("probes", section.rows, section.curves):
+                self.draw_chart("probes", section)
+                break
+        if export.job.history.loss:
+            title = f"What was learned: nearest neighbours on {export.job.train.name}"
+            self.draw("neighbours", partial(galleries.neighbours, job=export.job), title)
+        for kind in "diversity", "leakage":
+            sections = [s for s in self.sections if kind in EXPERIMENTS[s.experiment].figures]
+            if sections:  # the tours come first, and show less
+                self.draw_chart(kind, sections[-1])
+
+    def write_section(self, section: Section) -> None:
+        experiment, seeds = EXPERIMENTS[section.experiment], sorted(distinct(section.rows, "seed"))
+        about = f"{experiment.about}. Seeds: {', '.join(map(str, seeds))}"
+        about += "; mean ± standard error." if len(seeds) > 1 else "."
+        if len(section.results) < len(seeds) * len(grouped(section.results, "method", "folds")):
+            about += " Some methods have not yet run on every seed."
+        about += on_noise(select(section.curves, kind="training"))
+        self.page.heading(section.title)
+        self.page.paragraph(about)
+
+        is_printed = not (section.experiment in QUICK and self.answers)  # or the answers say enough
+        if is_printed:
+            self.console += [f"== {one_line(section.title)} ==", textwrap.fill(about, WIDTH), ""]
+        with self.page.folded("Tables"):
+            for table in self.tables_of(section):
+                self.write_table(table, is_printed)
+        self.write_table(tables.own_table(section.rows, samples_of(section)), is_printed=True)
+        for kind in experiment.figures:
+            self.draw_chart(kind, section)
+
+    def tables_of(self, section: Section) -> list[Table]:
+        experiment, first, rows = EXPERIMENTS[section.experiment], section.results[0], section.rows
+        has_their_images = (
+            section.data in experiment.data
+            and (first["pretrain_data"] == experiment.pretrain_data or "folds" in first)
+            and not first["settings"].get("pretrain_limit")
+        )
+        kinds, found = list(experiment.tables), []
+        if select(rows, metric="auroc") and not {"overview", "ood"} & set(kinds):
+            kinds.append("ood")
+        for kind in kinds:
+            is_theirs = self.at_paper_settings and has_their_images
+            table = tables.build_table(kind, rows, samples_of(section), is_theirs)
+            if self.at_paper_settings and not has_their_images:  # or the preamble has said so
+                table = Table(table.cells, f"{table.note} {CHANGED}")
+            found.append(table)
+        if "membership" not in kinds:
+            found.append(tables.probe_table(rows))
+        return [*found, tables.contrast_table(experiment.contrasts, rows, samples_of(section))]
+
+    def write_table(self, table: Table, is_printed: bool) -> None:
+        """Unless it is empty. The console has each sentence of the notes once."""
+        if len(table.cells) < 2:
+            return
+        self.page.table(table.cells)
+        self.page.paragraph(table.note)
+        if is_printed:
+            sentences = re.split(r"(?<=\.) ", table.note)
+            new = " ".join(text for text in sentences if text not in self.printed_sentences)
+            self.printed_sentences.update(sentences)
+            self.console += [*align(table.cells), f"{textwrap.fill(new, WIDTH)}\n".lstrip()]
+
+    def write_images(self, export: Export, verdicts: list[Verdict]) -> None:
+        job = export.job
+        who = f"{export.name}, seed {job.seed}, on {job.train.name}"
+        self.page.heading("Images")
+        about = f"predictions.csv and model.pt are those of {who}. {export.reason}"
+        self.page.paragraph(about.strip())
+        title = f"Augmented pairs: {job.unlabelled.name}"
+        self.draw("pairs", partial(galleries.pairs, job=job), title)
+        if verdicts:
+            title = f"The most and least certain images: {who}"
+            self.draw("certainty", partial(galleries.certainty, job=job, verdicts=verdicts), title)
+
+    def write_appendix(self, summary: Payload) -> None:
+        encoders = [["method", "k", "seed", "file"]]
+        for result in self.results:
+            method, folds = result["rows"][0]["method"], result.get("folds", "")
+            line = [method, str(folds), str(result["seed"]), result["encoder"]]
+            if line not in encoders:
+                encoders.append(line)
+        self.page.heading("Encoders")
+        self.page.paragraph("Each method's last encoder. Its other snapshots lie beside it.")
+        self.page.table(encoders)
+
+        settings = [["setting", "value", "origin"]]
+        for name, origin in summary["origins"].items():
+            settings.append([flag(name), str(summary["settings"][name]), origin])
+        for experiment, changes in summary["experiments"].items():
+            for name, new in changes.items():
+                settings.append([f"{flag(name)} in {experiment}", str(new["value"]), new["origin"]])
+        self.page.heading("Settings")
+        self.page.table(settings)
+
+    def draw_chart(self, kind: str, section: Section) -> None:
+        experiment, data, _, rows, curves = section
         if figures.has_data(kind, rows, curves):
             plot, caption = figures.FIGURES[kind]
             suffix = data if re.fullmatch(r"[a-z0-9-]{1,40}", data) else key(data)[:6]
-            plot, title = partial(plot, rows=rows, curves=curves), f"{caption}: {title_of(pieces)}"
-            yield from self.draw(f"{name}-{kind}-{suffix}", kind, plot, title)
+            title, name = f"{caption}: {section.title}", f"{experiment}-{kind}-{suffix}"
+            self.draw(kind, partial(plot, rows=rows, curves=curves), title, name)
 
-    def table(self, table: Table | None, caveat: str = "") -> Blocks:
-        """The console has each sentence of the notes once."""
-        if table and len(table.cells) > 1:
-            sentences = re.split(r"(?<=\.) ", f"{table.note} {caveat}".strip())
-            new = " ".join(text for text in sentences if text not in self.said)
-            self.said.update(sentences)
-            self.console += [*align(table.cells), f"{textwrap.fill(new, 100)}\n".lstrip()]
-            yield from (("table", table.cells), ("p", "", " ".join(sentences)))
+    def draw(self, kind: str, plot: Callable, title: str, name: str = "") -> None:
+        """A figure and what to look for in it, unless the page shows it already."""
+        path = f"figures/{name or kind}.png"
+        if path not in self.figures:
+            self.figures[path] = figures.render(plot, title)
+            self.page.figure(path, title)
+            self.page.paragraph(LOOK_FOR[kind])
 
-    def preamble(self, overs: set[str]) -> str:
-        """What a reader must know before the answers."""
-        about = [CHANGED if self.plan.request.row.papers_data else NO_REPRODUCTION]
-        about *= not self.at_paper_settings
-        shares = {p["data"]: p["commonest"] for p in self.pieces if "commonest" in p}
-        listed = ", ".join(f"{share:.1%} on {data}" for data, share in shares.items())
-        about += [f"Always answering the commonest class scores {listed}."] * bool(shares)
-        if overs:
-            tuned = [select(gathered(p)[0], metric="accuracy") for p in self.sections.values()]
-            most = (most_labels(rows) for rows in tuned if rows)
-            labels = " or ".join(dict.fromkeys(share_of(r[0]["labels"], r) for r in most))
-            how = f" fine-tuned on {labels} of the labels, or" * bool(labels)
-            about += [f"Scores are accuracy %:{how} frozen with all labels."]
-            seeds = " or ".join(sorted(over for over in overs if over.endswith("seeds")))
-            single = ONE_SEED * any(over.endswith("images") for over in overs)
-            about += [
-                f"± is a paired 95% interval over {' or '.join(filter(None, [seeds, single]))}."
-            ]
-        return " ".join(about)
+    def shareable_figures(self) -> dict[str, bytes]:
+        """Those that report.html may hold. Your own images stay in their separate files."""
+        sources = [source for source in self.plan.given if source["flag"] != "--weights"]
+        if not any(is_local(source["contents"]) for source in sources):
+            return self.figures
+        private = [f"figures/{name}.png" for name in ("neighbours", "pairs", "certainty")]
+        return {path: png for path, png in self.figures.items() if path not in private}
 
-    def answers(self) -> Blocks:
-        """For the top of the report, and for the end of the console."""
-        found = [*answers([*map(gathered, self.sections.values())])]
-        about = self.preamble({over for answer in found for over in answer.overs})
-        self.last_screen.append(textwrap.fill(one_line(about), 100))
-        yield from [("h", 2, "Answers")] * bool(found) + [("p", "", about)]
-        if not found:
-            return
-        self.is_answered = True
-        lines, table = [line for answer in found for line in answer.cells], [HEADING]
-        aligned = iter(align([["== Answers ==", *HEADING[1:]], *lines]))
-        self.last_screen.append(next(aligned))
-        for question, cells, note, _ in found:
-            self.last_screen += [one_line(question), *(next(aligned) for _ in cells)]
-            self.last_screen += [f"  {line}" for line in textwrap.wrap(one_line(note), 98)]
-            table += [[question, "", "", "", ""], *cells]
-        yield from (("table", table), ("list", [answer.note for answer in found if answer.note]))
 
-    def opening(self, lead: Job) -> Blocks:
-        """The pictures that say most."""
-        charts = ([*self.chart("probes", pieces)] for pieces in self.sections.values())
-        yield from next(filter(None, charts), ())
-        if lead.history.loss:
-            plot = partial(galleries.neighbours, job=lead)
-            title = f"What was learned: nearest neighbours on {lead.train.name}"
-            yield from self.draw("neighbours", "neighbours", plot, title)
-        for kind in "diversity", "leakage":  # the tours come first, and show less
-            asking = [
-                p for (name, _), p in self.sections.items() if kind in EXPERIMENTS[name].figures
-            ]
-            yield from self.chart(kind, asking[-1]) if asking else ()
-
-    def section(self, pieces: list[Payload]) -> Blocks:
-        """One experiment on one data set."""
-        first, (rows, curves) = pieces[0], gathered(pieces)
-        experiment, seeds = EXPERIMENTS[first["experiment"]], sorted(distinct(rows, "seed"))
-        about = f"{experiment.about}. Seeds: {', '.join(map(str, seeds))}"
-        about += "; mean ± standard error." if len(seeds) > 1 else "."
-        if len(pieces) < len(seeds) * len(grouped(pieces, "method", "folds")):
-            about += " Some methods have not yet run on every seed."
-        about += on_noise(select(curves, kind="training"))
-        start = len(self.console)
-        self.console += [f"== {one_line(title_of(pieces))} ==", textwrap.fill(about, 100), ""]
-        yield from (("h", 2, title_of(pieces)), ("p", "", about))
-
-        theirs = self.at_paper_settings and first["data"] in experiment.data
-        theirs &= first["pretrain_data"] == experiment.pretrain_data or "folds" in first
-        theirs &= not first["settings"].get("pretrain_limit")
-        caveat = CHANGED if self.at_paper_settings and not theirs else ""  # or the answers say it
-        samples, kinds = first["settings"]["samples"], list(experiment.tables)
-        if not {"overview", "ood"} & set(kinds) and select(rows, metric="auroc"):
-            kinds += ["ood"]
-        yield "fold", "Tables"
-        for kind in kinds:
-            yield from self.table(tables.build_table(kind, rows, samples, theirs), caveat)
-        if select(rows, metric="probe_accuracy") and "membership" not in kinds:
-            yield from self.table(tables.probe_table(rows))
-        yield from self.table(tables.contrast_table(experiment.contrasts, rows, samples))
-        yield ("end",)
-        if first["experiment"] in QUICK and self.is_answered:  # the answers say enough
-            del self.console[start:]
-            self.said.clear()
-        yield from self.table(tables.own_table(rows, samples))
-        for kind in experiment.figures:
-            yield from self.chart(kind, pieces)
-
-    def blocks(
-        self, results: Payload, lead: Job, verdicts: list[Verdict], method: str, why: str
-    ) -> Blocks:
-        where, preset = results["environment"], self.plan.request.preset
-        yield "h", 1, "Bayesiam report"
-        yield "p", "", f"Preset {preset} on {where['device']}, torch {where['torch']}."
-        warnings = dict.fromkeys(text for piece in self.pieces for text in piece["warnings"])
-        yield from (("p", "Warning:", text) for text in warnings)
-        yield from (("p", "Note:", text) for text in self.remarks)
-        yield from (*self.answers(), *self.opening(lead), ("h", 2, "The data"))
-        notes = {text for piece in self.pieces for text in piece.get("notes", ())}
-        yield "list", sorted(notes.union(self.plan.sources.notes))
-        for pieces in self.sections.values():
-            yield from self.section(pieces)
-        self.console += [f"warning: {text}\n" for text in warnings]
-
-        who = f"{method}, seed {lead.seed}, on {lead.train.name}"
-        yield "h", 2, "Images"
-        yield "p", "", f"predictions.csv and model.pt are those of {who}. {why}".strip()
-        title = f"Augmented pairs: {lead.unlabelled.name}"
-        yield from self.draw("pairs", "pairs", partial(galleries.pairs, job=lead), title)
-        plot = partial(galleries.certainty, job=lead, verdicts=verdicts)
-        title = f"The most and least certain images: {who}"
-        yield from self.draw("certainty", "certainty", plot, title) if verdicts else ()
-
-        yield from (("fold", "Encoders and settings"), ("h", 2, "Encoders"))
-        yield "p", "", "Each method's last encoder. Its other snapshots lie beside it."
-        each = (
-            (p["rows"][0]["method"], p.get("folds", ""), p["seed"], p["encoder"])
-            for p in self.pieces
-        )
-        lines = [[*map(str, line)] for line in dict.fromkeys(each)]
-        yield from (("table", [["method", "k", "seed", "file"], *lines]), ("h", 2, "Settings"))
-        settings = results["settings"]
-        lines = [[flag(name), str(settings[name]), why] for name, why in results["origins"].items()]
-        for experiment, changes in results["experiments"].items():
-            lines += [
-                [f"{flag(n)} in {experiment}", *map(str, c.values())] for n, c in changes.items()
-            ]
-        yield from (("table", [["setting", "value", "origin"], *lines]), ("end",))
+def samples_of(section: Section) -> int:
+    return section.results[0]["settings"]["samples"]
 
 
 def on_noise(traces: list[Row]) -> str:
-    if not (shares := {curve["method"]: curve["noise"] for curve in traces if "noise" in curve}):
-        is_known = all(curve.get("noisy") == [] for curve in traces if curve["loss"])
-        return " No method here adds noise." * is_known
+    """A sentence on how much noise the samplers had."""
+    shares = {trace["method"]: trace["noise"] for trace in traces if "noise" in trace}
+    if not shares:
+        is_known = all(trace.get("noisy") == [] for trace in traces if trace["loss"])
+        return " No method here adds noise." if is_known else ""
     listed = ", ".join(f"{in_words(share)} for {name}" for name, share in shares.items())
     text = f" As a share of the paper's, the variance of a cycle's noise is {listed}."
-    more = " That is too little to judge sampling by; the experiment scale-model has more."
-    return text + more * (max(shares.values()) < 0.5)
-
-
-def gathered(pieces: list[Payload]) -> tuple[list[Row], list[Row]]:
-    """The rows and the curves of several jobs."""
-    rows, curves = ([x for piece in pieces for x in piece[part]] for part in ("rows", "curves"))
-    return rows, curves
-
-
-def title_of(pieces: list[Payload]) -> str:
-    name, data, source = (pieces[0][part] for part in ("experiment", "data", "pretrain_data"))
-    return f"{name} on {data}" + (f", pre-trained on {source}" if source != data else "")
-
-
-def write_report(
-    plan: Plan, pieces: list[Payload], remarks: list[str], lead: Job, method: str, why: str
-) -> None:
-    out, results, report = plan.store.root, results_file(plan, pieces), Report(plan, pieces)
-    report.remarks = remarks
-    verdicts = [judge(lead.members, images.x) for images in (lead.test, *lead.ood) if lead.members]
-    files: Payload = pages(
-        [*report.blocks(results, lead, verdicts, method, why)], report.shareable()
-    )
-    files["results.json"] = json.dumps(results, indent=1, allow_nan=False).encode()
-    files |= exports(lead, method, verdicts) if verdicts else {}
-    before = figures_in(old.read_bytes()) if (old := out / "report.md").is_file() else []
-    publish(out, files | report.figures, [*before, "predictions.csv", "encoder.pt", "model.pt"])
-    print("", *report.console, *report.last_screen, sep="\n")
-    for note in remarks:
-        print(f"note: {note}")
-    print(textwrap.fill(why, 100), end="\n" * bool(why))
-    print(f"Wrote {', '.join(name for name in files if name != 'report.html')} to {out}")
-    print(f"For the tables and pictures, open {out / 'report.html'}")
+    if max(shares.values()) < 0.5:
+        text += " That is too little to judge sampling by; the experiment scale-model has more."
+    return text

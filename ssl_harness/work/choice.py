@@ -1,5 +1,7 @@
 """Which classifier a run exports. With --weights, their frozen encoder is a candidate too."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -7,19 +9,23 @@ import ood
 
 from .. import finetuning, probing
 from . import stored
-from .jobs import Job
+from .jobs import Job, set_current_job
 from .origins import mark, origin
 from .store import Checkpoint, Payload
 
 
-def choose_export(job: Job) -> tuple[str, str]:
-    """Settle `job.members`, and return their name and the reason, if there was a choice.
+class Export(NamedTuple):
+    job: Job  # its `members` are the classifiers
+    name: str
+    reason: str = ""  # if there was a choice
 
-    The frozen weights win unless fine-tuning beats them by a standard error, on held-out images.
-    """
+
+def choose_export(job: Job) -> Export:
+    """Given weights win, unless fine-tuning beats them by a standard error on held-out images."""
+    set_current_job(job)
     method = job.row_keys(members=len(job.members))["method"]
     if not (job.runs[0].weights and job.members):
-        return method, ""
+        return Export(job, method)
     share, last = job.settings.labels[-1], job.samples[0]
     gains = _gains_over_start(
         job, mark(job.store.load_encoder(last, job.history.untrained), last), share
@@ -31,11 +37,12 @@ def choose_export(job: Job) -> tuple[str, str]:
     if gain <= error:
         job.members = [frozen]
         method = "the given weights, frozen, with a probe"
-    return method, (
+    reason = (
         f"Exported: {method}. On {len(gains)} held-out training images, {job.method_name}'s "
         f"fine-tuning changes the frozen weights' Brier score by {-gain:+.3f} ± {error:.3f}, where "
         f"lower is better. On the test images, the frozen weights score {accuracy:.1%}."
     )
+    return Export(job, method, reason)
 
 
 def _gains_over_start(job: Job, encoder: nn.Module, share: float) -> Tensor:

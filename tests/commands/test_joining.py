@@ -107,9 +107,11 @@ def test_published_numbers_stand_only_beside_the_papers_own_data(
     name = plan.jobs[0].train.name
     who = {"experiment": "p2", "method": "CrossSiam", "data": name, "seed": 0, "folds": 2}
     row = who | {"members": 1, "fold": 0, "metric": "linear_accuracy", "value": 0.5}
-    piece = who | {"rows": [row], "curves": [], "pretrain_data": name, "settings": {"samples": 4}}
-    report = writer.Report(plan, [piece])
-    text = str([*report.answers(), *report.section([piece])])
+    result = who | {"rows": [row], "curves": [], "pretrain_data": name, "settings": {"samples": 4}}
+    report = writer.Report(plan, [result])
+    report.write_answers()
+    report.write_section(report.sections[0])
+    text = str(report.page.blocks)
     assert ("published" in text, "no reproduction" in text) == (is_theirs, not is_theirs)
 
 

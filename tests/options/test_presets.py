@@ -124,7 +124,8 @@ def test_a_quick_gpu_tour_keeps_to_its_budget_of_steps():
     for job in jobs:
         s, k, n = job.settings, job.folds, len(job.train) // job.folds
         tuned, _ = epoch_shape(round(s.labels[0] * n), s.finetune_batch_size, s.min_steps)
-        members = (len(job.ensemble_sizes) + job.reseeds - 1) * (k == 1)
+        reseeds = s.samples - 1 if job.method.reseeded else 0
+        members = len(job.ensemble_sizes) + reseeds if k == 1 else 0
         shares = (1, *s.probe_labels)
         probed = sum(
             epoch_shape(1 + int(p * n), s.probe_batch_size, s.min_steps)[0] for p in shares

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from ssl_harness.comparing import align, cka, knn_accuracy, nearest, weight_cosine
+from ssl_harness.comparing import cka, knn_accuracy, nearest, weight_cosine
 
 
 def disguised(x):
@@ -22,19 +22,6 @@ def test_cka_sees_through_a_rotation_and_not_through_a_stretch():
     assert cka(x, disguised(x)) == pytest.approx(1)
     assert cka(x, x * torch.tensor([2, 1])) == pytest.approx(5 / 34**0.5)
     assert cka(x[:, :1], x[:, 1:]) == cka(x, torch.ones(4, 3)) == pytest.approx(0, abs=1e-12)
-
-
-@pytest.mark.parametrize("n, width", [(30, 5), (6, 40)])
-def test_alignment_removes_a_disguise_and_keeps_a_real_difference(n, width):
-    x = torch.randn(n, width)
-    moved = x.clone()
-    moved[0] *= -1
-    first, same, other = align([x, disguised(x), disguised(moved)])
-    torch.testing.assert_close(same, first, atol=1e-5, rtol=0)
-    assert first.square().sum(dim=1).mean() == pytest.approx(1)
-    ratios = torch.pdist(other) / torch.pdist(moved.double())
-    assert ratios.max() - ratios.min() < 1e-4
-    assert (other - first).norm() > 0.1
 
 
 def test_weight_cosine_leaves_out_gains_and_what_is_frozen():

@@ -70,7 +70,7 @@ def test_the_interval_of_an_auroc_is_as_wide_as_its_spread_over_new_images():
 def test_caught_counts_the_foreign_images_beyond_the_false_alarms():
     outside = torch.tensor([10.0, 90, 97, 200])
     _, curves = one_seed(A, 0, of_auroc("", torch.arange(100.0), outside))
-    assert caught(curves, A, 0.05) == [0.5]
+    assert caught(curves, A, 0.05) == 0.5
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from helpers import write_npz
 from PIL import Image
 
 from ssl_harness.report import figures, galleries
-from ssl_harness.report.page import LOOK_FOR, pages
+from ssl_harness.report.page import LOOK_FOR, Page
 from ssl_harness.report.tables import build_table, contrast_table
 
 
@@ -55,13 +55,12 @@ def test_names_stay_text_in_markdown_and_in_a_spreadsheet(run, tmp_path):
 
 def test_no_name_adds_a_cell_or_a_tag():
     table = build_table("linear", rows_of("a|<b>\nc", [[0.5]]), 4, False)
-    assert (
-        pages([("table", table.cells)], {})["report.md"].decode().splitlines()[2]
-        == r"| a\|&lt;b&gt; c | 2 | 50.0 |"
-    )
+    (page := Page()).table(table.cells)
+    lines = page.files({})["report.md"].decode().splitlines()
+    assert lines[2] == r"| a\|&lt;b&gt; c | 2 | 50.0 |"
 
 
-class Page(HTMLParser):
+class Html(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.tags, self.text = [], []
@@ -80,7 +79,7 @@ def test_every_figure_is_drawn_once_with_its_sentence_and_the_html_stands_alone(
     data = write_npz(tmp_path / f"{name}.npz", classes=["$^$", "<script>", "猫"])
     line = "scale-model leakage semi-supervised ensemble-size crosssiam --folds 2 --labels 1"
     run(f"{line} --explore 0.5 --methods BBYOL CrossSiam --data", data, draw=True)
-    report, page = (run.out / "report.md").read_text("utf-8"), Page(run.out / "report.html")
+    report, page = (run.out / "report.md").read_text("utf-8"), Html(run.out / "report.html")
     links = re.findall(r"\]\((figures/.*?)\)", report)
     assert len({*links}) == len(links) == len(LOOK_FOR) == len(figures.FIGURES) + 3
     opening = ["probes", "neighbours", "diversity", "leakage"]

@@ -109,8 +109,8 @@ def test_work_under_the_labels_of_1_2_is_not_trained_again(released, method):
 
 
 def encoders_used():
-    pieces = map(read, Path("out/work").glob("results-*/*.json"))
-    folders = {piece["method"]: Path("out", piece["encoder"]).parent for piece in pieces}
+    results = map(read, Path("out/work").glob("results-*/*.json"))
+    folders = {result["method"]: Path("out", result["encoder"]).parent for result in results}
     return {method: read(f / "run.json")["spec"].get("code", "") for method, f in folders.items()}
 
 
