@@ -131,7 +131,7 @@ def probes(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     counts = dict(select(curves, kind="labels")[0]["numbers"])  # of the labels, by their share
     frozen, tuned = panels(figure, 2, sharey=True)
     figure.set_size_inches(9, 4)
-    rows = select(rows, members=1)
+    rows = [row for row in select(rows, members=1) if row["metric"].endswith("accuracy")]
     against_labels(frozen, rows, ["probe_accuracy", "linear_accuracy"], counts)
     against_labels(tuned, rows, ["accuracy"], counts)
     frozen.set_title("frozen, with a linear probe")

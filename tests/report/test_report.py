@@ -106,6 +106,7 @@ def test_every_figure_is_drawn_once_with_its_sentence_and_the_html_stands_alone(
     [
         "scale-model --methods Random",
         "scale-model --methods EnsembleBYOL",
+        "scale-model --methods BYOL EnsembleBYOL --finetune-rates 0.01 0.1",  # one has no probe
         "scale-model --methods BYOL --samples 1",
         "scale-model --methods BBYOL --widths 2 1",
     ],
