@@ -2,8 +2,8 @@
 
     from ssl_harness import load_images, two_views, finetune, probe, predict
 
-docs/python.md runs both papers with these. The files beside this one hold them. A reader of the
-papers need not open the folders, each of which imports only those before it:
+docs/python.md runs both papers with these. The files beside this one hold them. The folders hold
+the command's plumbing, which docs/architecture.md describes:
 
     data/      from a name or a path to images; weights; model.pt
     options/   flags, settings, presets and experiments

@@ -160,3 +160,16 @@ def test_a_notebook_is_saved_with_its_pictures_and_shows_todays_code(path):
         source = inspect.getsource(pkgutil.resolve_name(cell["source"][0][len("show(") : -1]))
         assert source in "".join(cell["outputs"][0]["data"]["text/markdown"]), "run it again"
     assert len(shown) >= 3
+
+
+def test_nothing_in_report_trains_since_an_edit_there_is_free():
+    for path in ROOT.glob("ssl_harness/report/*.py"):
+        calls = [node for node in ast.walk(ast.parse(path.read_bytes())) if type(node) is ast.Call]
+        names = {ast.unparse(call.func).split(".")[-1] for call in calls}
+        assert not names & {"sample", "finetune", "probe", "choose_export", "backward"}, path
+
+
+def test_the_architecture_names_files_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    paths = re.findall(r"`((?:data|options|work|report|commands)/[\w.]+)`", page)
+    assert len(paths) > 15 and all((ROOT / "ssl_harness" / path).exists() for path in paths)

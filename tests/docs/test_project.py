@@ -26,15 +26,15 @@ def test_the_project_works_as_the_page_says(tmp_path):
         (tmp_path / file).write_text(before + above + after.replace("\n", f"\n{line}", 1), "utf-8")
     write_npz(tmp_path / "toy.npz")
     tiny = f"{TINY} --data toy.npz --ood toy.npz --seeds 0 1 --jobs 1".split()
-    first, _, last, compare = map(str.split, re.findall("^python (.*)", page, re.M))
-    for words in first + tiny, last + tiny, compare:
+    baselines, first, _, last, compare = map(str.split, re.findall("^python (.*)", page, re.M))
+    for words in baselines + tiny, first + tiny, last + tiny, compare:
         printed = subprocess.check_output([sys.executable, *words], cwd=tmp_path)
         assert b"brier" in printed
     assert "brier" in (tmp_path / "runs/sweep/report.md").read_text("utf-8")
     with open(tmp_path / "runs/comparison/comparison.csv", encoding="utf-8-sig") as file:
         brier = {(x["method"], x["barlow-lambda"]): x["brier"] for x in csv.DictReader(file)}
     assert brier["Barlow+csghmc", "0.005"] != brier["Barlow+csghmc", "0.5"]
-    assert ("BBYOL", "") in brier and ("Random", "") in brier
+    assert [method for method, _ in brier].count("BBYOL") == 1
     assert len([*tmp_path.glob("runs/sweep/encoders/byol-*")]) == 2  # once for each seed
     assert (tmp_path / "runs/comparison/comparison.pdf").read_bytes().startswith(b"%PDF")
 
