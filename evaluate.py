@@ -3,8 +3,9 @@
 `sample_and_average` is the method of P1 (Bayesian self-supervised learning), and `cross_validate`
 that of P2 (CrossSiam). A `job` is one method at one seed, with its images and its settings.
 
-`sample`, `finetune`, `probe` and `predict` keep their results under --out, so a stopped run goes
-on, and a finished one trains nothing. Edit freely: edited code gets results of its own.
+`sample`, `finetune`, `probe` and `predict` are versions of the plain functions that keep their
+results under --out, for the job in hand. So a stopped run goes on, and a finished one trains
+nothing. Edit freely: edited code gets results of its own.
 """
 
 from collections.abc import Sequence
@@ -38,8 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         plan = plan_jobs(argv, Wiring(OBJECTIVES, RULES), __file__)  # from the flags to the jobs
         if not plan.request.dry_run:
-            exported = run_jobs(plan, run_paper)  # run_paper(job), for each method and seed
-            report(plan, run_paper, exported)
+            job_to_export = run_jobs(plan, run_paper)  # run_paper(job), for each method and seed
+            report(plan, run_paper, job_to_export)  # it may score earlier commands' jobs again
     return 0
 
 
@@ -63,13 +64,13 @@ def sample_and_average(job: Job) -> list[nn.Sequential]:
         options = job.finetune_options(share) | {"labels": share}
         members = []
         for i, encoder in enumerate(encoders):
-            draw = i if job.settings.own_seeds else 0  # of the new head, and of the batches
+            draw = i if job.settings.own_seeds else 0  # it seeds the new head, and the batches
             members.append(finetune(encoder, x, y, member=draw, **options))
         score(job, members, job.ensemble_sizes, "accuracy", labels=share)
         extras.reseed(job, encoders[0], members[0], options, score)  # our control for averaging
 
     extras.study(job, encoders)  # our additions: probes, and how far the samples lie apart
-    return members
+    return members  # those with the most labels
 
 
 def pretrain(job: Job, run: Pretraining) -> list[nn.Module]:

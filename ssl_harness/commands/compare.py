@@ -16,7 +16,7 @@ from ..options.settings import Settings, flag
 from ..report import figures, sweep, tables
 from ..report.sweep import Line, differs, in_order
 from ..report.tables import METRICS, Row, by_seed, select
-from ..work.edits import PROGRAM
+from ..work.edits import PROGRAM, SHIPPED
 from ..work.results import rename_sources
 from ..work.specs import key
 from ..work.store import Payload, read_json
@@ -108,7 +108,7 @@ def setup_of(result: Payload, group: str) -> dict[str, Any]:
     unused += ["seeds", "labels", "probe_labels", "folds"]  # these have columns of their own
     setup = {}
     for name, value in (vars(Settings()) | result["settings"]).items():  # its code may lack some
-        if not name.startswith(tuple(unused)):
+        if not name.startswith(tuple(unused)) or name not in SHIPPED["settings"].split():
             setup[flag(name)] = tuple(value) if isinstance(value, list) else value
     ood = select(result.get("given", ()), flag="--ood")
     setup["--ood"] = tuple(source["name"] for source in ood)

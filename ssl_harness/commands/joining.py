@@ -32,7 +32,8 @@ def join_other_commands(
         migration.refile_results_of_1_0(
             folder_of(plan.store, plan.group), plan.request, score_again
         )
-    for result in _results_by_code(plan)[1]:  # --adopt may reach the work behind them
+    _, others = _results_by_code(plan)
+    for result in others:  # with --adopt, this may write a result of this code's for the same job
         score_again(result)
     ours, others = _results_by_code(plan)
     results, remarks = _with_the_same_images(plan, sorted(ours, key=report_order))
@@ -44,6 +45,7 @@ def join_other_commands(
         adopting = [result for result in results if maker in migration.makers_of(result)]
         remarks.append(f"adopted from {maker}: {_listed(adopting)}")
 
+    # An earlier command's job may come first, and what is exported must not depend on the order.
     for result in sorted(results, key=export_order):
         if export_order(result) >= export_order(heading_of(exported)):
             break
@@ -81,7 +83,7 @@ def _with_the_same_images(plan: Plan, results: list[Payload]) -> tuple[list[Payl
 
 
 def _score_again(plan: Plan, run_paper: Callable, result: Payload) -> Job | None:
-    """Run another command's job with this code, unless that would have to train."""
+    """Run another command's job with this code, and save its result, unless it would train."""
     name = result["experiment"]
     with suppress(NotStored, UserError):  # this code may lack its method, too
         methods = plan.request.methods_of(name, [result["method"]]) if name in EXPERIMENTS else []

@@ -23,7 +23,7 @@ from ..work.migration import open_store
 from ..work.plan import Plan
 from ..work.results import export_order, heading_of, run_and_save
 from ..work.specs import describe, key
-from ..work.store import Payload, read_json, write_json
+from ..work.store import read_json, write_json
 from . import compare, predict
 from .joining import join_other_commands
 from .workers import count_for, share_out
@@ -47,12 +47,11 @@ def plan_jobs(argv: Sequence[str] | None, wiring: Wiring, script: str) -> Plan:
     plan = Plan(request, code)
     print(*plan.sources.notes, sep="\n")
     if code.is_program:
-        print("note: a program may have patched anything, so it reuses nothing without --adopt.")
+        print("note: a program that calls main reuses nothing without --adopt.")
     elif code.edited:
-        print(
-            f"note: you have edited {', '.join(code.edited)}, so each method trains afresh, "
-            "once. To keep baselines that the edit does not touch, pass --adopt Random BBYOL."
-        )
+        advice = "Each new edit trains afresh. To keep your baselines, add --adopt Random BBYOL."
+        edited = f"note: you have edited {', '.join(code.edited)}."
+        print(f"{edited} {advice}" if request.adopt is None else edited)
     if request.dry_run:
         _list_jobs(plan)
     return plan
@@ -60,13 +59,13 @@ def plan_jobs(argv: Sequence[str] | None, wiring: Wiring, script: str) -> Plan:
 
 def _list_jobs(plan: Plan) -> None:
     table = [["experiment", "job", "pre-trained on", "data", "pre-training"]]
-    seen = []
+    seen, retrains = [], plan.request.retrain or _stopped_retrain(plan)
     for job in plan.jobs:
         spec = reuse.find(job, "pretraining", describe(job.runs[0]))
         state = f"{steps_of(job):,} steps" if job.runs[0].epochs else "none"
         if spec in seen:
             state += ", shared"
-        elif plan.store.is_finished("pretraining", spec) and not plan.request.retrain:
+        elif plan.store.is_finished("pretraining", spec) and not retrains:
             state += ", stored"
         seen.append(spec)
         table.append([job.experiment, job.name, job.unlabelled.name, job.train.name, state])
@@ -117,17 +116,25 @@ def report(plan: Plan, run_paper: Callable, exported: Job) -> None:
 
 
 def _begin_retraining(plan: Plan) -> None:
-    """--retrain draws a token for its labels. Until the command ends, a marker keeps that token."""
+    """--retrain adds a random token to its tags. A marker keeps it until the command has ended."""
     with locked(path := _retraining_marker(plan)):
-        marker: Payload = read_json(path) if path.exists() else {"retrain": False}
-        if marker["retrain"]:
+        token = _stopped_retrain(plan)
+        if token:
             print("note: this command was stopped in a --retrain, which now goes on.")
         elif plan.request.retrain:
-            marker = {"retrain": True, "token": secrets.token_hex(3)}
-            write_json(path, marker)
+            token = secrets.token_hex(3)
+            write_json(path, {"retrain": True, "token": token})
+    kept = plan.request.adopt or ()  # only the methods that --adopt names escape it
     for job in plan.jobs:
-        if marker["retrain"] and job.method.name not in (plan.request.adopt or ()):
-            job.retrain_token, job.adopts = marker["token"], False
+        if token and job.method.name not in kept:
+            job.retrain_token, job.adopts = token, False
+
+
+def _stopped_retrain(plan: Plan) -> str:
+    """Its token, if this same command was stopped in one."""
+    path = _retraining_marker(plan)
+    marker = read_json(path) if path.exists() else {}
+    return marker["token"] if marker.get("retrain") else ""
 
 
 def _retraining_marker(plan: Plan) -> Path:

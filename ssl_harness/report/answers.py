@@ -1,6 +1,6 @@
 """The questions that a run answers, on its last screen. Each verdict is a paired 95% interval.
 
-A question yields its lines, each of which names two scores. `difference` finds their rows, and
+A question yields comparisons, each of which names two scores. `difference` finds their rows, and
 `cells_of` puts the result into words.
 """
 
@@ -15,7 +15,7 @@ from .export import MARKED
 from .figures import UNTRAINED, family
 from .tables import Row, by_seed, distinct, mean_and_error, select, style_of, t_95
 
-Score = dict[str, Any]  # the keys of its rows
+RowKeys = dict[str, Any]  # they select the rows of one score
 HEADING = ["", "score", "baseline", "difference", "verdict"]
 WORDS = {1: "better", 0: "no clear difference", -1: "worse"}
 LEAKS = {1: "leaks", 0: "no clear leak", -1: "below the control"}
@@ -37,12 +37,17 @@ class Difference:
         return (gap > self.margin) - (gap < -self.margin)
 
     @property
-    def is_narrow(self) -> bool:
+    def barely_passes(self) -> bool:
         return self.margin < abs(self.score - self.baseline) < 1.5 * self.margin
 
 
-def difference(rows: list[Row], curves: list[Row], a: Score, b: Score | None) -> Difference | None:
-    """Over the seeds that both have, and never less than over the images. No `b` is guessing."""
+def difference(
+    rows: list[Row], curves: list[Row], a: RowKeys, b: RowKeys | None
+) -> Difference | None:
+    """Compare the score `a` with `b`, or if that is None with 0.5, at the seeds that both have.
+
+    The interval is the wider of two: that over the seeds, and that over the test images.
+    """
     first = by_seed(select(rows, **a))
     second = by_seed(select(rows, **b)) if b else dict.fromkeys(first, 0.5)
     seeds = [seed for seed in first if seed in second]
@@ -57,7 +62,7 @@ def difference(rows: list[Row], curves: list[Row], a: Score, b: Score | None) ->
     return Difference(score, baseline, margin, f"{images:,} images") if images else None
 
 
-def over_images(curves: list[Row], a: Score, b: Score | None) -> tuple[float, int]:
+def over_images(curves: list[Row], a: RowKeys, b: RowKeys | None) -> tuple[float, int]:
     """Half of the interval, and the number of images. Both are 0 if a score has no such curve."""
     parts: dict[tuple, Any] = defaultdict(float)  # each image's part in the difference, by its set
     for sign, score in [(1, a), (-1, b)] if b else [(1, a)]:
@@ -75,7 +80,7 @@ def over_images(curves: list[Row], a: Score, b: Score | None) -> tuple[float, in
     return t_95(min(sizes) - 1) * error, sum(sizes)
 
 
-def caught(curves: list[Row], score: Score, false_alarms: float) -> float | None:
+def caught(curves: list[Row], score: RowKeys, false_alarms: float) -> float | None:
     """The share of the foreign images that outscore all but `false_alarms` of the test images."""
     ranks = [from_text(curve["sets"]["foreign"]) for curve in select(curves, **score)]
     shares = [(each > 1 - false_alarms).double().mean().item() for each in ranks]
@@ -90,10 +95,10 @@ def in_words(share: float) -> str:
     return f"{share:.0%}" if share < 2 else f"{share:.0f}x"
 
 
-class Line(NamedTuple):
+class Comparison(NamedTuple):
     name: str
-    score: Score
-    baseline: Score | None  # None is guessing
+    score: RowKeys
+    baseline: RowKeys | None  # None is guessing
 
 
 class Findings:
@@ -111,31 +116,34 @@ class Findings:
         self.labels = max(distinct(select(rows, metric="accuracy"), "labels"), default=None)
         self.place = rows[0]["data"] + (f", k = {rows[0]['folds']}" if self.has_folds else "")
 
-    def score(self, method: str, metric: str, **keys: Any) -> Score:
+    def score(self, method: str, metric: str, **keys: Any) -> RowKeys:
         """With the most labels, and for an ensemble with all its members."""
         labels = None if metric == "linear_accuracy" else self.labels
         score = {"method": method, "metric": metric, "labels": labels} | keys
         return score | {"members": max(distinct(select(self.rows, **score), "members"), default=0)}
 
-    def line(self, name: str, method: str, baseline: str, metric: str = "linear_accuracy") -> Line:
-        return Line(name, self.score(method, metric), self.score(baseline, metric))
+    def line(
+        self, name: str, method: str, baseline: str, metric: str = "linear_accuracy"
+    ) -> Comparison:
+        return Comparison(name, self.score(method, metric), self.score(baseline, metric))
 
 
-# Each question yields its lines, and sentences to go with them. A line without scores is left out.
+# Each question is given the findings `f`. It yields comparisons, and sentences to go with them.
+# A comparison whose scores are missing is left out.
 
 
-def pretraining(s: Findings) -> Iterator[Line | str]:
-    start = "untrained" if s.untrained == "Random" else "its start"
-    yield s.line(f"{s.main} vs {start}, frozen", s.main, s.untrained)
-    yield s.line(f"{s.main} vs {start}, fine-tuned", s.main, s.untrained, "accuracy")
+def pretraining(f: Findings) -> Iterator[Comparison | str]:
+    start = "untrained" if f.untrained == "Random" else "its start"
+    yield f.line(f"{f.main} vs {start}, frozen", f.main, f.untrained)
+    yield f.line(f"{f.main} vs {start}, fine-tuned", f.main, f.untrained, "accuracy")
 
 
-def sampling(s: Findings) -> Iterator[Line | str]:
-    yield s.line("BBYOL vs BYOL, frozen", "BBYOL", "BYOL")
-    yield s.line("BBYOL vs BYOL, fine-tuned", "BBYOL", "BYOL", "accuracy")
-    yield s.line("  the step size: large-step SGD vs BYOL", MATCHED, "BYOL", "accuracy")
-    yield s.line("  the noise: BBYOL vs large-step SGD", "BBYOL", MATCHED, "accuracy")
-    traces = select(s.curves, kind="training", method="BBYOL")
+def sampling(f: Findings) -> Iterator[Comparison | str]:
+    yield f.line("BBYOL vs BYOL, frozen", "BBYOL", "BYOL")
+    yield f.line("BBYOL vs BYOL, fine-tuned", "BBYOL", "BYOL", "accuracy")
+    yield f.line("  the step size: large-step SGD vs BYOL", MATCHED, "BYOL", "accuracy")
+    yield f.line("  the noise: BBYOL vs large-step SGD", "BBYOL", MATCHED, "accuracy")
+    traces = select(f.curves, kind="training", method="BBYOL")
     noise = max((trace.get("noise", 1) for trace in traces), default=1)
     if noise < 0.5:
         yield (
@@ -144,42 +152,42 @@ def sampling(s: Findings) -> Iterator[Line | str]:
         )
 
 
-def averaging(s: Findings) -> Iterator[Line | str]:
-    samples, seeds = f"{s.main} ENS", f"{s.main} reseeded"
-    S = s.score(samples, "accuracy")["members"]
-    yield s.line(f"{S} {s.main} samples vs the last, fine-tuned", samples, s.main, "accuracy")
-    yield s.line(f"  the seeds: the last, tuned {S}x, vs once", seeds, s.main, "accuracy")
-    yield s.line(f"  the samples: {S} samples vs the last {S}x", samples, seeds, "accuracy")
+def averaging(f: Findings) -> Iterator[Comparison | str]:
+    samples, seeds = f"{f.main} ENS", f"{f.main} reseeded"
+    S = f.score(samples, "accuracy")["members"]
+    yield f.line(f"{S} {f.main} samples vs the last, fine-tuned", samples, f.main, "accuracy")
+    yield f.line(f"  the seeds: the last, tuned {S}x, vs once", seeds, f.main, "accuracy")
+    yield f.line(f"  the samples: {S} samples vs the last {S}x", samples, seeds, "accuracy")
 
 
-def calibration(s: Findings) -> Iterator[Line | str]:
-    if not s.has_folds:
-        ensemble, rival, name = f"{s.main} ENS", s.main, "one member"
-        yield s.line(f"{s.main}'s average vs one BYOL", ensemble, "BYOL", "nll")
-        if s.main == "BBYOL" and MATCHED in s.methods:
+def calibration(f: Findings) -> Iterator[Comparison | str]:
+    if not f.has_folds:
+        ensemble, rival, name = f"{f.main} ENS", f.main, "one member"
+        yield f.line(f"{f.main}'s average vs one BYOL", ensemble, "BYOL", "nll")
+        if f.main == "BBYOL" and MATCHED in f.methods:
             rival, name = MATCHED, "one large-step SGD"
-        it = "  it" if "BYOL" in s.methods else "the average"  # which follows the line above
-        yield s.line(f"{it} vs {name}, both rescaled", ensemble, rival, "calibrated_nll")
+        it = "  it" if "BYOL" in f.methods else "the average"  # which follows the line above
+        yield f.line(f"{it} vs {name}, both rescaled", ensemble, rival, "calibrated_nll")
 
 
-def foreign(s: Findings) -> Iterator[Line | str]:
-    method = f"{s.main} ENS" if select(s.rows, method=f"{s.main} ENS") else s.main
-    rival = {"": "guessing", "Random": "untrained"}.get(s.untrained, "its start")
-    sets = distinct(select(s.rows, metric="auroc"), "ood")
+def foreign(f: Findings) -> Iterator[Comparison | str]:
+    method = f"{f.main} ENS" if select(f.rows, method=f"{f.main} ENS") else f.main
+    rival = {"": "guessing", "Random": "untrained"}.get(f.untrained, "its start")
+    sets = distinct(select(f.rows, metric="auroc"), "ood")
     for ood in sets:
-        entropy = s.score(method, "auroc", ood=ood)
-        distance = s.score(method, "auroc_distance", ood=ood)
-        start = s.score(s.untrained, "auroc_distance", ood=ood) if s.untrained else None
-        yield Line(f"{ood} by entropy vs guessing", entropy, None)
-        yield Line(f"{ood} by distance vs {rival}", distance, start)
+        entropy = f.score(method, "auroc", ood=ood)
+        distance = f.score(method, "auroc_distance", ood=ood)
+        start = f.score(f.untrained, "auroc_distance", ood=ood) if f.untrained else None
+        yield Comparison(f"{ood} by entropy vs guessing", entropy, None)
+        yield Comparison(f"{ood} by distance vs {rival}", distance, start)
 
-        by_entropy = caught(s.curves, entropy, MARKED)
-        by_distance = caught(s.curves, distance, MARKED)
+        by_entropy = caught(f.curves, entropy, MARKED)
+        by_distance = caught(f.curves, distance, MARKED)
         if by_entropy is not None and by_distance is not None:
             of = f" of {ood}" if len(sets) > 1 else ""
             verdict = how_many(max(by_entropy, by_distance))
             yield (
-                f"{verdict}: at {MARKED:.0%} false alarms, {s.main}'s "
+                f"{verdict}: at {MARKED:.0%} false alarms, {f.main}'s "
                 f"entropy catches {by_entropy:.0%}{of}, and its distance {by_distance:.0%}."
             )
 
@@ -189,24 +197,24 @@ def how_many(share: float) -> str:
     return next((word for least, word in words.items() if share > least), "No")
 
 
-def crossing(s: Findings) -> Iterator[Line | str]:
-    tests = select(s.curves, kind="membership")
-    for method in s.methods:
+def crossing(f: Findings) -> Iterator[Comparison | str]:
+    tests = select(f.curves, kind="membership")
+    for method in f.methods:
         if method != "ParaSiam":
-            yield s.line(f"{method} vs ParaSiam, frozen", method, "ParaSiam")
+            yield f.line(f"{method} vs ParaSiam, frozen", method, "ParaSiam")
             if tests:
                 n = tests[0].get("n") or len(tests[0]["train"] + tests[0]["val"])
                 name = f"{method} vs ParaSiam, leak AUROC, n = {n}"
-                yield s.line(name, method, "ParaSiam", "membership_val")
+                yield f.line(name, method, "ParaSiam", "membership_val")
 
 
-def others(s: Findings) -> Iterator[Line | str]:
-    for method in () if s.has_folds else s.methods[1:]:
+def others(f: Findings) -> Iterator[Comparison | str]:
+    for method in () if f.has_folds else f.methods[1:]:
         if method not in PAPERS and not method.startswith("BBYOL "):
-            yield s.line(f"{method} vs {s.main}, frozen", method, s.main)
+            yield f.line(f"{method} vs {f.main}, frozen", method, f.main)
 
 
-QUESTIONS: dict[str, Callable[[Findings], Iterator[Line | str]]] = {
+QUESTIONS: dict[str, Callable[[Findings], Iterator[Comparison | str]]] = {
     "Does pre-training help?": pretraining,
     "Does BBYOL beat BYOL, and is that the noise or the larger steps?": sampling,
     "Does averaging help, and is that the samples or the fine-tuning's seeds?": averaging,
@@ -243,26 +251,26 @@ def answers(sections: list[tuple[list[Row], list[Row]]]) -> Iterator[Answer]:
             yield answer._replace(question=f"{question} [{place}]") if is_ambiguous else answer
 
 
-def add_lines(by_place: dict[str, Answer], question: str, s: Findings, said: list) -> None:
+def add_lines(by_place: dict[str, Answer], question: str, f: Findings, said: list) -> None:
     """Each line comes from the first experiment that has both of its scores."""
     note = " ".join(text for text in said if isinstance(text, str))
-    for line in (line for line in said if isinstance(line, Line)):
-        found = difference(s.rows, s.curves, line.score, line.baseline)
+    for line in (line for line in said if isinstance(line, Comparison)):
+        found = difference(f.rows, f.curves, line.score, line.baseline)
         if found:
-            answer = by_place.setdefault(s.place, Answer(question, [], note, []))
+            answer = by_place.setdefault(f.place, Answer(question, [], note, []))
             cells = cells_of(line, found)
             if all(cells[0] != earlier[0] for earlier in answer.cells):
                 answer.cells.append(cells)
                 answer.intervals_over.append(found.over)
 
 
-def cells_of(line: Line, found: Difference) -> list[str]:
+def cells_of(line: Comparison, found: Difference) -> list[str]:
     metric = line.score["metric"]
     factor, form, _ = style_of(metric)
     score, baseline, margin = factor * found.score, factor * found.baseline, factor * found.margin
     sign = -found.sign if metric.endswith("nll") else found.sign  # a lower NLL is better
     verdict = (LEAKS if metric == "membership_val" else WORDS)[sign]
-    if found.is_narrow:
+    if found.barely_passes:
         verdict += ", narrowly"
     gap = f"{score - baseline:+{form}} ± {margin:{form}}"
     return [f"  {line.name}", f"{score:{form}}", f"{baseline:{form}}", gap, verdict]

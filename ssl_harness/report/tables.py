@@ -49,7 +49,7 @@ METRICS = {  # each with its heading
     "membership_train": ("training AUROC %", PERCENT),
     "membership_val": ("validation AUROC %", PERCENT),
 }
-OOD = ("auroc", "auroc_max_prob", "auroc_mutual_information", "ood_entropy", "kl_from_uniform")
+_BY_MI = "auroc_mutual_information"
 SCORES = "Scores are of the fine-tuned network; lower NLL and ECE are better."
 LINEAR = "'linear' probes the frozen encoder with all the labels."
 AGREEMENT = "Agreement is how often two members predict the same class."
@@ -69,7 +69,7 @@ _FOOTNOTES = {  # each for the tables that have this column, or this row
 }
 TABLES = {  # the metrics, and how to read them
     "overview": (
-        ("accuracy", *_NLLS, "ece", "agreement", *_AUROCS, OOD[2], "linear_accuracy"),
+        ("accuracy", *_NLLS, "ece", "agreement", *_AUROCS, _BY_MI, "linear_accuracy"),
         SCORES,
     ),
     "accuracy": (("accuracy", *_NLLS, "ece", "linear_accuracy"), SCORES),
@@ -78,7 +78,7 @@ TABLES = {  # the metrics, and how to read them
         f"{SCORES} Members are added from the last backwards.",
     ),
     "ood": (
-        (*_AUROCS, *OOD[1:], "entropy"),
+        (*_AUROCS, "auroc_max_prob", _BY_MI, "ood_entropy", "kl_from_uniform", "entropy"),
         "KL is from the uniform prediction on OOD images; lower is humbler.",
     ),
     "linear": (

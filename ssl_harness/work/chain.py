@@ -115,7 +115,7 @@ class Chain:
         self.parts: Payload = {"model": model, "optimizer": sampler, "scaler": self.scaler}
         self.saved_losses = torch.empty(0)  # of each step, up to the last checkpoint
         self.new_losses: list[Tensor] = []  # since then, still on the device
-        self.readings: dict[int, Tensor] = {}  # of the thermometers, by the step, in this cycle
+        self.readings: dict[int, Tensor] = {}  # its temperatures in this cycle, by the step
         if checkpoint.state:
             self.resume(checkpoint.state)
 
@@ -197,7 +197,7 @@ class Chain:
         return torch.cat([self.saved_losses[-20:], *new])[-20:].mean().item()
 
     def read_thermometers(self, step: int) -> None:
-        """About 40 times in a cycle, and at its last step. `step` counts from 0."""
+        """Keep the sampler's `temperatures()`, about 40 times a cycle. `step` counts from 0."""
         if step % self.K == 0:
             self.readings = {}
         steps_left = self.K - 1 - step % self.K

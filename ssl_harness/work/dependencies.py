@@ -46,16 +46,29 @@ def dependencies_of(edited: list[Path]) -> tuple[dict[str, Path], dict[str, str]
 def _imports_and_strings(path: Path) -> tuple[list[str], list[str]]:
     source, imports, strings = path.read_bytes(), set(), set()
     with suppress(SyntaxError):
-        for node in ast.walk(ast.parse(source)):
+        nodes = [*ast.walk(ast.parse(source))]
+        outputs = {part for node in nodes if _writes_a_file(node) for part in ast.walk(node)}
+        for node in nodes:
             if isinstance(node, ast.Import):
                 imports |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 imports.add(node.module)
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            elif isinstance(node, ast.Constant) and type(node.value) is str and node not in outputs:
                 strings.add(node.value)
     if b"import_module" in source:  # any of its strings may then be a module
         imports |= strings
     return sorted({name.partition(".")[0] for name in imports}), sorted(strings)
+
+
+def _writes_a_file(node: ast.AST) -> bool:
+    """A log or a figure changes with every run, which must not look like an edit."""
+    if not isinstance(node, ast.Call):
+        return False
+    function = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+    if function == "open":
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        return any(getattr(each, "value", "") in ("w", "wb", "a", "ab") for each in arguments)
+    return function.startswith(("save", "write_", "to_csv"))
 
 
 def _paths(folders: list[Path], strings: list[str]) -> list[tuple[str, Path]]:

@@ -1,4 +1,6 @@
-"""Which code is this: the released code, an edit of it, or somebody's program?
+"""Which code is this: the released code, an edit of it, or a program?
+
+A program is a script or a notebook of yours that calls `evaluate.main`.
 
 Work is filed under the code that made it, and the code is known by one hash of its statements.
 Comments and docstrings are no part of that. Neither is report/, so nothing there may train.
@@ -21,7 +23,7 @@ from .dependencies import HARNESS, IDEAS, dependencies_of, find_module
 from .specs import key
 
 SHIPPED = json.loads(Path(__file__).with_name("shipped.json").read_bytes())
-PROGRAM = "a program"
+RELEASED, PROGRAM = "the unedited code", "a program"
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Code:
     def name(self) -> str:
         if self.is_program:
             return PROGRAM
-        return f"an edit of {some(self.edited, 8)}" if self.edited else "the unedited code"
+        return f"an edit of {some(self.edited, 8)}" if self.edited else RELEASED
 
     def is_on_disk(self) -> bool:
         """Would a new process run this same code?"""
@@ -52,8 +54,10 @@ def current_code(script: Path, argv: Sequence[str] | None) -> Code:
 
 def is_program(script: Path, argv: Sequence[str] | None) -> bool:
     """Was Python started to run something else, such as a notebook, which has called `main`?"""
+    # In `python -u evaluate.py --quick`, it is the word that Python's own options lead up to.
     started = Path(sys.orig_argv[-len(sys.argv) :][0])
-    is_by_name = started.name.removesuffix(".exe") == script.stem  # bayesiam, or python -m evaluate
+    # After `python -m evaluate` it has no ending. Nor has it once pip has renamed it `bayesiam`.
+    is_by_name = started.name.removesuffix(".exe") == script.stem
     return argv is not None or not (is_by_name or started.resolve() == script.resolve())
 
 

@@ -53,11 +53,11 @@ def pretrainings(
         used |= _in_both_papers(method, s, wiring, "fold_lr")
         used |= _in_p2(method, s, wiring, start.folds) | {"keeps_projectors": tests_membership}
 
-    # The other settings have their values too, but stay out of the key. So BYOL, say, does not
-    # train again for another --temperature.
+    # The other settings have their values too, but stay out of the key. So the released BYOL,
+    # say, does not train again for another --temperature.
     names = [entry.name for entry in fields(Pretraining) if entry.name not in used]
-    unread = _values(s, *(name for name in names if name in vars(s)))
-    run = replace(start, **used, **unread, unread=tuple(unread), settings=s)
+    ignored = _values(s, *(name for name in names if name in vars(s)))
+    run = replace(start, **used, **ignored, not_in_key=tuple(ignored), settings=s)
     if method.restarts:  # P1, 5.1 and C.1: a quarter of the budget each, and the prior
         run = replace(run, epochs=s.epochs // s.samples, cycles=1, samples=1, prior=True)
         return [replace(run, restart=i) for i in range(s.samples)]
@@ -123,8 +123,8 @@ class Job:
     runs: list[Pretraining]
     device: torch.device
     measures: tuple[str, ...] = ()  # the experiment's
-    cyclical: bool = True  # the update rule's, like `step`
-    step: float = 1.0
+    cyclical: bool = True  # does its rate follow the cosine? For the figure of step sizes
+    step: float = 1.0  # a step is this many times the rate. For that figure too
 
     # Its inputs.
     train: Images  # each with pixels `x` and labels `y`
@@ -224,7 +224,7 @@ class Job:
             self.rows.append(self.row_keys(**keys) | {"metric": metric, "value": float(value)})
 
     def curve(self, kind: str, values: Payload, **keys: Any) -> None:
-        """Keep data for a figure, or for an interval."""
+        """Keep data for a figure. The kind "images" is each image's part in a score."""
         self.curves.append(self.row_keys(**keys) | {"kind": kind, **values})
 
     def row_keys(self, **keys: Any) -> Payload:

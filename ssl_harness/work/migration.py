@@ -54,12 +54,12 @@ def _marker(store: Store) -> Payload:
     return read_json(path, LAYOUT) if path.exists() else {"format": 1}
 
 
-# Release 2.0 gave edited work the label CODE-GROUP-COMMAND. The settings that a user had added were
+# Release 2.0 gave edited work the tag CODE-GROUP-COMMAND. The settings that a user had added were
 # in the field "own" of a pre-training's spec, and `open_store` lists all that occur.
 
 
-def is_edit_of_2_0(label: str) -> bool:
-    return "-" in label
+def is_edit_of_2_0(tag: str) -> bool:
+    return "-" in tag
 
 
 def makers_of(result: Payload) -> list[str]:
@@ -76,9 +76,9 @@ def edited_work_of_2_0(job: Job, kind: str, spec: Payload) -> list[Payload]:
             specs.append(spec | {"own": tuple((name, vars(job.settings)[name]) for name, _ in own)})
     found = []
     for each in specs:
-        labels = reversed(job.store.read_versions(kind, each)["used"])
-        found += [each | {"code": label} for label in labels if group in label]
-    if group in str(spec):  # an unedited stage had no label, even with an edit's encoder
+        tags = reversed(job.store.read_versions(kind, each)["used"])
+        found += [each | {"code": tag} for tag in tags if group in tag]
+    if group in str(spec):  # an unedited stage had no tag, even with an edit's encoder
         found.append(spec)
     return found
 
@@ -100,25 +100,25 @@ def upgrade_watch(path: Path, columns: list[str]) -> None:
 
 
 def _write_versions(store: Store, marker: Payload, results: list[Payload]) -> None:
-    path = store.work / "versions.json"  # 1.2 and 1.3 kept their labels here
+    path = store.work / "versions.json"  # 1.2 and 1.3 kept their tags here
     book = read_json(path) if path.exists() else {}
     book.setdefault("attempts", {})
     for retrained in store.work.glob("retrain/*-*"):
         run, number = retrained.name.split("-")
         book["attempts"][run] = max(int(number), book["attempts"].get(run, 0))
-    unedited, is_edited_1_0 = _unedited_labels_of_1_2(book, results), _is_edited_1_0(marker)
+    unedited, is_edited_1_0 = _unedited_tags_of_1_2(book, results), _is_edited_1_0(marker)
 
     records: dict[Path, Payload] = {}
     for path in sorted(store.work.glob("*-*.pt"), key=lambda path: path.stat().st_mtime):
         kind, spec = path.name.partition("-")[0], read_stage(path)["spec"]
         if kind in ("rate", "distances"):
             continue
-        label = spec.pop("code", "")
+        tag = spec.pop("code", "")
         record = records.setdefault(store.versions_path(kind, spec), {"ours": "", "used": []})
-        record["used"].append(label)
-        ours = label.partition("+")[0] if label.partition("+")[0] in unedited else ""
+        record["used"].append(tag)
+        ours = tag.partition("+")[0] if tag.partition("+")[0] in unedited else ""
         if not ours and is_edited_1_0 and kind == "pretraining":
-            ours = "unedited"  # the work without a label is then the edit's
+            ours = "unedited"  # the work without a tag is then the edit's
         record["ours"] = _as_adopted_and_retrained(book, kind, spec, ours) or record["ours"]
     for path, record in records.items():
         if record != {"ours": "", "used": [""]} and not path.exists():
@@ -133,8 +133,8 @@ def _is_edited_1_0(marker: Payload) -> bool:
     return bool(edited)
 
 
-def _unedited_labels_of_1_2(book: Payload, results: list[Payload]) -> set[str]:
-    """1.2 labelled our own code too, in an OBJECTIVE+RULE and after some retrainings."""
+def _unedited_tags_of_1_2(book: Payload, results: list[Payload]) -> set[str]:
+    """1.2 tagged our own code too, in an OBJECTIVE+RULE and after some retrainings."""
 
     def is_unedited(source: str) -> bool:
         files = book["sources"][source]
@@ -142,21 +142,21 @@ def _unedited_labels_of_1_2(book: Payload, results: list[Payload]) -> set[str]:
         return key(sorted(ours)) in SOURCE_OF_1_2
 
     records = [record for records in book.get("stages", {}).values() for record in records]
-    labels = {record["label"] for record in records if any(map(is_unedited, record["sources"]))}
+    tags = {record["label"] for record in records if any(map(is_unedited, record["sources"]))}
     for result in results:
         if "+" not in result["method"] and not result.get("attempt"):  # then it had been patched
-            labels -= {*result.get("code", {}).values()}
-    return labels
+            tags -= {*result.get("code", {}).values()}
+    return tags
 
 
-def _as_adopted_and_retrained(book: Payload, kind: str, spec: Payload, label: str) -> str:
+def _as_adopted_and_retrained(book: Payload, kind: str, spec: Payload, tag: str) -> str:
     """In those releases, an --adopt held for later commands too, and a --retrain was numbered."""
     run = spec.get("classifier", spec).get("member", {"run": spec}).get("run", {})
     ignored = "images", "weights", "whiten", "code"
     subject = key({name: run[name] for name in run if name not in ignored} | {"seed": 0})
-    label = book.get("adopted", {}).get(f"{kind}-{subject} ", label)
-    attempt = book["attempts"].get(key(spec | {"code": label} if label else spec))
-    return f"{label}+{attempt}" if attempt else label
+    tag = book.get("adopted", {}).get(f"{kind}-{subject} ", tag)
+    attempt = book["attempts"].get(key(spec | {"code": tag} if tag else spec))
+    return f"{tag}+{attempt}" if attempt else tag
 
 
 # Release 1.0 alone.

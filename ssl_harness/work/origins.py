@@ -33,7 +33,7 @@ def _hash_of(network: nn.Module) -> str:
 
 
 def _contents(value: Any, inside: tuple[int, ...]) -> Any:
-    """Layers, weights, attributes and hooks, as plain data. The code of a class is in the label."""
+    """Layers, weights, attributes and hooks, as plain data. The code of a class is in the tag."""
     if value is None or isinstance(value, str | int | float):
         return value
     if id(value) in inside:  # it refers back to what holds it

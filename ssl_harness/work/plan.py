@@ -49,7 +49,7 @@ class Plan:
         overrides = {name: value for name, value in request.overrides.items() if name != "seeds"}
         contents: list[str | None] = [source["contents"] for source in self.given]
         for place, source in enumerate([loader.data, loader.pretrain_data]):
-            if not source:
+            if not source:  # it keeps its place, so that --data X is not taken for --ood X
                 contents.insert(place, source)
         is_offline = "cifar10" in loader.unreachable
         return key([request.preset, key(settings), overrides, contents, is_offline])

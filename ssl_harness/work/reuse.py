@@ -1,15 +1,18 @@
 """Which stored work a job uses: its own code's, or with --adopt that of other code.
 
-A spec says what a stage computes, such as a pre-training at these settings and on these images. Its
-label, which joins it as the field "code", says who computes it:
+A spec says what a stage computes, such as a pre-training at these settings and on these images.
+A tag says who computes it, and joins the spec as the field "code":
 
     (none)           the released code
-    3f9a1c2e         edited code or a program. It is a hash of the code and of every setting.
-    3f9a1c2e+7b01d4  the same after a --retrain, which has drawn that token
-    3f9a1c2e~        the same, going on from a checkpoint that it has adopted
+    3f9a1c2e         edited code, or a program. It is a hash of the code and of every setting.
+    3f9a1c2e+7b01d4  the same after a --retrain, which adds a random token
+    3f9a1c2e~        the same, going on from another code's checkpoint
 
-A job finds its own label without looking at the others. For --adopt, a file in work/versions/ lists
-the labels that each spec has had, and another for each label says whose it is.
+A fine-tuning's spec holds its encoder's spec, tag and all. So a new tag on a pre-training also
+gives new work for everything that follows from it.
+
+work/versions/ has a file for each spec, which lists the tags that it has had, and a file for each
+tag, which says who its maker was.
 """
 
 import json
@@ -18,15 +21,15 @@ from pathlib import Path
 from ..files import locked
 from ..options.settings import Settings
 from . import migration
-from .edits import SHIPPED
+from .edits import RELEASED, SHIPPED
 from .jobs import Job
 from .specs import as_json, key
 from .store import TRAINING, Payload, read_json, write_json
 
 
 def find(job: Job, kind: str, spec: Payload) -> Payload:
-    """The labelled spec of the work that the job would use, which may not exist yet."""
-    own = _labelled(spec, _own_label(job, kind, spec))
+    """The tagged spec of the work that the job would use, which may not exist yet."""
+    own = _tagged(spec, _own_tag(job, kind, spec))
     if not (job.adopts and kind in TRAINING):  # scores are worked out anew, as a metric may be new
         return own
     candidates = [own, *_others_with_the_same_settings(job, kind, spec)]
@@ -36,33 +39,38 @@ def find(job: Job, kind: str, spec: Payload) -> Payload:
 
 
 def claim(job: Job, kind: str, spec: Payload) -> Payload:
-    """`find`, for a job that is about to use the work. Nobody ever writes under another's label."""
+    """`find`, for a job that is about to use the work. Nobody ever writes under another's tag."""
     with locked(job.store.versions_path(kind, spec)):
-        found, label = find(job, kind, spec), _own_label(job, kind, spec)
-        if found != _labelled(spec, label):
-            job.adopted.append(_maker(job, found.get("code", "")))
-            if job.store.is_finished(kind, found) or not job.may_train:
-                return found
-            label = _code_label(job) + "~"
-            job.store.copy_unfinished(kind, found, _labelled(spec, label))
-        if job.may_train:
-            _record(job, kind, spec, label)
-    return _labelled(spec, label)
+        found, own_tag = find(job, kind, spec), _own_tag(job, kind, spec)
+        if found == _tagged(spec, own_tag):  # its own work, stored or not
+            if job.may_train:
+                _record(job, kind, spec, own_tag, job.code.name)
+            return found
+
+        maker = _maker_of(job, found.get("code", ""))
+        job.adopted.append(maker)
+        if job.store.is_finished(kind, found) or not job.may_train:  # another's, to read
+            return found
+
+        mixed_tag = _tag_of_code(job) + "~"  # another's checkpoint, to go on from in a copy
+        job.store.copy_unfinished(kind, found, _tagged(spec, mixed_tag))
+        _record(job, kind, spec, mixed_tag, f"{maker}, continued by {job.code.name}")
+        return _tagged(spec, mixed_tag)
 
 
-def is_by_released_code(label: str) -> bool:
-    return not _without_token(label)
+def is_by_released_code(tag: str) -> bool:
+    return not _without_token(tag)
 
 
-def _labelled(spec: Payload, label: str) -> Payload:
-    return spec | {"code": label} if label else spec
+def _tagged(spec: Payload, tag: str) -> Payload:
+    return spec | {"code": tag} if tag else spec
 
 
-def _without_token(label: str) -> str:
-    return label.partition("+")[0]
+def _without_token(tag: str) -> str:
+    return tag.partition("+")[0]
 
 
-def _code_label(job: Job) -> str:
+def _tag_of_code(job: Job) -> str:
     """A spec names all that the released code reads. Other code may read any setting."""
     if not job.code.fingerprint:
         return ""
@@ -70,6 +78,7 @@ def _code_label(job: Job) -> str:
 
 
 def _settings_of(job: Job) -> Payload:
+    """Edited code may also look at the job's names, so no two methods or experiments share work."""
     return _without_seeds(job.settings) | {"experiment": job.experiment, "method": job.method.name}
 
 
@@ -78,57 +87,61 @@ def _without_seeds(settings: Settings) -> Payload:
     return {name: value for name, value in as_json(settings).items() if name != "seeds"}
 
 
-def _own_label(job: Job, kind: str, spec: Payload) -> str:
-    """That of the job's code, with the token of its latest --retrain."""
-    label, token = _code_label(job), job.retrain_token
-    if token and f"+{token}" not in json.dumps(spec):  # most have it from their encoder's spec
-        return f"{label}+{token}"
+def _own_tag(job: Job, kind: str, spec: Payload) -> str:
+    """The tag of the job's code, with the token of the latest --retrain of this stage."""
+    tag, token = _tag_of_code(job), job.retrain_token
+    is_new_already = f"+{token}" in json.dumps(spec)  # since its encoder has just been retrained
+    if token and not is_new_already:
+        return f"{tag}+{token}"
     versions = job.store.read_versions(kind, spec)
-    if not label:
+    if not job.code.fingerprint:
         return versions["ours"]
-    own = [used for used in versions["used"] if _without_token(used) == label]
-    return own[-1] if own else label
+    own = [used for used in versions["used"] if _without_token(used) == tag]
+    return own[-1] if own else tag
 
 
-def _record(job: Job, kind: str, spec: Payload, label: str) -> None:
-    """Note that this label is the spec's latest, and whose it is."""
+def _record(job: Job, kind: str, spec: Payload, tag: str, maker: str) -> None:
+    """Note that this tag is the spec's latest, and whose it is."""
     before = job.store.read_versions(kind, spec)
-    after = before | {"used": [*(used for used in before["used"] if used != label), label]}
-    if not job.code.fingerprint and not label.endswith("~"):
-        after["ours"] = label
+    after = before | {"used": [*(used for used in before["used"] if used != tag), tag]}
+    if maker == RELEASED:
+        after["ours"] = tag
     else:
-        with locked(path := _maker_path(job, label)):
+        with locked(path := _maker_path(job, tag)):
             if not path.exists():
-                maker = {"name": job.code.name, "settings": _settings_of(job)}
-                write_json(path, maker | {"defaults": _without_seeds(Settings())})
+                defaults = _without_seeds(Settings())
+                write_json(
+                    path, {"name": maker, "settings": _settings_of(job), "defaults": defaults}
+                )
     if after != before:
         write_json(job.store.versions_path(kind, spec), after)
 
 
-def _maker_path(job: Job, label: str) -> Path:
-    return job.store.work / f"versions/label-{key(label)}.json"
+def _maker_path(job: Job, tag: str) -> Path:
+    return job.store.work / f"versions/maker-{key(tag)}.json"
 
 
-def _maker(job: Job, label: str) -> str:
-    if _maker_path(job, label).exists():
-        return read_json(_maker_path(job, label))["name"]
-    return "the unedited code" if is_by_released_code(label) else "an earlier release"
+def _maker_of(job: Job, tag: str) -> str:
+    if _maker_path(job, tag).exists():
+        return read_json(_maker_path(job, tag))["name"]
+    return RELEASED if is_by_released_code(tag) else "an earlier release"
 
 
 def _others_with_the_same_settings(job: Job, kind: str, spec: Payload) -> list[Payload]:
     """The one that was used last comes first."""
-    labels = reversed(job.store.read_versions(kind, spec)["used"])
-    others = [_labelled(spec, label) for label in labels if _has_the_same_settings(job, label)]
+    tags = reversed(job.store.read_versions(kind, spec)["used"])
+    others = [_tagged(spec, tag) for tag in tags if _has_the_same_settings(job, tag)]
     return others + migration.edited_work_of_2_0(job, kind, spec)
 
 
-def _has_the_same_settings(job: Job, label: str) -> bool:
+def _has_the_same_settings(job: Job, tag: str) -> bool:
     """A setting that one of the two codes lacks counts there as its default."""
-    ours, our_defaults = _settings_of(job), _without_seeds(Settings())
-    if _maker_path(job, label).exists():
-        maker = read_json(_maker_path(job, label))
-        return maker["defaults"] | ours == our_defaults | maker["settings"]
-    # It is a release's work, so the spec names each of its settings that matter.
-    added = our_defaults.keys() - SHIPPED["settings"].split()
-    at_defaults = all(ours[name] == our_defaults[name] for name in added)
-    return at_defaults and not migration.is_edit_of_2_0(label)
+    settings, defaults = _settings_of(job), _without_seeds(Settings())
+    if _maker_path(job, tag).exists():
+        maker = read_json(_maker_path(job, tag))
+        now, then = maker["defaults"] | settings, defaults | maker["settings"]
+        return now == then
+    # It is a release's work, so the spec names each of the release's settings that matter.
+    added = defaults.keys() - SHIPPED["settings"].split()
+    are_at_defaults = all(settings[name] == defaults[name] for name in added)
+    return are_at_defaults and not migration.is_edit_of_2_0(tag)

@@ -22,7 +22,7 @@ class Pretraining:
     whiten: bool = False  # the first layer is fitted to `images`, even with 0 epochs
     restart: int = 0  # which of EnsembleBYOL's independent runs
     images: str = ""  # their key
-    code: str = ""  # the label of the code that runs it: see reuse.py
+    code: str = ""  # the tag of the code that runs it: see reuse.py
     asked_before: int = 0  # how often its job has asked for this same run already
 
     objective: str = "Random"  # or a row of OBJECTIVES
@@ -56,8 +56,8 @@ class Pretraining:
     keeps_projectors: bool = False  # as training leaves them, for the membership test
     own: tuple[tuple[str, Any], ...] = ()  # only in work of release 2.0: see migration.py
 
-    # These two are no part of the key.
-    unread: tuple[str, ...] = field(default=(), compare=False)  # fields that its method ignores
+    # These two are never in the key.
+    not_in_key: tuple[str, ...] = field(default=(), compare=False)  # its method ignores these
     settings: Any = field(default=None, compare=False, repr=False)
 
     def __getattr__(self, name: str) -> Any:
@@ -68,8 +68,8 @@ class Pretraining:
 
     @property
     def is_sampled(self) -> bool:
-        """Is its rule a sampler, which reads `temperature` and `explore`?"""
-        return "temperature" not in self.unread
+        """Is its rule a sampler? Only those have the temperature in their key."""
+        return "temperature" not in self.not_in_key
 
     def members(self) -> list["Member"]:
         """Every encoder that it leaves: cycle ends, latest first, then the earlier snapshots."""
@@ -101,14 +101,14 @@ class Member:
 
 
 def describe(value: Any) -> Any:
-    """A spec as plain data, without the fields that are unread, or at their default."""
+    """A spec as plain data, without the fields that are ignored, or at their default."""
     if not is_dataclass(value):
         return value
-    unread = getattr(value, "unread", ())
+    ignored = getattr(value, "not_in_key", ())
     return {
         entry.name: describe(getattr(value, entry.name))
         for entry in fields(value)
-        if entry.compare and entry.name not in unread
+        if entry.compare and entry.name not in ignored
         if getattr(value, entry.name) != entry.default
     }
 

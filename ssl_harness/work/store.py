@@ -92,7 +92,10 @@ class Store:
         return self.work / f"versions/{kind}-{key(shared)}.json"
 
     def read_versions(self, kind: str, spec: Payload) -> Payload:
-        """The labels that the spec has `used`, the latest last, and which of them is `ours`."""
+        """The tags that the spec has `used`, the latest last. `ours` is the released code's.
+
+        There is no file as long as only the released code has run it, whose tag is empty.
+        """
         path = self.versions_path(kind, spec)
         return read_json(path) if path.exists() else {"ours": "", "used": [""]}
 
@@ -120,7 +123,7 @@ class Store:
         return read_stage(path)
 
     def copy_unfinished(self, kind: str, spec: Payload, new_spec: Payload) -> None:
-        """Its checkpoint and its encoders so far, so that it can go on under another label."""
+        """Its checkpoint and its encoders so far, so that it can go on under another tag."""
         if spec == new_spec:
             return
         pairs = zip(self.encoder_paths(kind, spec), self.encoder_paths(kind, new_spec), strict=True)

@@ -1,7 +1,7 @@
 """The stages that evaluate.py calls: the plain functions, remembered under --out.
 
 Each writes a spec of all that its result depends on: the network that it was given, the key of its
-images, and its arguments. reuse.py labels the spec, and the store then runs the stage at most once.
+images, and its arguments. reuse.py tags the spec, and the store then runs the stage at most once.
 The specs are the stored format, so a change to one would orphan everybody's stored work.
 """
 
@@ -43,7 +43,7 @@ def remember(job: Job, kind: str, spec: Payload, compute: Callable[[Checkpoint],
 
 
 def spec_for(job: Job, kind: str, source: Any, **arguments: Any) -> Payload:
-    """The labelled spec of a stage that is given a network. `source` is that network's origin."""
+    """The tagged spec of a stage that is given a network. `source` is that network's origin."""
     role = "member" if kind in ("finetuning", "probe") else "classifier"
     spec = {role: describe(source)} | arguments
     spec.pop("device", None)
@@ -61,7 +61,7 @@ def sample(
     """
     run = _as_it_is_given(job, run, views)
     spec = reuse.claim(job, "pretraining", describe(run))
-    run = replace(run, **spec)
+    run = replace(run, **spec)  # which gives it its tag
     starts = each_encoder(model if views is None else model.to(job.device).encoder)
     untrained = copy_to(starts[0], CPU).eval()
     if run.weights:  # it is the encoder of the method "Given weights", and shares that one's probe
@@ -93,7 +93,8 @@ def _as_it_is_given(job: Job, run: Pretraining, views: Any) -> Pretraining:
         run = replace(run, images=images, **{name: getattr(views, name) for name in VIEW_SETTINGS})
     elif run.whiten:
         run = replace(run, images=job.key_of(job.unlabelled.x))
-    job.asked_for.append(describe(run))  # if it is asked for twice, the models may well differ
+    # Your code may loop over several models with one `run`. They must not get each other's work.
+    job.asked_for.append(describe(run))
     return replace(run, asked_before=job.asked_for.count(describe(run)) - 1)
 
 
@@ -102,29 +103,30 @@ def finetune(
 ) -> nn.Sequential:
     """With `rates` in place of `lr`, all samples of a run take the one that suits the last."""
     job, source = current_job(), origin(encoder)
+    draw = member  # it seeds the head and the batches. Everywhere else, a member is a network.
     options.setdefault("seed", 0)
     chooses_rate = rates and not options.get("lr")
     arguments = options | {"images": job.key_of(x, y)}
     if chooses_rate:
         arguments |= {"rates": rates, "lr": 0.0}
-    if member:
-        arguments["draw"] = member  # in a spec, "member" is the encoder
+    if draw:
+        arguments["draw"] = draw
     spec = spec_for(job, "finetuning", source, **arguments)
 
     share = options.get("labels", 1)
     job.check_labels(y, share, options.get("holdout"))
     number = job.samples.index(source) + 1 if source in job.samples else "of your own"
     options["name"] = f"fine-tuning {job.name}, member {number}"
-    if member:
-        options["name"] += f", draw {member}"
+    if draw:
+        options["name"] += f", draw {draw}"
     if chooses_rate:
         options["lr"] = _chosen_rate(job, spec, encoder, x, y, rates, options)
-        if number == 1 and not member:
+        if number == 1 and not draw:
             job.report({"finetune_lr": options["lr"]}, labels=share, members=1)
 
     def train(checkpoint: Checkpoint) -> Payload:
         state, save = checkpoint.state, checkpoint.hold
-        finetuning.finetune(encoder, x, y, member=member, state=state, save=save, **options)
+        finetuning.finetune(encoder, x, y, member=draw, state=state, save=save, **options)
         return checkpoint.state["best"]
 
     best = remember(job, "finetuning", spec, train)
@@ -170,7 +172,10 @@ def probe(encoder: nn.Module, x: Any, y: Any, *, labels: float = 1.0, **options:
 
 
 def _key_of_probed(job: Job, source: Any, x: Any, y: Any) -> str:
-    """With folds, a network's own training images go by the key of the whole training set."""
+    """With folds, a network's own training images go by the key of the whole training set.
+
+    The encoder's spec says which folds they are, and the stored probes are filed like that.
+    """
     images, train = job.key_of(x, y), job.train
     if not job.histories or job.history.folds is None:
         return images

@@ -87,6 +87,13 @@ def test_whatever_edited_code_imports_or_names_is_part_of_it(project, monkeypatc
     assert first.edited[0] == "evaluate.py" and file.endswith(first.edited[-1])
 
 
+@pytest.mark.parametrize(
+    "line", ["open('log', 'a')", "Path('log').open(mode='w')", "plt.savefig('log')"]
+)
+def test_a_file_that_is_written_does_not_count(project, line):
+    assert project(line, log="1") == project(line, log="2")
+
+
 def test_a_variable_counts_but_not_the_one_that_a_shell_sets(project, monkeypatch):
     found = []
     for weight, last_command in ("1", "python"), ("1", "timeout"), ("2", "python"):

@@ -137,6 +137,8 @@ def test_stopped_work_goes_on_under_its_own_code_and_is_never_finished_by_anothe
         whole.clear()
         run(f"{command} --adopt")
         assert len(whole) == total - stop_at + 1 and "adopted from" in run.printed
+        run(f"{command} --adopt")
+        assert "the unedited code, continued by an edit of byol.py" in run.printed
         assert run(command) == fresh(run, command)
     whole.clear()
     assert run(command) == expected and len(whole) == total - stop_at + 1
@@ -182,6 +184,8 @@ def test_a_retrain_does_all_again_and_goes_on_if_it_is_stopped(run, monkeypatch,
         rows, each = run(command), len(steps) // 3
         stop(run, f"{command} --retrain", 2 * each)
         steps.clear()
+        run(f"{command} --dry-run")
+        assert ", stored" not in run.printed
         assert run(f"{command} --retrain") == rows and len(steps) == each
         assert run(f"{command} --retrain --adopt BBYOL") == rows and len(steps) == each
         with pytest.MonkeyPatch.context() as patch:  # only --retrain can tell of this
@@ -293,7 +297,7 @@ def test_comments_and_the_report_are_free_and_a_method_of_ones_own_trains_once(r
     clone.insert_below("evaluate.py", "import byol", "import mine")
     clone.insert_below("evaluate.py", "OBJECTIVES = {", '"Mine": Objective(mine.build, ()),')
     rows, stored = run.in_a_copy(clone, "p1 --methods Mine+sgd --tau 0.3"), run.saved()
-    assert f"{NOTE} evaluate.py, mine.py," in run.printed
+    assert f"{NOTE} evaluate.py, mine.py." in run.printed
     assert run.in_a_copy(clone, "p1 --methods Mine+sgd --tau 0.3") == rows and run.saved() == stored
     assert values(rows) == values(fresh(run, "p1 --methods SimCLR+sgd --simclr-temperature 0.3"))
 
@@ -323,15 +327,15 @@ def test_an_edit_anywhere_gives_a_fresh_runs_numbers_and_undoing_it_the_old_ones
 @slow
 def test_adopt_forgives_other_code_and_never_other_settings(run, clone, tmp_path):
     original = run(BBYOL)
-    clone.insert_below(SETTINGS, "# Yours go here", '    lam: float = setting(1.0, US, "")')
-    clone.replace("evaluate.py", "run, views.n, K)", "run, views.n * run.lam, K)")
+    clone.insert_below(SETTINGS, "# Yours go here", '    labels_lam: float = setting(1.0, US, "")')
+    clone.replace("evaluate.py", "run, views.n, K)", "run, views.n * run.labels_lam, K)")
     stored = trained(run)
     assert run.in_a_copy(clone, f"{BBYOL} --adopt") == original and trained(run) == stored
-    at_9 = run.in_a_copy(clone, f"{BBYOL} --lam 9 --adopt")
+    at_9 = run.in_a_copy(clone, f"{BBYOL} --labels-lam 9 --adopt")
     clone.append("ood.py", "UNUSED = 1")
-    assert original != at_9 != run.in_a_copy(clone, f"{BBYOL} --lam 5 --adopt")
+    assert original != at_9 != run.in_a_copy(clone, f"{BBYOL} --labels-lam 5 --adopt")
     assert "adopted" not in run.printed
-    assert run.in_a_copy(clone, f"{BBYOL} --lam 9 --adopt") == at_9
+    assert run.in_a_copy(clone, f"{BBYOL} --labels-lam 9 --adopt") == at_9
     assert "adopted from an edit of evaluate.py, ssl_harness/options/settings.py" in run.printed
 
     evaluate.main(["compare", str(run.out), "--out", str(tmp_path)])
