@@ -143,28 +143,25 @@ class CSGHMC(Optimizer):
         for group in self.param_groups:
             k, K = group["step"], group["cycle_steps"]  # this k counts from 0, the paper's from 1
             n, beta, T = group["n"], group["beta"], group["temperature"]
-            # θ, g, m and ε are lists with one tensor a layer. A `_foreach_` operation acts on a
-            # whole list at once, so that a GPU does not wait for Python between the layers.
-            theta = [weight for weight in group["params"] if weight.grad is not None]
-            g = [weight.grad for weight in theta]
-            m = [self.momentum_of(weight) for weight in theta]
-            group["step"] += 1
-            if not theta:
-                continue
-
             # We read the paper's rate of 0.2 as n ℓ₀. As ℓ₀ itself, it would be n times too large.
             ell = cyclical_lr(k, K, group["lr"]) / n  # line 9
-            # Algorithm 1 misprints this as ∇ log lᵢ and −(ℓ/2) ∇ log p(θ), which would push θ away
-            # from 0. Eq. 7 has the loss itself and the negative log prior.
-            grad_U = torch._foreach_add(theta, g, alpha=n)  # ∇U = θ + n g
-            torch._foreach_mul_(m, beta)  # m ← β m
-            torch._foreach_sub_(m, grad_U, alpha=ell / 2)  # m ← m − (ℓ / 2) ∇U: lines 12 and 14
-            if T > 0 and is_noisy(k, K, group["explore"]):  # line 10
-                epsilon = [torch.randn(w.shape, dtype=w.dtype, device=w.device) for w in theta]
-                # The paper misprints ℓ outside the root. Only inside, as in Eq. 4, does it give T.
-                sigma = math.sqrt(T * (1 - beta) * ell)
-                torch._foreach_add_(m, epsilon, alpha=sigma)  # m ← m + σ ε: lines 11 and 12
-            torch._foreach_add_(theta, m)  # θ ← θ + m: line 16
+            for theta in group["params"]:
+                if theta.grad is None:
+                    continue
+                m = self.momentum_of(theta)
+                # Algorithm 1 misprints this as ∇ log lᵢ and ∇ log p(θ), which would push θ away
+                # from 0. Eq. 7 has the loss itself and the negative log prior.
+                grad_U = n * theta.grad + theta
+                if T > 0 and is_noisy(k, K, group["explore"]):  # line 10
+                    epsilon = torch.randn(m.shape, dtype=m.dtype, device=m.device)  # line 11
+                    # The paper misprints ℓ outside the root. Only inside does it give T: see Eq. 4.
+                    noise = math.sqrt(T * (1 - beta) * ell) * epsilon
+                    m = beta * m - ell / 2 * grad_U + noise  # line 12
+                else:  # line 13
+                    m = beta * m - ell / 2 * grad_U  # line 14
+                theta += m  # line 16
+                self.state[theta]["momentum"] = m
+            group["step"] += 1
         return loss
 
     @torch.no_grad()

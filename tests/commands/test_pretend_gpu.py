@@ -67,7 +67,7 @@ def test_the_tour_its_export_and_predict(gpu, run, tmp_path):
         assert evaluate.main([*map(str, words)]) == 0
     assert {row["experiment"] for row in rows} == {"p1", "p2", "p2-leakage"}
     assert run.results["settings"]["preset"] == "quick-gpu"
-    assert {"conv2d", "_foreach_add_"} <= gpu.calls and gpu.dtypes == PRECISIONS[gpu.card]
+    assert {"conv2d", "add_"} <= gpu.calls and gpu.dtypes == PRECISIONS[gpu.card]
     assert load_encoder(run.out / "encoder.pt").width == 8
     with open(tmp_path / "new/predictions.csv", encoding="utf-8", newline="") as file:
         entropy = [float(line["entropy"]) for line in csv.DictReader(file)]

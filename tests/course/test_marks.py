@@ -43,7 +43,7 @@ def lost(where, *changes):
             "half-precision rows in float32",
         ),
         ("simclr.nt_xent", ", device=z.device", "", "edge cases", "on a GPU"),
-        ("csghmc.CSGHMC.step", ", device=w.device", "", "step_noise", "on a GPU"),
+        ("csghmc.CSGHMC.step", ", device=m.device", "", "step_noise", "on a GPU"),
         ("byol.regression_loss", "z.detach()", "z", "gradient", "with respect to z"),
         (
             "simclr.SimCLR.loss",

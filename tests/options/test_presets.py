@@ -140,7 +140,7 @@ def test_a_quick_gpu_step_takes_few_operations():
     chain.train([next(views)])
     with Counter() as counter:
         chain.train([next(views)])
-    assert 100 < counter.count <= 400
+    assert 100 < counter.count <= 450
 
 
 def test_a_trained_shallow_resnet_is_still_torchvisions():
