@@ -143,7 +143,7 @@ class CSGHMC(Optimizer):
         for group in self.param_groups:
             k, K = group["step"], group["cycle_steps"]  # this k counts from 0, the paper's from 1
             n, beta, T = group["n"], group["beta"], group["temperature"]
-            # We read the paper's rate of 0.2 as n ℓ₀. As ℓ₀ itself, it would be n times too large.
+            # `lr` is n ℓ₀. Read as ℓ₀ itself, the paper's rate of 0.2 would be n times too large.
             ell = cyclical_lr(k, K, group["lr"]) / n  # line 9
             for theta in group["params"]:
                 if theta.grad is None:
@@ -160,7 +160,7 @@ class CSGHMC(Optimizer):
                 else:  # line 13
                     m = beta * m - ell / 2 * grad_U  # line 14
                 theta += m  # line 16
-                self.state[theta]["momentum"] = m
+                self.state[theta]["momentum"] = m  # for the next step
             group["step"] += 1
         return loss
 

@@ -91,7 +91,10 @@ def pretrain(job: Job, run: Pretraining) -> list[nn.Module]:
 
 
 def score(job: Job, members: list, sizes: list[int], metric: str, **keys: Any) -> None:
-    """P1, section 4: average the first S members, for each S in `sizes`, and score that."""
+    """P1, section 4: average the first S members, for each S in `sizes`, and score that.
+
+    `metric` is what the accuracy is called in the results.
+    """
     y = job.test.y
     logits = []  # for the test images, and then for each foreign set: [members, N, C]
     for images in job.test, *job.ood:

@@ -51,7 +51,7 @@ MISTAKES = {  # name -> the task, and how the reference is spoiled
     "an unscaled prior": ("csghmc.CSGHMC.step", "grad + theta\n", "grad + n * theta\n"),
     "the prior's sign": ("csghmc.CSGHMC.step", "grad + theta\n", "grad - theta\n"),
     "noise on the weights": ("csghmc.CSGHMC.step", "+ noise  # line 12", "; theta += noise"),
-    "lost momentum": ("csghmc.CSGHMC.step", '["momentum"] = m\n', '["momentum"] = 0 * m\n'),
+    "lost momentum": ("csghmc.CSGHMC.step", "= m  # for the next", "= 0 * m  # for the next"),
     "unstratified": ("crosssiam.stratified_folds", "[labels[shuffled].argsort(stable=True)]", ""),
     "plus cosine": ("crosssiam.four_pair_loss", "-torch.stack(cosines)", "torch.stack(cosines)"),
     "a mean of networks": ("crosssiam.ParaSiam.loss", "(losses).sum()", "(losses).mean()"),

@@ -44,15 +44,18 @@ def join_other_commands(
     for maker in makers:
         adopting = [result for result in results if maker in migration.makers_of(result)]
         remarks.append(f"adopted from {maker}: {_listed(adopting)}")
+    return results, _job_to_export(results, exported, score_again), remarks
 
-    # An earlier command's job may come first, and what is exported must not depend on the order.
+
+def _job_to_export(results: list[Payload], own: Job, score_again: Callable) -> Job:
+    """This command's, unless another's comes first. The order of the commands must not matter."""
     for result in sorted(results, key=export_order):
-        if export_order(result) >= export_order(heading_of(exported)):
+        if export_order(result) >= export_order(heading_of(own)):
             break
         if job := score_again(result):  # that loads its networks
             job.may_train = True  # as choosing what to export may need
-            return results, job, remarks
-    return results, exported, remarks
+            return job
+    return own
 
 
 def _results_by_code(plan: Plan) -> tuple[list[Payload], list[Payload]]:

@@ -63,9 +63,10 @@ def _list_jobs(plan: Plan) -> None:
     for job in plan.jobs:
         spec = reuse.find(job, "pretraining", describe(job.runs[0]))
         state = f"{steps_of(job):,} steps" if job.runs[0].epochs else "none"
+        is_retrained = retrains and not _is_spared(plan, job)
         if spec in seen:
             state += ", shared"
-        elif plan.store.is_finished("pretraining", spec) and not retrains:
+        elif plan.store.is_finished("pretraining", spec) and not is_retrained:
             state += ", stored"
         seen.append(spec)
         table.append([job.experiment, job.name, job.unlabelled.name, job.train.name, state])
@@ -124,10 +125,14 @@ def _begin_retraining(plan: Plan) -> None:
         elif plan.request.retrain:
             token = secrets.token_hex(3)
             write_json(path, {"retrain": True, "token": token})
-    kept = plan.request.adopt or ()  # only the methods that --adopt names escape it
     for job in plan.jobs:
-        if token and job.method.name not in kept:
+        if token and not _is_spared(plan, job):
             job.retrain_token, job.adopts = token, False
+
+
+def _is_spared(plan: Plan, job: Job) -> bool:
+    """A --retrain spares the methods that --adopt names. If that names none, it spares none."""
+    return job.method.name in (plan.request.adopt or ())
 
 
 def _stopped_retrain(plan: Plan) -> str:

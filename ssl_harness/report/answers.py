@@ -116,8 +116,8 @@ class Findings:
         self.labels = max(distinct(select(rows, metric="accuracy"), "labels"), default=None)
         self.place = rows[0]["data"] + (f", k = {rows[0]['folds']}" if self.has_folds else "")
 
-    def score(self, method: str, metric: str, **keys: Any) -> RowKeys:
-        """With the most labels, and for an ensemble with all its members."""
+    def keys_of(self, method: str, metric: str, **keys: Any) -> RowKeys:
+        """The keys of a score: with the most labels, and for an ensemble with all its members."""
         labels = None if metric == "linear_accuracy" else self.labels
         score = {"method": method, "metric": metric, "labels": labels} | keys
         return score | {"members": max(distinct(select(self.rows, **score), "members"), default=0)}
@@ -125,7 +125,7 @@ class Findings:
     def line(
         self, name: str, method: str, baseline: str, metric: str = "linear_accuracy"
     ) -> Comparison:
-        return Comparison(name, self.score(method, metric), self.score(baseline, metric))
+        return Comparison(name, self.keys_of(method, metric), self.keys_of(baseline, metric))
 
 
 # Each question is given the findings `f`. It yields comparisons, and sentences to go with them.
@@ -154,7 +154,7 @@ def sampling(f: Findings) -> Iterator[Comparison | str]:
 
 def averaging(f: Findings) -> Iterator[Comparison | str]:
     samples, seeds = f"{f.main} ENS", f"{f.main} reseeded"
-    S = f.score(samples, "accuracy")["members"]
+    S = f.keys_of(samples, "accuracy")["members"]
     yield f.line(f"{S} {f.main} samples vs the last, fine-tuned", samples, f.main, "accuracy")
     yield f.line(f"  the seeds: the last, tuned {S}x, vs once", seeds, f.main, "accuracy")
     yield f.line(f"  the samples: {S} samples vs the last {S}x", samples, seeds, "accuracy")
@@ -175,9 +175,9 @@ def foreign(f: Findings) -> Iterator[Comparison | str]:
     rival = {"": "guessing", "Random": "untrained"}.get(f.untrained, "its start")
     sets = distinct(select(f.rows, metric="auroc"), "ood")
     for ood in sets:
-        entropy = f.score(method, "auroc", ood=ood)
-        distance = f.score(method, "auroc_distance", ood=ood)
-        start = f.score(f.untrained, "auroc_distance", ood=ood) if f.untrained else None
+        entropy = f.keys_of(method, "auroc", ood=ood)
+        distance = f.keys_of(method, "auroc_distance", ood=ood)
+        start = f.keys_of(f.untrained, "auroc_distance", ood=ood) if f.untrained else None
         yield Comparison(f"{ood} by entropy vs guessing", entropy, None)
         yield Comparison(f"{ood} by distance vs {rival}", distance, start)
 
@@ -239,6 +239,7 @@ def answers(sections: list[tuple[list[Row], list[Row]]]) -> Iterator[Answer]:
         for rows, curves in sections
         for k in distinct(rows, "folds")
     ]
+    findings.sort(key=lambda each: bool(select(each.curves, kind="membership")))  # few images: last
     has_several_sets = len({each.rows[0]["data"] for each in findings}) > 1
     for question, ask in QUESTIONS.items():
         by_place: dict[str, Answer] = {}

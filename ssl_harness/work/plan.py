@@ -25,8 +25,8 @@ LOADING = "ssl_harness/data/", "ssl_harness/work/inputs.py"  # the code that giv
 class Plan:
     """`jobs` are the command's.
 
-    Commands with the same settings and images have the same `group`, whatever their seeds, methods
-    and experiments. Those of one group that share an --out also share one report.
+    Commands with the same flags for settings, and the same images, have the same `group`,
+    whatever their seeds, methods and experiments. In one --out, they share one report.
     """
 
     def __init__(self, request: Request, code: Code) -> None:

@@ -52,7 +52,7 @@ def claim(job: Job, kind: str, spec: Payload) -> Payload:
         if job.store.is_finished(kind, found) or not job.may_train:  # another's, to read
             return found
 
-        mixed_tag = _tag_of_code(job) + "~"  # another's checkpoint, to go on from in a copy
+        mixed_tag = _hash_of_job(job) + "~"  # another's checkpoint, to go on from in a copy
         job.store.copy_unfinished(kind, found, _tagged(spec, mixed_tag))
         _record(job, kind, spec, mixed_tag, f"{maker}, continued by {job.code.name}")
         return _tagged(spec, mixed_tag)
@@ -72,8 +72,10 @@ def _without_token(tag: str) -> str:
 
 def _tag_of_code(job: Job) -> str:
     """A spec names all that the released code reads. Other code may read any setting."""
-    if not job.code.fingerprint:
-        return ""
+    return _hash_of_job(job) if job.code.fingerprint else ""
+
+
+def _hash_of_job(job: Job) -> str:
     return key([job.code.fingerprint, _settings_of(job)])[:8]
 
 
@@ -91,11 +93,12 @@ def _own_tag(job: Job, kind: str, spec: Payload) -> str:
     """The tag of the job's code, with the token of the latest --retrain of this stage."""
     tag, token = _tag_of_code(job), job.retrain_token
     is_new_already = f"+{token}" in json.dumps(spec)  # since its encoder has just been retrained
-    if token and not is_new_already:
+    if token and not is_new_already:  # this command retrains it
         return f"{tag}+{token}"
+    # An earlier command may have retrained it.
     versions = job.store.read_versions(kind, spec)
     if not job.code.fingerprint:
-        return versions["ours"]
+        return versions["ours"]  # the released code's tag
     own = [used for used in versions["used"] if _without_token(used) == tag]
     return own[-1] if own else tag
 
@@ -139,7 +142,8 @@ def _has_the_same_settings(job: Job, tag: str) -> bool:
     settings, defaults = _settings_of(job), _without_seeds(Settings())
     if _maker_path(job, tag).exists():
         maker = read_json(_maker_path(job, tag))
-        now, then = maker["defaults"] | settings, defaults | maker["settings"]
+        now = maker["defaults"] | settings  # with the settings that only the maker had
+        then = defaults | maker["settings"]  # with those that only this code has
         return now == then
     # It is a release's work, so the spec names each of the release's settings that matter.
     added = defaults.keys() - SHIPPED["settings"].split()

@@ -166,3 +166,15 @@ def test_the_test_images_as_foreign_ones_are_not_noticed_and_the_commonest_class
         "No: at 5% false alarms, BBYOL's entropy catches 5% of toy, and its distance 5%" in printed
     )
     assert "commonest class scores 95.0%" in printed
+
+
+def test_a_membership_test_on_few_images_never_stands_for_the_whole_set():
+    sections = []
+    for accuracy, kind in (0.2, "membership"), (0.7, "training"):
+        scores = [
+            {"method": name, "metric": "linear_accuracy"} for name in ("ParaSiam", "CrossSiam")
+        ]
+        rows = [row | {"folds": 2} for score in scores for row in rows_of(score, [accuracy] * 2)]
+        sections.append((rows, [{"kind": kind, "folds": 2, "seed": 0, "n": 100}]))
+    (answer,) = answers(sections)
+    assert answer.cells[0][1] == "70.0"
