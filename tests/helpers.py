@@ -173,10 +173,10 @@ def imports(path):
 
 
 @contextmanager
-def edited(*change, name="an edit"):
-    """A patch, which counts as the edit `name` of byol.py. That is far quicker than a real one."""
+def edited(*change, name="an edit", file="byol.py", **more):
+    """A patch, which counts as the edit `name` of a file. That is far quicker than a real one."""
     with pytest.MonkeyPatch.context() as patches:
-        code = Code(ROOT / "evaluate.py", key(name)[:8], ("byol.py",))
+        code = Code(ROOT / "evaluate.py", key(name)[:8], {file: key(name)} | more)
         patches.setattr(edits, "read_code", lambda _: code)
         if change:
             patches.setattr(*change)

@@ -43,7 +43,7 @@ EDITS = {  # name -> the file, what it says, and what it says instead
     "no new seeds": ("ssl_harness/work/extras.py", "member=draw, ", "member=0, "),
     "the last epoch is kept": (FINETUNING, 'if loss <= best["loss"]', "if True"),
     "no Nesterov": (FINETUNING, "nesterov=True", "nesterov=False"),
-    "averaged logits": (MAIN, "each[:S] for", "each[:S].double().mean(0)[None] for"),
+    "averaged logits": (MAIN, "marginalize, each)", "marginalize, each.mean(0)[None])"),
     "FD of raw features": (MAIN, "F.normalize(embed(", "(embed("),
     "FD of the other network": (MAIN, "encoders[i], sets", "encoders[i - 1], sets"),
 }

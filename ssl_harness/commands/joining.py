@@ -44,6 +44,11 @@ def join_other_commands(
     for maker in makers:
         adopting = [result for result in results if maker in migration.makers_of(result)]
         remarks.append(f"adopted from {maker}: {_listed(adopting)}")
+    adopted = {result["method"] for result in results if result.get("adopted")}
+    for name in plan.request.adopt or ():
+        if name not in adopted:
+            reason = "this code has its own, or no other had the same settings"
+            remarks.append(f"no work was adopted for {name}: {reason}")
     return results, _job_to_export(results, exported, score_again), remarks
 
 

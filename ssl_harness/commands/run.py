@@ -49,7 +49,10 @@ def plan_jobs(argv: Sequence[str] | None, wiring: Wiring, script: str) -> Plan:
     if code.is_program:
         print("note: a program that calls main reuses nothing without --adopt.")
     elif code.edited:
-        advice = "Each new edit trains afresh. To keep your baselines, add --adopt Random BBYOL."
+        advice = (
+            "Each new edit trains afresh. To keep the baselines that it does not touch, name them, "
+            "as in --adopt Random BBYOL."
+        )
         edited = f"note: you have edited {', '.join(code.edited)}."
         print(f"{edited} {advice}" if request.adopt is None else edited)
     if request.dry_run:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..files import digest_of
+from .specs import key
 
 HARNESS = Path(__file__).parents[1]
 IDEAS = "byol", "simclr", "csghmc", "crosssiam", "ood", "frechet"
@@ -18,7 +19,7 @@ STANDARD_LIBRARY = Path(ast.__file__).parent
 
 
 def dependencies_of(edited: list[Path]) -> tuple[dict[str, Path], dict[str, str]]:
-    """Your modules by their names, and the values of the variables and the files that are read."""
+    """Your modules by their names, and hashes of the variables and the files that are read."""
     modules: dict[str, Path] = {}
     inputs: dict[str, str] = {}
     unread = [*edited]
@@ -27,13 +28,13 @@ def dependencies_of(edited: list[Path]) -> tuple[dict[str, Path], dict[str, str]
         imports, strings = _imports_and_strings(path)
         for name in strings:
             if name.strip("_") and name in os.environ:  # a shell sets `_` to its last command
-                inputs[f"${name}"] = os.environ[name]
+                inputs[f"${name}"] = key(os.environ[name])
         strings += [os.environ[name] for name in strings if f"${name}" in inputs]
 
         folders = [Path(), path.parent]
         folders += [found for _, found in _paths(folders, strings) if os.path.isdir(found)]
         for name, found in _paths(folders, strings):
-            if os.path.isfile(found):
+            if os.path.isfile(found) and found.suffix != ".log":
                 inputs[name] = inputs.get(name, "") + digest_of(found)
 
         for name, file in _own_files(imports, folders):
@@ -47,7 +48,7 @@ def _imports_and_strings(path: Path) -> tuple[list[str], list[str]]:
     source, imports, strings = path.read_bytes(), set(), set()
     with suppress(SyntaxError):
         nodes = [*ast.walk(ast.parse(source))]
-        outputs = {part for node in nodes if _writes_a_file(node) for part in ast.walk(node)}
+        outputs = _outputs_among(nodes)
         for node in nodes:
             if isinstance(node, ast.Import):
                 imports |= {alias.name for alias in node.names}
@@ -60,15 +61,25 @@ def _imports_and_strings(path: Path) -> tuple[list[str], list[str]]:
     return sorted({name.partition(".")[0] for name in imports}), sorted(strings)
 
 
+def _outputs_among(nodes: list[ast.AST]) -> set[ast.AST]:
+    """The names of files that are written. A log changes with every run, and that is no edit."""
+    found = {part for node in nodes if _writes_a_file(node) for part in ast.walk(node)}
+    variables = {node.id for node in found if isinstance(node, ast.Name)}
+    for node in nodes:  # LOG = "log.txt", or LOG = Path("log.txt")
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in variables:
+            is_path = isinstance(node.value, ast.Call) and ast.unparse(node.value.func) == "Path"
+            found |= {*ast.walk(node.value)} if is_path else {node.value}
+    return found
+
+
 def _writes_a_file(node: ast.AST) -> bool:
-    """A log or a figure changes with every run, which must not look like an edit."""
     if not isinstance(node, ast.Call):
         return False
     function = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
     if function == "open":
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
         return any(getattr(each, "value", "") in ("w", "wb", "a", "ab") for each in arguments)
-    return function.startswith(("save", "write_", "to_csv"))
+    return function.startswith(("save", "write_", "to_csv", "basicConfig", "FileHandler"))
 
 
 def _paths(folders: list[Path], strings: list[str]) -> list[tuple[str, Path]]:
@@ -85,8 +96,14 @@ def _own_files(imports: list[str], folders: list[Path]) -> Iterator[tuple[str, P
             continue
         for place in find_module(name, folders):
             if not _is_library(place):
-                files = sorted(place.rglob("[!.]*.py")) if place.is_dir() else [place]
+                files = python_files(place) if place.is_dir() else [place]
                 yield from ((file.relative_to(place.parent).as_posix(), file) for file in files)
+
+
+def python_files(folder: Path) -> list[Path]:
+    """Without hidden ones, such as an editor's copies."""
+    paths = sorted(folder.rglob("*.py"))
+    return [path for path in paths if "/." not in f"/{path.relative_to(folder).as_posix()}"]
 
 
 def find_module(name: str, folders: Sequence[Path] = ()) -> list[Path]:

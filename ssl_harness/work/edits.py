@@ -13,13 +13,13 @@ import json
 import secrets
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..errors import some
-from .dependencies import HARNESS, IDEAS, dependencies_of, find_module
+from ..errors import UserError, some
+from .dependencies import HARNESS, IDEAS, dependencies_of, find_module, python_files
 from .specs import key
 
 SHIPPED = json.loads(Path(__file__).with_name("shipped.json").read_bytes())
@@ -30,8 +30,15 @@ RELEASED, PROGRAM = "the unedited code", "a program"
 class Code:
     script: Path  # evaluate.py, under whatever name
     fingerprint: str  # the hash. It is empty for the released code.
-    edited: tuple[str, ...] = ()  # the files that differ from the release, and what they read
+    files: dict[str, str] = field(default_factory=dict)  # the hashes of those that are not ours
+    inputs: dict[str, str] = field(
+        default_factory=dict
+    )  # of the variables and files that they name
     is_program: bool = False
+
+    @property
+    def edited(self) -> list[str]:
+        return [*self.files, *self.inputs]
 
     @property
     def name(self) -> str:
@@ -43,12 +50,21 @@ class Code:
         """Would a new process run this same code?"""
         return read_code(self.script) == self
 
+    def check_inputs(self) -> None:
+        """Your code may read a file at any time. What it then trains must not get the old hash."""
+        now = read_code(self.script).inputs if self.inputs else {}
+        if changed := [name for name in self.inputs if now.get(name) != self.inputs[name]]:
+            raise UserError(
+                f"{changed[0]} has changed since this command began. Finished work is kept. If "
+                "your own code writes that file, let its name end in .log."
+            )
+
 
 def current_code(script: Path, argv: Sequence[str] | None) -> Code:
     """A program may have patched anything, so each of its calls counts as other code."""
     code = read_code(script)
     if is_program(script, argv):
-        return Code(script, secrets.token_hex(4), code.edited, is_program=True)
+        return replace(code, fingerprint=secrets.token_hex(4), is_program=True)
     return code
 
 
@@ -63,18 +79,17 @@ def is_program(script: Path, argv: Sequence[str] | None) -> bool:
 
 def read_code(script: Path) -> Code:
     """The code as its files hold it."""
-    ours = our_files(script)
-    edited = {
-        name: path
-        for name, path in ours.items()
-        if hash_of_file(path) != SHIPPED["files"].get(name)
-    }
+    ours, shipped = our_files(script), SHIPPED["files"]
+    changed = {name: path for name, path in ours.items() if hash_of_file(path) != shipped.get(name)}
+    text = b"".join(path.read_bytes() for path in changed.values())
+    edited = {}
+    for name, path in changed.items():
+        if name in shipped or path.stem.encode() in text:  # or it is a backup, that nothing imports
+            edited[path.name if path == script else name] = path
     modules, inputs = dependencies_of([*edited.values()])
-    hashes = [(name, hash_of_file(path)) for name, path in (edited | modules).items()]
-    if not hashes:
-        return Code(script, "")
-    fingerprint = key(sorted([*hashes, *inputs.items()]))[:8]
-    return Code(script, fingerprint, (*edited, *modules, *inputs))
+    files = {name: hash_of_file(path) for name, path in (edited | modules).items()}
+    fingerprint = key([files, inputs])[:8] if files else ""
+    return Code(script, fingerprint, files, inputs)
 
 
 def our_files(script: Path) -> dict[str, Path]:
@@ -83,7 +98,7 @@ def our_files(script: Path) -> dict[str, Path]:
     for idea in IDEAS:
         for path in find_module(idea):
             files[path.name] = path
-    for path in sorted(HARNESS.rglob("[!.]*.py")):
+    for path in python_files(HARNESS):
         if not path.is_relative_to(HARNESS / "report"):
             files[path.relative_to(HARNESS.parent).as_posix()] = path
     return files

@@ -47,7 +47,7 @@ def claim(job: Job, kind: str, spec: Payload) -> Payload:
                 _record(job, kind, spec, own_tag, job.code.name)
             return found
 
-        maker = _maker_of(job, found.get("code", ""))
+        maker = _read_maker(job, found.get("code", ""))["name"]
         job.adopted.append(maker)
         if job.store.is_finished(kind, found) or not job.may_train:  # another's, to read
             return found
@@ -112,10 +112,9 @@ def _record(job: Job, kind: str, spec: Payload, tag: str, maker: str) -> None:
     else:
         with locked(path := _maker_path(job, tag)):
             if not path.exists():
-                defaults = _without_seeds(Settings())
-                write_json(
-                    path, {"name": maker, "settings": _settings_of(job), "defaults": defaults}
-                )
+                code = {"name": maker, "files": job.code.files, "inputs": job.code.inputs}
+                settings = {"settings": _settings_of(job), "defaults": _without_seeds(Settings())}
+                write_json(path, code | settings)
     if after != before:
         write_json(job.store.versions_path(kind, spec), after)
 
@@ -124,15 +123,21 @@ def _maker_path(job: Job, tag: str) -> Path:
     return job.store.work / f"versions/maker-{key(tag)}.json"
 
 
-def _maker_of(job: Job, tag: str) -> str:
+def _read_maker(job: Job, tag: str) -> Payload:
+    """A release's work has no such file."""
     if _maker_path(job, tag).exists():
-        return read_json(_maker_path(job, tag))["name"]
-    return RELEASED if is_by_released_code(tag) else "an earlier release"
+        return read_json(_maker_path(job, tag))
+    return {"name": RELEASED if is_by_released_code(tag) else "an earlier release"}
 
 
 def _others_with_the_same_settings(job: Job, kind: str, spec: Payload) -> list[Payload]:
-    """The one that was used last comes first."""
-    tags = reversed(job.store.read_versions(kind, spec)["used"])
+    """First comes the code that differs in the fewest files, and among equals the last used."""
+
+    def files_that_differ(tag: str) -> int:
+        theirs = _read_maker(job, tag).get("files", {})
+        return len({name for name, _ in theirs.items() ^ job.code.files.items()})
+
+    tags = sorted(reversed(job.store.read_versions(kind, spec)["used"]), key=files_that_differ)
     others = [_tagged(spec, tag) for tag in tags if _has_the_same_settings(job, tag)]
     return others + migration.edited_work_of_2_0(job, kind, spec)
 
@@ -140,11 +145,12 @@ def _others_with_the_same_settings(job: Job, kind: str, spec: Payload) -> list[P
 def _has_the_same_settings(job: Job, tag: str) -> bool:
     """A setting that one of the two codes lacks counts there as its default."""
     settings, defaults = _settings_of(job), _without_seeds(Settings())
-    if _maker_path(job, tag).exists():
-        maker = read_json(_maker_path(job, tag))
+    maker = _read_maker(job, tag)
+    if "settings" in maker:
         now = maker["defaults"] | settings  # with the settings that only the maker had
         then = defaults | maker["settings"]  # with those that only this code has
-        return now == then
+        shared = job.code.inputs.keys() & maker["inputs"]  # these count as settings too
+        return now == then and all(job.code.inputs[n] == maker["inputs"][n] for n in shared)
     # It is a release's work, so the spec names each of the release's settings that matter.
     added = defaults.keys() - SHIPPED["settings"].split()
     are_at_defaults = all(settings[name] == defaults[name] for name in added)

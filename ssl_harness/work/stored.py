@@ -35,8 +35,10 @@ class NotStored(Exception):
 
 def remember(job: Job, kind: str, spec: Payload, compute: Callable[[Checkpoint], Payload]) -> Any:
     """What `compute` returns, or what it returned when this spec was first asked for."""
-    if kind in TRAINING and not job.may_train and not job.store.is_finished(kind, spec):
-        raise NotStored
+    if kind in TRAINING and not job.store.is_finished(kind, spec):
+        if not job.may_train:
+            raise NotStored
+        job.code.check_inputs()
     stage = job.store.once(kind, spec, compute, environment(job.device))
     job.environments.append(migration.environment_of(stage, job.store))
     return stage["content"]

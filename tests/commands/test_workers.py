@@ -59,7 +59,7 @@ def test_every_seed_runs_a_patch_wherever_it_stands(run, clone, tmp_path, line):
 def test_a_worker_leaves_the_jobs_alone_if_the_code_has_changed_meanwhile(monkeypatch):
     done, counter = [], multiprocessing.Value("i", 0)
     monkeypatch.setattr(workers, "_worker", {"task": done.append, "next_job": counter})
-    workers._work(2, Code(ROOT / "evaluate.py", "older", ("byol.py",)))
+    workers._work(2, Code(ROOT / "evaluate.py", "older", {"byol.py": "older"}))
     assert done == []
     workers._work(2, read_code(ROOT / "evaluate.py"))
     assert done == [0, 1]

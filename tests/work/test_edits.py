@@ -69,6 +69,7 @@ WAYS = {  # what evaluate.py gains, and the file that this reaches
         "lib/far.py",
     ),
     "a file": ("open('weight.txt')", "weight.txt"),
+    "a file that is saved again": ("w = read('w.txt')\ntorch.save(w, 'copy')", "w.txt"),
     "a file in parts": ("Path('configs') / 'a.json'", "configs/a.json"),
     "a file that a variable names": ("open(os.environ['CONFIG'])", "named.txt"),
 }
@@ -88,7 +89,13 @@ def test_whatever_edited_code_imports_or_names_is_part_of_it(project, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "line", ["open('log', 'a')", "Path('log').open(mode='w')", "plt.savefig('log')"]
+    "line",
+    [
+        "open('log', 'a')",
+        "LOG = Path('log')\nLOG.open(mode='w')",
+        "plt.savefig('log')",
+        "logging.basicConfig(filename='log')",
+    ],
 )
 def test_a_file_that_is_written_does_not_count(project, line):
     assert project(line, log="1") == project(line, log="2")
@@ -108,7 +115,7 @@ def test_libraries_are_not_read_wherever_pip_has_put_them(project):
     record = "big/__init__.py,sha256=0,1\nsmall.py,sha256=0,1\n"
     files = {"big-1.dist-info/RECORD": record, "big/__init__.py": "", "small.py": "", "mine.py": ""}
     code = project("import big, small, mine, numpy, os.path, json, sys, missing", **files)
-    assert code.edited == ("evaluate.py", "mine.py")
+    assert code.edited == ["evaluate.py", "mine.py"]
 
 
 def test_a_moved_project_is_the_same_code(project, tmp_path, monkeypatch):

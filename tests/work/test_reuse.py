@@ -96,13 +96,15 @@ def test_adopt_keeps_the_methods_that_it_names_and_brings_them_into_the_report(r
     with loss_times(2):
         rows = run("--methods BBYOL --adopt Random BYOL p1")
         assert values(rows, method="BBYOL") == values(fresh(run, BBYOL), method="BBYOL")
+        run(f"{BBYOL} --adopt BBYOL --tau 0.5")
+        assert "no work was adopted for BBYOL" in run.printed
         assert "Did you mean 'BBYOL'?" in run.fails(f"{BBYOL} --adopt bbyol")
     for method, is_kept in ("Random", True), ("BYOL", True), ("BBYOL", False):
         assert (values(rows, method=method) == values(original, method=method)) == is_kept
 
 
 @slow
-def test_adopt_takes_the_codes_own_work_or_else_the_last_used(run):
+def test_adopt_takes_the_codes_own_work_or_else_the_last_used_of_the_nearest_codes(run):
     def by(factor, flag=""):
         with loss_times(factor):
             return run(f"{BBYOL} {flag}")
@@ -111,6 +113,9 @@ def test_adopt_takes_the_codes_own_work_or_else_the_last_used(run):
     stored = trained(run)
     assert by(4, "--adopt") == tripled and by(2, "--adopt") == doubled
     assert run(f"{BBYOL} --adopt") == original == by(5, "--adopt") and trained(run) == stored
+    by(3)
+    with edited(file="evaluate.py"):  # the edit of the loss has been undone
+        assert run(f"{BBYOL} --adopt") == original
     assert by(5, "--adopt --retrain") == by(5) != original
 
 
@@ -275,7 +280,7 @@ def test_with_an_edited_loader_a_name_no_longer_stands_for_the_images(run):
     found = []
     for file in "byol.py", "ssl_harness/data/sources.py":
         request = parse(run.arguments("p1 --pretrain-limit 20"))
-        job = plan.Plan(request, edits.Code(ROOT, "edit", (file,))).jobs[0]
+        job = plan.Plan(request, edits.Code(ROOT, "edit", {file: "edit"})).jobs[0]
         found.append(job.key_of(job.unlabelled.x) == job.unlabelled.key)
     assert found == [True, False]
 
@@ -286,6 +291,8 @@ def test_with_an_edited_loader_a_name_no_longer_stands_for_the_images(run):
 @slow
 def test_comments_and_the_report_are_free_and_a_method_of_ones_own_trains_once(run, clone):
     original, stored = run(BBYOL), run.saved()
+    for backup in "augment_old.py", "._augment.py":
+        clone.append(f"ssl_harness/{backup}", "LUMA = 1")
     clone.replace("byol.py", "# line 5", "# the fifth line\n\n")
     clone.replace("ssl_harness/report/figures.py", '"Reliability"', '"My title"')
     assert run.in_a_copy(clone, BBYOL) == original
@@ -342,6 +349,19 @@ def test_adopt_forgives_other_code_and_never_other_settings(run, clone, tmp_path
     table = (tmp_path / "comparison.csv").read_text("utf-8")
     assert ',9,"evaluate.py, settings.py",' in table and ",original," in table
     assert run(f"{BBYOL} --adopt --seeds 0") == original
+
+
+@slow
+def test_a_file_that_your_code_reads_is_a_setting_and_may_not_change_during_a_run(run, clone):
+    clone.replace("evaluate.py", "g, f, run.tau)\n", "g, f, float(open('tau.txt').read()))\n")
+    tau, found = clone.folder / "tau.txt", []
+    for value, flag in ("0.1", ""), ("0.99", "--adopt"):
+        tau.write_text(value, "utf-8")
+        found.append(run.in_a_copy(clone, f"{BBYOL} {flag}"))
+    assert found[0] != found[1] and "adopted" not in run.printed
+    clone.insert_below("evaluate.py", "extras.study(", "    open('tau' + '.txt', 'w').write('0.1')")
+    printed = clone(*run.arguments(f"{BBYOL} --seeds 0 1"), status=2)
+    assert "tau.txt has changed since this command began" in printed
 
 
 @slow
