@@ -20,7 +20,6 @@ and only approximately.
 """
 
 import copy
-import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -70,7 +69,7 @@ def sample(
         torch.clear_autocast_cache()  # or a caller's autocast would go on with the old θ
         if is_sample(k, K):  # line 18: k mod K = 0
             _require(all(w.isfinite().all() for w in model.parameters()), "the chain has diverged")
-            yield copy_of(model.encoder).eval()  # line 19; only the encoder is used later
+            yield copy_of(model.encoder, x1)  # line 19; only the encoder is used later
             train_mode(model)  # in case the caller has evaluated it meanwhile
 
 
@@ -126,7 +125,9 @@ class CSGHMC(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Parameters that are added later join the cycle where it stands."""
-        _require(not param_group.get("weight_decay"), "the prior is the sampler's weight decay")
+        strangers = param_group.keys() - {*self.defaults, "params", "param_names", "name"}
+        hint = "Its momentum is `beta`, and its weight decay is the prior"
+        _require(not strangers, f"the sampler has no option {', '.join(strangers)}. {hint}")
         first = self.param_groups[0] if self.param_groups else self.defaults
         cycle = {"step": first["step"], "cycle_steps": first["cycle_steps"]}
         super().add_param_group(cycle | param_group if first["step"] else param_group)
@@ -171,16 +172,21 @@ class CSGHMC(Optimizer):
             kinetic          (1 + β) ‖m‖² / (ℓ d),   since m's variance settles at T ℓ / (1 + β)
             configurational  ⟨θ, ∇U⟩ / d,            by parts, from the density exp(−U / T)
 
-        There are d weights. The momentum settles within a few steps, and θ far more slowly. From
-        Wenzel et al., "How Good is the Bayes Posterior in Deep Neural Networks Really?" (2020).
+        There are d weights. The momentum remembers its last steps, so where ℓ shrinks, ℓ stands
+        for their weighted mean, (1 − β²) Σⱼ β²ʲ ℓₖ₋ⱼ. The momentum settles in a few steps, and θ
+        far more slowly. From Wenzel et al., "How Good is the Bayes Posterior in Deep Neural
+        Networks Really?" (2020).
         """
         readings, d = [], 0
         for group in self.param_groups:
-            ell = cyclical_lr(group["step"] - 1, group["cycle_steps"], group["lr"]) / group["n"]
+            k, K, beta = group["step"], group["cycle_steps"], group["beta"]
+            recent = [cyclical_lr(k - 1 - j, K, group["lr"]) for j in range(min(k, 300))]
+            weighted = sum(beta ** (2 * j) * lr for j, lr in enumerate(recent))
+            ell = (1 - beta**2) * weighted / group["n"]
             for weight in (weight for weight in group["params"] if weight.grad is not None):
                 m = self.momentum_of(weight)
                 theta, d = weight - m, d + weight.numel()  # θ as it was when it got this gradient
-                kinetic = (1 + group["beta"]) * m.square().sum() / ell
+                kinetic = (1 + beta) * m.square().sum() / ell
                 readings += [kinetic, (theta * (theta + group["n"] * weight.grad)).sum()]
         _require(d, "read the temperatures after a step, and before zero_grad")
         return torch.stack(readings).view(-1, 2).sum(dim=0) / d
@@ -279,13 +285,25 @@ def train_mode(model: nn.Module) -> None:
         part.training = mode
 
 
-def copy_of(network: nn.Module) -> nn.Module:
-    """A deep copy. That shares functions, so a closure would go on using the original's weights."""
-    for forward in (m.forward for m in network.modules() if inspect.isfunction(m.forward)):
-        used = [v for scope in inspect.getclosurevars(forward)[:2] for v in scope.values()]
-        is_shared = any(isinstance(getattr(v, "__self__", v), nn.Module) for v in used)
-        _require(not is_shared, "a copy of this network runs the live weights: use a subclass")
-    return copy.deepcopy(network)
+def copy_of(encoder: nn.Module, x: Tensor) -> nn.Module:
+    """A deep copy in eval mode, which is tried out on the images x."""
+    copied = copy.deepcopy(encoder).eval()
+    for each in copied if isinstance(copied, nn.ModuleList) else [copied]:  # P2 has k encoders
+        check_copy(each, encoder, x)
+    return copied
+
+
+def check_copy(copied: nn.Module, original: nn.Module, x: Tensor) -> None:
+    """A `forward` that was replaced, as by torch.compile, may go on running the original's weights.
+
+    It does if the copy's output has a gradient with respect to them.
+    """
+    live = [weight for weight in original.parameters() if weight.requires_grad]
+    if live and any("forward" in vars(layer) for layer in copied.modules()):
+        with torch.enable_grad():
+            gradients = torch.autograd.grad(copied(x).sum(), live, allow_unused=True)
+        is_its_own = all(gradient is None for gradient in gradients)
+        _require(is_its_own, "a copy of this network runs the live weights: use a subclass")
 
 
 def check_gradients(model: Any, sampler: Optimizer) -> None:

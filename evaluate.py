@@ -26,7 +26,7 @@ from ssl_harness import embed, two_views
 from ssl_harness.commands.run import plan_jobs, report, run_jobs, run_tool
 from ssl_harness.errors import clear_failures
 from ssl_harness.options.methods import Objective, Rule, Wiring
-from ssl_harness.randomness import generator_for
+from ssl_harness.randomness import generator_for, keep_together
 from ssl_harness.work import extras
 from ssl_harness.work.chain import new_networks, view_settings
 from ssl_harness.work.jobs import Job, Pretraining
@@ -139,8 +139,9 @@ def cross_validate(job: Job) -> list[nn.Sequential]:
 
 
 def deal(job: Job) -> Tensor:
-    """P2, section 4.3: each training image's fold."""
-    return crosssiam.stratified_folds(job.train.y, job.folds, generator_for("folds", job.seed))
+    """P2, section 4.3: each training image's fold. Twins, such as a video's frames, share one."""
+    folds = crosssiam.stratified_folds(job.train.y, job.folds, generator_for("folds", job.seed))
+    return keep_together(folds, job.train.y, job.train.twins, job.seed)
 
 
 def fold_distances(job: Job, encoder: nn.Module, sets: dict[str, Tensor]) -> dict[str, float]:

@@ -8,6 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .inputs import as_labels
+
+FEWEST_TO_JUDGE = 20  # on fewer different images, nothing is compared and no verdict is given
+
 
 def weight_cosine(a: nn.Module, b: nn.Module) -> float:
     """The cosine between two networks' trained weight matrices, as one long vector each.
@@ -45,7 +49,8 @@ def nearest(queries: Tensor, bank: Tensor, k: int) -> Tensor:
 
 def knn_accuracy(queries: Tensor, y: Tensor, bank: Tensor, y_bank: Tensor, k: int = 10) -> float:
     """How often the commonest label among a query's k neighbours is its own. Ties go by rank."""
-    labels = y_bank[nearest(queries, bank, k)]  # [N, k], the nearest first
+    y, y_bank = as_labels(y, len(queries)), as_labels(y_bank, len(bank))
+    labels = y_bank[nearest(queries, bank, k).cpu()]  # [N, k], the nearest first
     votes = (labels[:, :, None] == labels[:, None, :]).sum(dim=2)  # for each neighbour's label
     guess = labels.gather(1, votes.argmax(dim=1, keepdim=True))[:, 0]
     return (guess == y).sum().item() / len(y)

@@ -6,8 +6,8 @@ import hashlib
 import io
 import itertools
 import os
+import shutil
 import sys
-import tempfile
 import time
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -62,7 +62,7 @@ def publish(out: Path, files: dict[str, bytes | Path], outdated: Iterable[str] =
     """
     if out.is_file():
         raise UserError(f"--out {out} is a file. Name a folder.")
-    with locked(out / "reports"), tempfile.TemporaryDirectory(prefix="._", dir=out) as scratch:
+    with locked(out / "reports"), scratch_folder(out / "._new") as scratch:
         for name, content in files.items():  # all are whole before any old one moves
             if isinstance(content, Path):
                 rename(content, Path(scratch, name))
@@ -80,6 +80,18 @@ def publish(out: Path, files: dict[str, bytes | Path], outdated: Iterable[str] =
         for name in (name for name in files if name not in same):
             (out / name).parent.mkdir(exist_ok=True)
             rename(Path(scratch, name), out / name)
+
+
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """Not tempfile's, whose files stay private to their owner on Windows when they are moved."""
+    with locked(path):
+        shutil.rmtree(path, ignore_errors=True)  # a killed command may have left it
+        path.mkdir()
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 @contextmanager

@@ -20,7 +20,15 @@ from .networks import new_classifier
 from .precision import LossScaler, autocast_dtype
 from .prediction import predict
 from .progress import progress
-from .randomness import batches, epoch_shape, generator_for, seed_for, seeded, split_by_class
+from .randomness import (
+    batches,
+    epoch_shape,
+    generator_for,
+    keep_together,
+    seed_for,
+    seeded,
+    split_by_class,
+)
 
 State = dict[str, Any]
 
@@ -33,6 +41,7 @@ def finetune(
     *,
     labels: float = 1.0,
     holdout: float = 0.1,
+    twins: Tensor | None = None,
     epochs: int = 8,
     lr: float = 0.02,
     schedule: str = "cosine",
@@ -51,6 +60,7 @@ def finetune(
 
     labels   the share of each class's images to use
     holdout  the share of those that picks the best epoch. With 0, as in --quick, the last is kept.
+    twins    the images' `twins`, if they have any, so that no held-out image has one in training
     seed     fixes the labelled images, the new head and the batches. With one seed, the members
              of an ensemble differ through their encoders alone.
     member   another number draws another head and other batches, of the same labelled images
@@ -63,7 +73,7 @@ def finetune(
     require(schedule in ("cosine", "constant"), "the schedule 'cosine' or 'constant'")
     device = torch.device(device or device_of(encoder))
     dtype = autocast_dtype(device, precision)
-    fit, held = labelled_subset(y, labels, holdout, seed)
+    fit, held = labelled_subset(y, labels, holdout, seed, twins)
     seed = seed_for("member", seed, member) if member else seed
     images = DeviceImages(pixels[fit], device)
     steps, size = epoch_shape(len(fit), batch_size, min_steps)
@@ -141,7 +151,7 @@ def choose_rate(
     """
     pixels = as_pixels(x)
     y = as_labels(y, len(pixels))
-    fit, held = labelled_subset(y, labels, 0.25, options.get("seed", 0))
+    fit, held = labelled_subset(y, labels, 0.25, options.get("seed", 0), options.pop("twins", None))
     held = held if len(held) else fit  # with one or two labels a class, none can be spared
     options.pop("lr", None)
     options |= {"holdout": 0, "classes": count_classes(y, options.get("classes"))}
@@ -161,11 +171,15 @@ def brier_scores(classifier: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return (p - F.one_hot(y, p.shape[1])).square().sum(dim=1)
 
 
-def labelled_subset(y: Tensor, labels: float, holdout: float, seed: int) -> tuple[Tensor, Tensor]:
-    """Which images train, and which validate. Only the seed and the shares decide."""
+def labelled_subset(
+    y: Tensor, labels: float, holdout: float, seed: int, twins: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Which images train, and which validate. It does not depend on the encoder."""
     chosen, _ = split_by_class(y, labels, generator_for("labels", seed))
-    fit, held = split_by_class(y[chosen], 1 - holdout, generator_for("holdout", seed))
-    return chosen[fit], chosen[held]
+    _, held = split_by_class(y[chosen], 1 - holdout, generator_for("holdout", seed))
+    is_held = torch.isin(torch.arange(len(chosen)), held)
+    is_held = keep_together(is_held, y[chosen], None if twins is None else twins[chosen], seed)
+    return chosen[~is_held], chosen[is_held]
 
 
 def cosine(step: int, steps: int) -> float:

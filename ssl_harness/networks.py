@@ -1,5 +1,6 @@
 """The encoders, the heads, and the classifier that joins an encoder to a linear head."""
 
+import copy
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -266,7 +267,9 @@ def new_classifier(
     precision: torch.dtype = torch.float32,
 ) -> nn.Sequential:
     """A float32 copy of the encoder, and then a new linear head."""
-    encoder = copy_to(encoder, device).float()
+    original, encoder = encoder, copy_to(encoder, device).float()
+    with evaluating(encoder):
+        csghmc.check_copy(encoder, original, torch.zeros(2, 3, size, size, device=device))
     encoder = encoder if isinstance(encoder, Encoder) else Adapter(encoder, size)
     encoder.precision, width = precision, feature_width(encoder, size)
     with seeded(torch.device("cpu"), "head", seed):
@@ -290,7 +293,7 @@ def each_encoder(encoder: Any) -> list[nn.Module]:
 
 
 def copy_to(module: nn.Module, device: torch.device) -> Any:
-    module = csghmc.copy_of(module).to(device)
+    module = copy.deepcopy(module).to(device)
     for part in module.modules():
         if isinstance(part, Encoder):
             part.place(device)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -78,3 +79,33 @@ def split_by_class(
         members = order[labels[order] == label]
         chosen[members[: max(1, round(share * len(members)))]] = True
     return chosen.nonzero()[:, 0], (~chosen).nonzero()[:, 0]
+
+
+def keep_together(parts: Tensor, labels: Tensor, twins: Tensor | None, seed: int = 0) -> Tensor:
+    """Mend a split of any kind, so that it parts no twins. `parts` says where each image lies.
+
+    A class in which some twins are parted is dealt again, a whole group at a time, and each part
+    gets about as many of it as before. The other classes stay as they are.
+    """
+    if twins is None:
+        return parts
+    part_of, label_of, group_of = parts.tolist(), labels.tolist(), twins.tolist()
+    groups = defaultdict(list)
+    for i in torch.randperm(len(parts), generator=generator_for("twins", seed)).tolist():
+        groups[group_of[i]].append(i)
+    by_class = defaultdict(list)
+    for group in sorted(groups.values(), key=len, reverse=True):
+        by_class[label_of[min(group)]].append(group)
+
+    for own in by_class.values():
+        if all(part_of[i] == part_of[group[0]] for group in own for i in group):
+            continue
+        wanted, dealt = Counter(part_of[i] for group in own for i in group), Counter[int]()
+        for number, group in enumerate(own):
+            empty = [part for part in wanted if not dealt[part]]
+            choices = empty if len(own) - number <= len(empty) else [*wanted]  # each part gets some
+            part = min(choices, key=lambda part: (dealt[part] + len(group)) / wanted[part])
+            dealt[part] += len(group)
+            for i in group:
+                part_of[i] = part
+    return torch.tensor(part_of, dtype=parts.dtype)

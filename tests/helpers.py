@@ -220,3 +220,9 @@ class Copy:
         done = subprocess.run(words, cwd=cwd or self.folder, timeout=200, **streams)
         assert done.returncode == status, done.stdout
         return done.stdout
+
+
+def scenes(n, size=48):
+    """Smooth random pictures, as floats: [n, size, size, 3]."""
+    x = torch.nn.functional.interpolate(torch.rand(n, 3, 5, 5), size, mode="bicubic")
+    return 40 + 170 * x.permute(0, 2, 3, 1).clamp(0, 1)

@@ -39,7 +39,11 @@ MISTAKES = {  # name -> the task, and how the reference is spoiled
         "pi * (step % cycle_steps)",
         "pi * (step % cycle_steps + 1)",
     ),
-    "the live encoder": ("csghmc.sample", "yield copy_of(model.encoder)", "yield model.encoder"),
+    "the live encoder": (
+        "csghmc.sample",
+        "yield copy_of(model.encoder, x1)",
+        "yield model.encoder.eval()",
+    ),
     "gradients pile up": ("csghmc.sample", "sampler.zero_grad()", "pass"),
     "the target stands still": ("csghmc.sample", "model.after_step()", "pass"),
     "a sample one step late": ("csghmc.sample", "if is_sample(k, K)", "if is_sample(k - 1, K)"),

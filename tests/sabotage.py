@@ -27,8 +27,8 @@ EDITS = {  # name -> the file, what it says, and what it says instead
     ),
     "the target is sampled": (
         "csghmc.py",
-        "copy_of(model.encoder).eval",
-        "copy_of(model.target[0] if hasattr(model, 'target') else model.encoder).eval",
+        "copy_of(model.encoder,",
+        "copy_of(model.target[0] if hasattr(model, 'target') else model.encoder,",
     ),
     "one view twice": ("csghmc.py", "model.loss(x1, x2)  #", "model.loss(x1, x1)  #"),
     "noise all the time": (MAIN, "run.temperature, run.explore", "run.temperature, 0"),

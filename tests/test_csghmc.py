@@ -86,7 +86,8 @@ def test_the_thermometers_use_the_last_steps_rate_and_the_weights_before_it():
     with pytest.raises(ValueError, match="after a step"):
         sampler.temperatures()
     advance(sampler, theta, 1, lambda theta: theta.clone())  # ℓ = 0.1, ∇U = 3 θ, m = −0.15 θ
-    assert sampler.temperatures().tolist() == pytest.approx([1.9 * 0.15**2 * 25 / 0.2, 3 * 25 / 2])
+    kinetic = 1.9 * 0.15**2 * 25 / ((1 - 0.9**2) * 0.1 * 2)
+    assert sampler.temperatures().tolist() == pytest.approx([kinetic, 3 * 25 / 2])
 
 
 def test_step_resumes_from_its_state_dict():
@@ -203,5 +204,13 @@ def test_an_option_that_would_be_ignored_is_refused():
     torch.optim.lr_scheduler.LinearLR(sgd, 0.1)
     with pytest.raises(ValueError, match="no scheduler"):
         sgd.step()
-    with pytest.raises(ValueError, match="weight decay"):
-        csghmc.CSGHMC([{"params": normed_byol().parameters(), "weight_decay": 0.1}], 0.1, 8, 4)
+    for option in "weight_decay", "momentum", "T":
+        with pytest.raises(ValueError, match=f"no option {option}"):
+            csghmc.CSGHMC([{"params": normed_byol().parameters(), option: 0.1}], 0.1, 8, 4)
+
+
+def test_the_kinetic_temperature_is_T_where_a_sample_is_taken():
+    theta = (0.3**0.5 * torch.randn(20_000)).requires_grad_()  # the prior at T = 0.3
+    sampler = csghmc.CSGHMC([theta], 0.002, n=1, cycle_steps=150, temperature=0.3, explore=0)
+    advance(sampler, theta, 150)
+    assert sampler.temperatures().tolist() == pytest.approx([0.3, 0.3], rel=0.1)

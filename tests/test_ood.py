@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.optimize
 import torch
 
 import ood
@@ -22,11 +23,19 @@ def test_calibrated_nll_undoes_any_temperature(sharpness):
     assert found == pytest.approx(ood.nll(truth, y), abs=0.003)
 
 
-def test_calibrated_nll_scores_each_image_with_the_other_halfs_temperature():
-    log_probs = torch.tensor([[1.0, 0, -math.inf]] * 2).log_softmax(dim=1)
-    # The right image asks for b = 20, which costs the wrong one 20. That one asks for 1 / 20.
-    expected = (20 + math.log(1 + math.exp(-1 / 20))) / 2
-    assert ood.calibrated_nll(log_probs, [0, 1]) == pytest.approx(expected, rel=1e-3)
+@pytest.mark.parametrize("errors", [0, 1, 2, 20])
+def test_calibrated_nll_is_scipys_best_and_never_above_the_nll(errors):
+    y = torch.arange(40) % 2
+    logits = 9 * torch.eye(3)[y] + torch.randn(40, 3)
+    logits[:errors] *= -1
+    log_probs = logits.log_softmax(dim=1)
+
+    def nll(b):
+        return ood.nll((b * log_probs).log_softmax(dim=1), y)
+
+    best = scipy.optimize.minimize_scalar(nll, bounds=(1 / 20, 20)).fun
+    assert ood.calibrated_nll(log_probs, y) == pytest.approx(best, abs=1e-4)
+    assert ood.calibrated_nll(log_probs, y) <= ood.nll(log_probs, y)
 
 
 def test_marginalize_keeps_a_tiny_probability():

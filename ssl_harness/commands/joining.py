@@ -10,6 +10,8 @@ from ..work import migration
 from ..work.jobs import Job
 from ..work.plan import Plan
 from ..work.results import (
+    SCORING,
+    check_names,
     code_field,
     export_order,
     folder_of,
@@ -37,6 +39,7 @@ def join_other_commands(
         score_again(result)
     ours, others = _results_by_code(plan)
     results, remarks = _with_the_same_images(plan, sorted(ours, key=report_order))
+    check_names([row for result in results for row in result["rows"]])
 
     if others:
         remarks.append(f"left out, because other code computed them: {_listed(others)}")
@@ -68,6 +71,7 @@ def _results_by_code(plan: Plan) -> tuple[list[Payload], list[Payload]]:
     ours, others = {}, {}
     for result in read_results(folder_of(plan.store, plan.group), plan.given):
         is_by_this_code = result.get("code", {}) == code_field(plan.code)
+        is_by_this_code &= result.get("scoring", 1) == SCORING
         is_wanted = not result.get("adopted") or plan.request.adopts(result["method"])
         if is_by_this_code and is_wanted:
             ours[job_of(result)] = result

@@ -1,6 +1,5 @@
 """Classify new images with a run's model.pt. It needs nothing else of that run."""
 
-import tempfile
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ from ..data.batches import Batch
 from ..data.model import Model, Predictions, load_model
 from ..device import choose_device
 from ..errors import UserError, some
-from ..files import as_csv, publish
+from ..files import as_csv, publish, scratch_folder
 from ..inputs import NEARLY_BLACK
 from ..options.cli import Parser, user_path
 from ..report import figures
@@ -91,6 +90,9 @@ class Tally:
             classes = some(self.model.classes, 10)
             yield f"Without a label: {listed}. The model's classes are {classes}."
         rule = self.model.unfamiliar
+        if not self.model.judges:
+            yield f"The run had only {rule['fixed_on']}, too few to tell what is unfamiliar."
+            return
         is_entropy = rule["score"] == "entropy"
         score = "an entropy" if is_entropy else "a distance from the training images"
         yield (
@@ -133,7 +135,7 @@ def classify(model: Model, source: Path, tally: Tally, embeddings: IO[bytes] | N
                 append_rows(embeddings, features, tally.count)
             lines = lines_of(batch.sets, batch.files, batch.labels, found, model.classes)
             for line, mark in zip(lines, found.unfamiliar, strict=True):
-                yield [*line, int(mark)]
+                yield [*line, int(mark) if model.judges else ""]
     if not tally.count:
         raise UserError(f"{source} holds no image that can be read.")
 
@@ -144,7 +146,7 @@ def main(argv: Sequence[str]) -> None:
     print(f"{model.method}: {len(model.members)} members, {len(model.classes)} classes")
     tally, files = Tally(model), dict[str, bytes | Path]()
     args.out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="._", dir=args.out) as scratch:
+    with scratch_folder(args.out / "._predicting") as scratch:
         features = Path(scratch, "embeddings.npy")
         with open(features, "wb") as file:
             lines = classify(model, args.source, tally, file if args.embeddings else None)

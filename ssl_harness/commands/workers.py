@@ -6,6 +6,7 @@ nor would what you add to `main`, or below `if __name__ == "__main__"`. Such cod
 """
 
 import _thread
+import concurrent.futures
 import multiprocessing
 import os
 import pickle
@@ -13,7 +14,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -61,13 +62,15 @@ def share_out(task: Callable, total: int, count: int, device: torch.device, code
     given = pickle.dumps(task), next_job, device, their_pipe
     pool = ProcessPoolExecutor(workers, context, _start, given)
     try:
-        futures = [pool.submit(_work, total, code) for _ in range(workers)]
+        futures = {pool.submit(_work, total, code) for _ in range(workers)}
         i = 0
         while i < total and not any(future.done() and future.exception() for future in futures):
             task(i)
             i = _take(next_job)
-        for future in as_completed(futures):
-            future.result()
+        while futures:  # on Windows, Ctrl-C cannot end a wait that has no timeout
+            done, futures = concurrent.futures.wait(futures, 0.2)
+            for future in done:
+                future.result()
     except BrokenExecutor:
         message = f"a job's process has died. If memory ran out, lower --jobs. {KEPT}"
         raise UserError(message) from None

@@ -66,7 +66,7 @@ def from_files(path: Path, size: int, classes: Sequence[str]) -> Iterator[Batch]
     outer *= is_wrapper and bool(known.intersection(paths[0][:outer]))  # and named like a class
     label_of = {parts: meaning(parts[outer:], known)[1] for parts in paths}
     below = {p: p[p.index(name) + 1 :] if name in p else p[-1:] for p, name in label_of.items()}
-    if masks := masks_among(below):
+    if masks := masks_among(below, pictures):
         said += [f"{len(masks)} masks, such as {'/'.join(min(masks))}"]
         paths = [parts for parts in paths if parts not in masks]
     for start in progress(range(0, len(paths) or 1, BATCH), "predicting"):

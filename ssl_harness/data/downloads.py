@@ -23,8 +23,12 @@ from .listing import Listing
 PATIENCE_SECONDS = 15.0  # for a host that sends nothing
 
 
-class Unreachable(UserError):
-    """A download could not start."""
+class NoDownload(UserError):
+    """A download has failed."""
+
+
+class Unreachable(NoDownload):
+    """It could not even start."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ def fetch(download: Download, folder: Path) -> Path:
             finally:
                 socket.setdefaulttimeout(timeout)
     if not path.exists():
-        raise (UserError if has_begun else Unreachable)(
+        raise (NoDownload if has_begun else Unreachable)(
             f"cannot download {download.filename} ({'; '.join(causes)}). Fetch {download.url} by "
             f"hand, and save it as {path}."
         )

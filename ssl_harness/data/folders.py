@@ -5,6 +5,7 @@ import statistics
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -26,7 +27,8 @@ SPLIT_WORDS = {
 NEVER_A_CLASS = SPLIT_WORDS.keys() - {"train"}
 IMAGES = r"(?i)images?|imgs?"
 OUR_TABLES = "predictions.csv", "comparison.csv", "watch.csv"
-MASKS = r"(?i)(.*[_ -])?(masks?|segs?|segmentations?|gt|ground.?truth|labels?|annotations?)"
+MASK_WORDS = "masks?|segs?|segmentations?|gt|ground.?truth|labels?|annotations?"
+MASKS = rf"(?i)(.*[_ -])?({MASK_WORDS})"
 
 
 def split_named(name: str) -> str | None:
@@ -77,11 +79,11 @@ def find_splits(source: str, paths: Collection[Parts], labelled: bool) -> dict[s
     plain = {SPLIT_WORDS.get(name.lower()) for name in kinds} - {None}
     no_class = any(name.lower() in NEVER_A_CLASS for name in kinds)
     if not kinds or (others and not nested and not no_class and len(plain) < 2):  # bus/, train/
-        return {"train": tree}
+        return {"train": tree} if labelled else splits_further_down(tree)
     is_settled = "train" in kinds.values() and len(set(kinds.values())) > 1
     if (others or loose) and not is_settled:
         if not labelled and len(set(kinds.values())) < 2:
-            return {"train": tree}
+            return splits_further_down(tree)
         stray = f"the folder '{others[0]}'" if others else f"the image '{'/'.join(loose[0])}'"
         raise UserError(
             f"{source}: '{(nested or list(kinds))[0]}' looks like a split, but {stray} beside it "
@@ -95,6 +97,19 @@ def find_splits(source: str, paths: Collection[Parts], labelled: bool) -> dict[s
                 f"them '{kind}', and the other something else."
             )
     return {kind: folders[name] for name, kind in kinds.items()}
+
+
+def splits_further_down(tree: Tree) -> dict[str, Tree]:
+    """Unlabelled images may come in parts, each with a train/ and a test/ or a val/ of its own."""
+    folders = {path[:depth] for path in tree for depth in range(1, len(path))}
+    kinds = {folder: split_named(folder[-1]) for folder in folders}
+    parents = {folder[:-1] for folder in folders if kinds[folder] == "train"}
+    held_out = {f for f in folders if kinds[f] in ("test", "val") and f[:-1] in parents}
+    splits: dict[str, Tree] = defaultdict(dict)
+    for path, rest in tree.items():
+        is_held_out = any(path[:depth] in held_out for depth in range(1, len(path)))
+        splits["test" if is_held_out else "train"][path] = rest
+    return dict(splits)
 
 
 def find_classes(source: str, tree: Tree, known: Collection[str] = ()) -> dict[Parts, str] | None:
@@ -125,19 +140,42 @@ def tiny_imagenet_val(source: str, files: dict[Parts, Opener], val: Tree) -> Tre
     return val
 
 
-def masks_among(below: dict[Parts, Parts]) -> set[Parts]:
-    """Those in a folder such as masks/, or named like a_mask.png beside a.png.
+def masks_among(below: dict[Parts, Parts], pictures: dict[Parts, Opener]) -> set[Parts]:
+    """A mask is named like one, lies beside other images, and has a partner there or flat colours.
 
     `below` gives each path's part below its class, since a class may well be called "mask".
     """
-    stems = {(*path[:-1], path[-1].rpartition(".")[0]) for path in below}
+    homes: dict[Parts, Parts] = {}  # for each that is named like one, where its partner would lie
+    for path, rest in below.items():
+        start = len(path) - len(rest)
+        names = [*rest[:-1], re.sub(r"(_\d+)?\.\w+$", "", rest[-1])]
+        for depth, name in enumerate(names, start):
+            if re.fullmatch(MASKS, name):
+                homes.setdefault(path, path[:depth])
+    others = defaultdict(set)  # what the other images are called, by each folder above them
+    for path in below.keys() - homes.keys() if homes else ():
+        for depth in range(len(path)):
+            others[path[:depth]].add(_bare_name(path))
+    return {
+        path
+        for path, home in homes.items()
+        if others[home] and (_bare_name(path) in others[home] or _is_flat(path, pictures[path]))
+    }
 
-    def is_mask(path: Parts) -> bool:
-        named = re.fullmatch(MASKS + r"(_\d+)?\.\w+", path[-1])
-        is_beside = named and named[1] and (*path[:-1], named[1][:-1]) in stems
-        return bool(is_beside) or any(re.fullmatch(MASKS, name) for name in below[path][:-1])
 
-    return {*filter(is_mask, below)}
+def _bare_name(path: Parts) -> str:
+    """What a mask and its image have in common: their numbers, or else the rest of their names."""
+    stem = re.sub(rf"(?i)[_ -]({MASK_WORDS})(_\d+)?$", "", path[-1].rpartition(".")[0])
+    return " ".join(re.findall(r"\d+", stem)) or stem
+
+
+def _is_flat(path: Parts, opener: Opener) -> bool:
+    """Do a few colours cover nearly all of it?"""
+    with suppress(UserError):
+        colours = read_picture("/".join(path), opener, 64).reshape(-1, 3) // 8
+        counts = np.sort(np.unique(colours, axis=0, return_counts=True)[1])
+        return counts[-4:].sum() > 0.85 * len(colours)
+    return False
 
 
 def open_split(
@@ -172,7 +210,7 @@ def open_split(
 
 
 def read_folder(
-    source: str, listing: Listing, labelled: bool, note: Note, keeps_masks: bool = False
+    source: str, listing: Listing, labelled: bool, note: Note, as_found: bool = False
 ) -> Splits:
     if not (pictures := listing.pictures()):
         raise UserError(f"{source} holds no images. {some(listing.lost)}".strip())
@@ -189,20 +227,17 @@ def read_folder(
     if left := [path for path in pictures if not any(path in tree for tree in trees.values())]:
         homes = ("/".join(path[:-1]) + "/" if path[1:] else path[0] for path in left)
         note(f"skipped {len(left)} images that belong to no split: {some(homes)}")
-    for kind, tree in () if keeps_masks else trees.items():
+    for kind, tree in () if as_found else trees.items():
         top = branches(inner := unwrap(tree, classes))[0]
         has_images = any(re.fullmatch(IMAGES, name) for name in top)  # then these are no classes
-        if masks := masks_among({path: rest[not has_images :] for path, rest in inner.items()}):
+        below = {path: rest if has_images else rest[1:] or rest for path, rest in inner.items()}
+        if masks := masks_among(below, pictures):
             if labelled and has_images:
                 raise UserError(f"{source}: {some(top)} hold images and masks, and are no classes.")
             note(f"left out {len(masks)} masks, such as {'/'.join(min(masks))}")
             trees[kind] = {path: rest for path, rest in tree.items() if path not in masks}
-    folders = branches(unwrap(trees["train"]))[0] if len(classes) > 1 else {}
-    for name, inner in folders.items():
-        if name.lower() in NEVER_A_CLASS or len(folders.keys() & branches(inner)[0]) > 1:
-            raise UserError(
-                f"{source}: '{name}' would be a class, and is hardly one. Move it away."
-            )
+    if len(classes) > 1:
+        check_classes(source, branches(unwrap(trees["train"]))[0], note, as_found)
     tables = [name for name in listing.others if re.search(r"(?i)\.([ct]sv|xlsx?)$", name)]
     if classes and (tables := [name for name in tables if not name.endswith(OUR_TABLES)]):
         note(f"warning: the folders {some(classes)} are the classes, and not {some(tables)}")
@@ -211,3 +246,23 @@ def read_folder(
     for text in listing.on_others():
         note(f"skipped {text}")
     return {kind: partial(open_split, source, pictures, t, classes) for kind, t in trees.items()}
+
+
+def check_classes(source: str, folders: dict[str, Tree], note: Note, as_found: bool) -> None:
+    """Being a top folder does not make a class. The classes may well be the folders inside it."""
+    inside = {name: [*branches(unwrap(tree))[0]] for name, tree in folders.items()}
+    for name in folders:
+        if name.lower() in NEVER_A_CLASS or len(folders.keys() & inside[name]) > 1:
+            raise UserError(
+                f"{source}: '{name}' would be a class, and is hardly one. Move it away."
+            )
+    divided = [name for name in folders if len(inside[name]) > 1]
+    flat = [name for name in folders if len(inside[name]) < 2]
+    if divided and flat and not as_found:
+        raise UserError(
+            f"{source}: are the classes {some(folders)}, or the folders in '{divided[0]}', which "
+            f"are {some(inside[divided[0]])}? Name the folder that holds the classes. If that is "
+            "this one, put each class's images directly in its folder, or pass --as-found."
+        )
+    if divided:
+        note(f"the classes are {some(folders)}, and not the folders inside them")

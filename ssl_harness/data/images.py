@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
+import torch
 from torch import Tensor
 
 from ..errors import UserError
@@ -24,6 +25,7 @@ class Images:
     classes: Sequence[str] = ()
     files: Sequence[str] = ()
     values: Sequence[int | str] = ()  # each class's label as an .npz has it
+    twins: Tensor | None = None  # [N], a number that each image shares with its twins, if any has
 
     def __len__(self) -> int:
         return len(self.x)
@@ -37,7 +39,26 @@ class Images:
         """Some of the images. `which` joins their key, so it must settle the choice."""
         labels = None if self.labels is None else self.labels[index]
         files = [self.files[i] for i in index.tolist()] if self.files else ()
-        return replace(self, key=f"{self.key}/{which}", x=self.x[index], labels=labels, files=files)
+        twins = None if self.twins is None else if_any(self.twins[index])
+        key = f"{self.key}/{which}"
+        return replace(self, key=key, x=self.x[index], labels=labels, files=files, twins=twins)
+
+    @property
+    def different(self) -> int:
+        """The number of images, where twins count as one."""
+        return len(self) if self.twins is None else len(self.twins.unique())
+
+    @property
+    def twins_key(self) -> str:
+        """It joins the key of all work that splits these images. Without twins it is empty."""
+        return "" if self.twins is None else fingerprint(self.twins, None)[:8]
+
+
+def if_any(twins: Tensor) -> Tensor | None:
+    """Numbered by their first images, so that the numbers depend on these images alone."""
+    first: dict[int, int] = {}
+    numbers = [first.setdefault(group, i) for i, group in enumerate(twins.tolist())]
+    return torch.tensor(numbers) if len(first) < len(twins) else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +28,9 @@ KIND, FORMAT = "bayesiam model", 3
 KNOWN = 2000  # training images, at most, stand for what is familiar
 
 
-def known_and_others(n: int) -> tuple[Tensor, Tensor]:
-    order = torch.randperm(n, generator=generator_for("known"))
-    return order[:KNOWN], order[KNOWN:]
-
-
 def known_features(encoder: nn.Module, x: Tensor, device: Any) -> Tensor:
-    return embed(encoder, x[known_and_others(len(x))[0]], device).bfloat16()
+    order = torch.randperm(len(x), generator=generator_for("known"))
+    return embed(encoder, x[order[:KNOWN]], device).bfloat16()
 
 
 def summary_of(features: Tensor) -> list[dict[str, Tensor]]:
@@ -95,6 +91,11 @@ class Model:
     method: str
     known: Sequence[Any] = ()  # each member's summary; in format 2 its features, and in 1 nothing
     values: Sequence[Any] = ()  # each class's label in the .npz that it was trained on, if any
+
+    @property
+    def judges(self) -> bool:
+        """Did its run have enough test images to fix a threshold? If not, it marks nothing."""
+        return self.unfamiliar["threshold"] < inf
 
     def predict(self, images: Any) -> Predictions:
         """`images` is an array, PIL images, or the path of an image, folder, .zip or .npz."""

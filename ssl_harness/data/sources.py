@@ -12,14 +12,14 @@ from torch import Tensor
 
 from ..errors import UserError, some, unknown
 from ..inputs import NEARLY_BLACK
-from ..randomness import generator_for, split_by_class
+from ..randomness import generator_for, keep_together, split_by_class
 from .arrays import read_npz
 from .downloads import NAMED, Download, download_of, is_here, read_named
 from .folders import read_folder
-from .images import Images, Split, Splits, fingerprint, require_memory
+from .images import Images, Split, Splits, fingerprint, if_any, require_memory
 from .listing import Listing
 from .shapes import BUILT_IN
-from .twins import first_copy, keep_together
+from .twins import find_twins, has_near_copy
 
 DATA_DIR, LARGEST_OWN_SIZE, TEST_SHARE = "~/.cache/bayesiam", 96, 0.2
 IN_A_TABLE = "If the labels are in a CSV file, see 'Labels in a table' in docs/own-images.md."
@@ -30,6 +30,8 @@ AS_ARGUMENTS = {
     "as --pretrain-data or --ood": "through load_unlabelled",
     "is also --pretrain-data": "is given to load_unlabelled",
     "--data": "load_images",
+    ", or pass --as-found": "",
+    " unless you pass --as-found": "",
     "--imagenet DIR": "a folder of its ten classes",
 }
 
@@ -160,26 +162,46 @@ class Sources:
             self.loaded[slot] = train, test
         return self.loaded[slot]
 
-    def without(self, images: Images, others: Images, what: str) -> Images:
-        """The images, less those that are identical to one of the `others`, which are `what`."""
-        if self.as_found or others.x.is_meta:
+    def without_test_images(self, images: Images, test: Images) -> Images:
+        """Unlabelled images, less those that are copies of a test image."""
+        if self.as_found or test.x.is_meta:
             return images
-        is_new = first_copy(others.x, images.x)[len(others) :] >= len(others)
-        if is_new.all():
-            return images
-        if is_new.sum() < 2:
-            raise UserError(f"{images.name}: {images.files[0]} and the rest are copies of {what}.")
-        first = images.files[int(is_new.byte().argmin())]
-        self.note(f"{images.name}: left out {(~is_new).sum()} copies of {what}, such as {first}")
-        return joined([images], is_new)
+        is_copy = has_near_copy(images.x, test.x)
+        if (~is_copy).sum() < 2:
+            raise UserError(f"{images.name}: {images.files[0]} and the rest are test images.")
+        return self.leave_out(images, is_copy, "copies of test images")
 
-    def without_twins(self, train: Images, test: Images) -> tuple[Images, Images]:
-        """A split of ours, with each group of copies or of a video's frames on one side."""
-        is_test = keep_together(train.x, test.x, torch.cat([train.y, test.y]))
-        if not (moved := is_test[: len(train)].sum() + (~is_test[len(train) :]).sum()):
+    def leave_out(self, images: Images, is_left_out: Tensor, what: str) -> Images:
+        if not is_left_out.any():
+            return images
+        first = images.files[int(is_left_out.byte().argmax())]
+        self.note(f"{images.name}: left out {is_left_out.sum()} {what}, such as {first}")
+        return chosen_of(images, ~is_left_out)
+
+    def with_twins(self, train: Images, test: Images, is_our_split: bool) -> tuple[Images, Images]:
+        """Find the twins, once, and see to it that no test image has one in training."""
+        x, y = torch.cat([train.x, test.x]), torch.cat([train.y, test.y])
+        twins, is_test = find_twins(x, y), torch.arange(len(x)) >= len(train)
+        if if_any(twins) is None:
             return train, test
-        self.note(f"{train.name}: {moved} images changed sides, to stay with their near twins")
-        return joined([train, test], ~is_test), joined([train, test], is_test)
+        for label in test.y.unique():
+            if len(twins[y == label].unique()) == 1 and label in train.y:
+                raise UserError(
+                    f"{train.name}: all images of '{train.classes[label]}' are twins, such as the "
+                    "frames of one video, so none is left to test on. Add other images of it"
+                    ", or pass --as-found."
+                )
+        count = (twins.bincount()[twins] > 1).sum()
+        self.note(f"{train.name}: {count} images have twins, and every split keeps those together")
+
+        moved = keep_together(is_test, y, twins) if is_our_split else is_test
+        if not moved.equal(is_test):
+            both = replace(train, x=x, labels=y, files=[*train.files, *test.files], twins=twins)
+            return chosen_of(both, ~moved), chosen_of(both, moved)
+        train = replace(train, twins=if_any(twins[~is_test]))
+        test = replace(test, twins=if_any(twins[is_test]))
+        is_known = torch.isin(twins[is_test], twins[~is_test])
+        return train, self.leave_out(test, is_known, "test images that have a twin in training")
 
     def read_labelled(self, source: str, size: int, limit: int) -> tuple[Images, Images]:
         name, splits = self.name(source), self.splits(source, True)
@@ -225,13 +247,14 @@ class Sources:
                     f"{source}: {images.files[0]} and the rest of its split are nearly black. If "
                     "they use only part of their type's range, such as 12 bits of 16, rescale them."
                 )
-            if not used and not self.as_found:
-                sets = self.without_twins(*sets)
-            elif is_local(source):  # the papers' data sets stay whole
-                sets = sets[0], self.without(sets[1], sets[0], "training images")
+            if is_local(source) and not self.as_found:  # the papers' data sets stay whole
+                sets = self.with_twins(*sets, is_our_split=not used)
             if len(sets[0]) >= 4 and len(sets[1]) >= 2:
                 return sets
-        raise UserError(f"{source} has too few different images for a training and a test set.")
+        raise UserError(
+            f"{source} has too few images for a training and a test set. Twins, such as copies or "
+            "the frames of one video, count as one unless you pass --as-found."
+        )
 
     def unlabelled(self, source: str, purpose: str, size: int, limit: int = 0) -> Images:
         """Images for the purpose "pre-training" or "OOD", from the first split that suits it."""
@@ -250,21 +273,19 @@ class Sources:
                 size = size or max(8, min(split.side(), LARGEST_OWN_SIZE))
                 images = self.read(source, split, torch.arange(len(split.files)), size, limit)
             which = f" (its {kind} split only)" if others else ""
+            if others and is_local(source) and purpose != "OOD":
+                count = sum(len(splits[other](False).files) for other in splits if other != kind)
+                which = f" (its {kind} split only; {count} other images are left out)"
             built_in = ", built in" if source in BUILT_IN else ""
             self.note(f"{images.name}: {len(images)} {purpose} images{which}{built_in}")
             self.loaded[slot] = (rekey(images, pin and replace(pin, key=f"{pin.key}/unlabelled")),)
         return self.loaded[slot][0]
 
 
-def joined(sets: list[Images], chosen: Tensor) -> Images:
-    """The chosen ones of all their images, under a key of their own."""
-    masks = chosen.split([*map(len, sets)])
-    parts = [
-        images.part(mask.nonzero()[:, 0], "") for images, mask in zip(sets, masks, strict=True)
-    ]
-    x, files = torch.cat([part.x for part in parts]), [f for part in parts for f in part.files]
-    y = None if sets[0].labels is None else torch.cat([part.y for part in parts])
-    return replace(sets[0], key=fingerprint(x, y), x=x, labels=y, files=files)
+def chosen_of(images: Images, is_chosen: Tensor) -> Images:
+    """Some of the images, under a key of their own."""
+    part = images.part(is_chosen.nonzero()[:, 0], "")
+    return replace(part, key=fingerprint(part.x, part.labels))
 
 
 def rekey(images: Images, pin: Images | None) -> Images:

@@ -111,7 +111,11 @@ def build_parser() -> Parser:
     add("--jobs", metavar="N", type=int, default=0, help=at_once)
     cache = DATA_DIR
     add("--data-dir", metavar="DIR", type=user_path, default=cache, help=f"downloads ({cache})")
-    add("--as-found", action="store_true", help="leave copies, near twins and masks where they are")
+    add(
+        "--as-found",
+        action="store_true",
+        help="leave twins and masks alone, and take the top folders as the classes",
+    )
     add("--imagenet", metavar="DIR", type=user_path, help="your ImageNet folder, for imagenet10")
     start = "a state dict or a checkpoint for P1's encoder to start from"
     add("--weights", metavar="FILE", type=user_path, help=start)

@@ -4,12 +4,17 @@ A question yields comparisons, each of which names two scores. `difference` find
 `cells_of` puts the result into words.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
+from ..comparing import FEWEST_TO_JUDGE
 from ..work.evidence import from_text
 from .export import MARKED
 from .figures import UNTRAINED, family
@@ -58,12 +63,17 @@ def difference(
     _, error = mean_and_error(first[seed] - second[seed] for seed in seeds)
     if error is not None:
         margin = max(t_95(len(seeds) - 1) * error, margin)
-        return Difference(score, baseline, margin, f"{len(seeds)} seeds")
-    return Difference(score, baseline, margin, f"{images:,} images") if images else None
+    elif not images:
+        return None
+    over = f"{images:,} images" if error is None else f"{len(seeds)} seeds"
+    return Difference(score, baseline, margin, over)
 
 
 def over_images(curves: list[Row], a: RowKeys, b: RowKeys | None) -> tuple[float, int]:
-    """Half of the interval, and the number of images. Both are 0 if a score has no such curve."""
+    """Half of the interval, and the number of images. Both are 0 if a score has no such curve.
+
+    With too few images to judge by, the interval is infinite.
+    """
     parts: dict[tuple, Any] = defaultdict(float)  # each image's part in the difference, by its set
     for sign, score in [(1, a), (-1, b)] if b else [(1, a)]:
         found = select(curves, kind="images", **score)
@@ -73,18 +83,30 @@ def over_images(curves: list[Row], a: RowKeys, b: RowKeys | None) -> tuple[float
             seed = curve["seed"] if "membership" in score["metric"] else None
             for name, text in curve["sets"].items():
                 parts[name, seed] += sign * from_text(text) * curve.get("unit", 1) / len(found)
-    sizes = [len(part) for part in parts.values()]
-    if min(sizes) < 2:
-        return 0, 0
-    error = sum(part.var().item() / len(part) for part in parts.values()) ** 0.5
+    groups = [by_twins(part, name, curves) for (name, _), part in parts.items()]
+    sizes = [len(each) for each in groups]
+    if min(sizes) < FEWEST_TO_JUDGE:
+        return math.inf, sum(sizes)
+    error = sum(each.var().item() / len(each) for each in groups) ** 0.5
     return t_95(min(sizes) - 1) * error, sum(sizes)
+
+
+def by_twins(parts: Tensor, name: str, curves: list[Row]) -> Tensor:
+    """A video's frames are one piece of evidence, so their parts are summed."""
+    twins = next((curve.get(name) for curve in select(curves, kind="twins")), None)
+    if not twins or len(twins) != len(parts):
+        return parts
+    numbers, group = torch.tensor(twins).unique(return_inverse=True)
+    sums = parts.new_zeros(len(numbers)).index_add(0, group, parts - parts.mean())
+    return sums * len(numbers) / len(parts)
 
 
 def caught(curves: list[Row], score: RowKeys, false_alarms: float) -> float | None:
     """The share of the foreign images that outscore all but `false_alarms` of the test images."""
     ranks = [from_text(curve["sets"]["foreign"]) for curve in select(curves, **score)]
-    shares = [(each > 1 - false_alarms).double().mean().item() for each in ranks]
-    return fmean(shares) if shares else None
+    if not ranks or over_images(curves, score, None)[0] == math.inf:
+        return None
+    return fmean((each > 1 - false_alarms).double().mean().item() for each in ranks)
 
 
 def in_words(share: float) -> str:
@@ -274,4 +296,6 @@ def cells_of(line: Comparison, found: Difference) -> list[str]:
     if found.barely_passes:
         verdict += ", narrowly"
     gap = f"{score - baseline:+{form}} ± {margin:{form}}"
+    if margin == math.inf:
+        gap, verdict = f"{score - baseline:+{form}}", "too few images to say"
     return [f"  {line.name}", f"{score:{form}}", f"{baseline:{form}}", gap, verdict]

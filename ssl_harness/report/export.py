@@ -9,18 +9,17 @@ from torch import Tensor
 
 import ood
 
+from ..comparing import FEWEST_TO_JUDGE
 from ..data.images import Images
 from ..data.model import (
     Model,
     as_content,
     from_content,
-    known_and_others,
     known_features,
     summary_of,
 )
 from ..errors import UserError
 from ..files import as_bytes, as_csv, as_text
-from ..finetuning import labelled_subset
 from ..prediction import chunks, embed, predict
 from ..work import stored
 from ..work.choice import Export
@@ -30,7 +29,6 @@ from ..work.jobs import Job
 Names = Sequence[str]
 COLUMNS = ("set", "file", "label", "prediction", "confidence", "entropy", "mutual_information")
 MARKED = 0.05  # the share of ordinary images that the threshold is set to mark
-FEWEST_HELD, MOST_HELD = 100, 2000
 
 
 class Verdict(NamedTuple):
@@ -64,31 +62,23 @@ def labels_of(images: Images) -> list[str]:
 def threshold(model: Model, job: Job) -> dict[str, Any]:
     """The distance above which an image is called unfamiliar, and how many images that marks.
 
-    It is fixed on training images that are not among the known ones, and that no member was
-    fine-tuned on. If those are too few, the test images serve: it has no part in any score.
+    It is fixed on the test images, which are new to the model and have no twin that it knows.
+    It has no part in any score.
     """
-    train = job.train
-    _, others = known_and_others(len(train))
-    spare = torch.full((len(train),), job.folds == 1)
-    spare[labelled_subset(train.y, job.settings.labels[-1], 0, job.seed)[0]] = False
-    held = others[spare[others]][:MOST_HELD]
-    is_enough = len(held) >= FEWEST_HELD
+    n, fixed_on = len(job.test), f"{job.test.different} different test images"
+    if job.test.different < FEWEST_TO_JUDGE:
+        return {"score": "Mahalanobis", "threshold": math.inf, "fixed_on": fixed_on}
 
     def distance(x: Tensor) -> Tensor:
         return model.distance(embed(member[0], x, job.device) for member in model.members)
 
     test, *foreign = (distance(images.x) for images in (job.test, *job.ood))
-    ordinary = distance(train.x[held]) if is_enough else test
-    n = len(ordinary)
-    rank = min(math.ceil((1 - MARKED) * (n + 1)), n)  # a new image is as likely to take any rank
-    value = ordinary.kthvalue(rank).values.item() * 1.0001 + 1e-6  # beyond a device's rounding
+    rank = math.ceil((1 - MARKED) * (n + 1))  # a new image is as likely to take any rank
+    value = test.kthvalue(rank).values.item() * 1.0001 + 1e-6  # beyond a device's rounding
     found = {"score": "Mahalanobis", "threshold": value, "ordinary": 1 - rank / (n + 1)}
-    found["fixed_on"] = f"{n} held-out {'training' if is_enough else 'test'} images"
-    if is_enough:
-        found["test"] = (test > value).double().mean().item()
     if foreign:
         found["ood"] = (torch.cat(foreign) > value).double().mean().item()
-    return found
+    return found | {"fixed_on": fixed_on}
 
 
 def exported_files(export: Export, verdicts: list[Verdict]) -> dict[str, bytes]:
@@ -101,9 +91,11 @@ def exported_files(export: Export, verdicts: list[Verdict]) -> dict[str, bytes]:
     files = {"predictions.csv": as_csv(lines), "encoder.pt": encoder.read_bytes()}
 
     run, train = job.runs[0], job.train
-    known = [summary_of(known_features(member[0], train.x, job.device)) for member in job.members]
+    known = [
+        summary_of(known_features(member[0], train.x, job.device)) for member in export.members
+    ]
     classes = [*map(str, train.classes)]
-    model = Model(job.members, classes, train.x.shape[1], {}, export.name, known, train.values)
+    model = Model(export.members, classes, train.x.shape[1], {}, export.name, known, train.values)
     model.unfamiliar.update(threshold(model, job))
     content = as_content(model, run.encoder, run.widths)
     if predicts_as_the_run_did(content, job, verdicts[0]):

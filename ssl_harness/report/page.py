@@ -68,7 +68,7 @@ LOOK_FOR = {
     "Look at whether the loss jumps at a restart, and whether it rises in the shaded part, where "
     "a sampler adds noise.",
     "thermometers": "If the chain sampled its posterior, both lines would lie at T in the shaded "
-    "part. The momentum soon gets there, and then lags behind the shrinking step. Weights that "
+    "part. The momentum soon gets there. Weights that "
     "stay far below T are those of an optimiser with a little noise, and no posterior samples.",
     "entropy": "A classifier that notices foreign images moves them to the right of the test "
     "images. The AUROC is the chance that a foreign image lies to the right of a test image, and "

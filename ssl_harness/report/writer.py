@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import ood
+
 from ..data.downloads import NAMED
 from ..data.listing import figures_in
 from ..data.sources import is_local
@@ -33,14 +35,13 @@ WIDTH = 100  # of the console
 def write_report(plan: Plan, results: list[Payload], remarks: list[str], export: Export) -> None:
     """`results` are the jobs'. `remarks` say what was adopted, and what was left out."""
     out, job, summary = plan.store.root, export.job, summary_of(plan, results)
-    verdicts = [judge(job.members, images.x) for images in (job.test, *job.ood) if job.members]
+    verdicts = [judge(export.members, images.x) for images in (job.test, *job.ood)]
     report = Report(plan, results)
     report.write(summary, remarks, export, verdicts)
 
     files: Payload = report.page.files(report.shareable_figures())
     files["results.json"] = json.dumps(summary, indent=1, allow_nan=False).encode()
-    if verdicts:
-        files |= exported_files(export, verdicts)
+    files |= exported_files(export, verdicts)
     outdated = ["predictions.csv", "encoder.pt", "model.pt"]
     if (out / "report.md").is_file():
         outdated += figures_in((out / "report.md").read_bytes())
@@ -49,8 +50,7 @@ def write_report(plan: Plan, results: list[Payload], remarks: list[str], export:
     print("", *report.console, *report.last_screen, sep="\n")
     for remark in remarks:
         print(f"note: {remark}")
-    if export.reason:
-        print(textwrap.fill(export.reason, WIDTH))
+    print(one_line(what_is_exported(export, verdicts[0])))
     print(f"Wrote {', '.join(name for name in files if name != 'report.html')} to {out}")
     print(f"For the tables and pictures, open {out / 'report.html'}")
 
@@ -251,13 +251,13 @@ class Report:
         job = export.job
         who = f"{export.name}, seed {job.seed}, on {job.train.name}"
         self.page.heading("Images")
-        about = f"predictions.csv and model.pt are those of {who}. {export.reason}"
+        about = f"predictions.csv and model.pt are those of {who}."
+        about += f" {what_is_exported(export, verdicts[0])} {export.reason}"
         self.page.paragraph(about.strip())
         title = f"Augmented pairs: {job.unlabelled.name}"
         self.draw("pairs", partial(galleries.pairs, job=job), title)
-        if verdicts:
-            title = f"The most and least certain images: {who}"
-            self.draw("certainty", partial(galleries.certainty, job=job, verdicts=verdicts), title)
+        title = f"The most and least certain images: {who}"
+        self.draw("certainty", partial(galleries.certainty, job=job, verdicts=verdicts), title)
 
     def write_appendix(self, summary: Payload) -> None:
         encoders = [["method", "k", "seed", "file"]]
@@ -302,6 +302,13 @@ class Report:
             return self.figures
         private = [f"figures/{name}.png" for name in ("neighbours", "pairs", "certainty")]
         return {path: png for path, png in self.figures.items() if path not in private}
+
+
+def what_is_exported(export: Export, on_test: Verdict) -> str:
+    y = export.job.test.y
+    accuracy, nll = ood.accuracy(on_test.log_probs, y), ood.nll(on_test.log_probs, y)
+    scores = f"Test accuracy {accuracy:.1%}, NLL {nll:.2f}"
+    return f"Exported: {export.name}, on all {len(export.job.train):,} labels. {scores}."
 
 
 def samples_of(section: Section) -> int:

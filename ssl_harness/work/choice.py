@@ -1,71 +1,116 @@
-"""Which classifier a run exports. With --weights, their frozen encoder is a candidate too."""
+"""The classifier that a run exports: the best kind that it has, with all of the labels.
+
+The usual kind is the job's encoders, frozen, each with a logistic regression. With --weights it is
+those weights, frozen. Another kind replaces that only if it wins on held-out training images.
+"""
 
 from typing import NamedTuple
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-import ood
-
-from .. import finetuning, probing
-from . import stored
+from .. import finetuning, logistic
+from ..comparing import FEWEST_TO_JUDGE
+from ..networks import new_classifier, with_linear_head
+from ..prediction import embed, predict
 from .jobs import Job, set_current_job
 from .origins import mark, origin
+from .specs import Member
 from .store import Checkpoint, Payload
+from .stored import CPU, remember, spec_for
 
 
 class Export(NamedTuple):
-    job: Job  # its `members` are the classifiers
+    job: Job
+    members: list[nn.Sequential]
     name: str
-    reason: str = ""  # if there was a choice
+    reason: str  # if there was a choice
 
 
 def choose_export(job: Job) -> Export:
-    """Given weights win, unless fine-tuning beats them by a standard error on held-out images."""
     set_current_job(job)
-    method = job.row_keys(members=len(job.members))["method"]
-    if not (job.runs[0].weights and job.members):
-        return Export(job, method)
-    share, last = job.settings.labels[-1], job.samples[0]
-    gains = _gains_over_start(
-        job, mark(job.store.load_encoder(last, job.history.untrained), last), share
-    )
-    gain, error = gains.mean().item(), gains.std().item() / len(gains) ** 0.5
-    x, y = job.train.x, job.train.y
-    frozen = stored.probe(job.history.untrained, x, y, labels=share, **job.probe_options())
-    accuracy = ood.accuracy(stored.predict(frozen, job.test.x), job.test.y)
-    if gain <= error:
-        job.members = [frozen]
-        method = "the given weights, frozen, with a probe"
-    reason = (
-        f"Exported: {method}. On {len(gains)} held-out training images, {job.method_name}'s "
-        f"fine-tuning changes the frozen weights' Brier score by {-gain:+.3f} ± {error:.3f}, where "
-        f"lower is better. On the test images, the frozen weights score {accuracy:.1%}."
-    )
-    return Export(job, method, reason)
+    ensemble = job.row_keys(members=len(job.members))["method"]
+    encoders = [_load(job, member) for member in job.samples if not member.back]
+    frozen, tuned = f"{ensemble}, frozen", f"{ensemble}, fine-tuned"
+
+    kinds = {frozen: encoders}  # the usual one comes first
+    if job.runs[0].weights:
+        kinds = {"the given weights, frozen": [job.history.untrained]}
+        kinds |= {frozen: encoders} if job.runs[0].epochs else {}
+    if job.members and job.folds == 1 and job.settings.labels[-1] == 1:
+        kinds[tuned] = encoders
+
+    name, reason = _best_kind(job, {kind: each[0] for kind, each in kinds.items()}, tuned)
+    members = job.members if name == tuned else _with_heads(job, kinds[name])
+    return Export(job, members, name, reason)
 
 
-def _gains_over_start(job: Job, encoder: nn.Module, share: float) -> Tensor:
-    """For each held-out image, how much fine-tuning beats a probe of the starting weights.
+def _load(job: Job, member: Member) -> nn.Module:
+    return mark(job.store.load_encoder(member, job.history.untrained), member)
 
-    Both learn from three quarters of the labels, and get the Brier score on the rest.
-    """
-    x, y = job.train.x, job.train.y
-    fit, held = finetuning.labelled_subset(y, share, 0.25, job.seed)
-    if len(held) < 2:
-        return torch.zeros(2)
-    tuning, probing_options = job.finetune_options(share), job.probe_options()
-    tuning["holdout"] = 0
-    if tuning.pop("rates", None):
-        tuning["lr"] = [row["value"] for row in job.rows if row["metric"] == "finetune_lr"][-1]
+
+def _best_kind(job: Job, encoders: dict[str, nn.Module], tuned: str) -> tuple[str, str]:
+    """Its name, and the reason. Each learns from three quarters of the images, with one encoder."""
+    usual, *others = encoders
+    fit, held = finetuning.labelled_subset(job.train.y, 1, 0.25, job.seed, job.train.twins)
+    count = len(held) if job.train.twins is None else len(job.train.twins[held].unique())
+    if not others:
+        return usual, ""
+    if count < FEWEST_TO_JUDGE:
+        return usual, "There are too few training images to try another kind of model."
+
+    nll = {kind: _held_out(job, encoders[kind], kind == tuned, fit, held) for kind in encoders}
+    best = usual
+    for kind in others:
+        gains = nll[best] - nll[kind]
+        if gains.mean() > gains.std() / count**0.5:  # by a standard error
+            best = kind
+    scores = "; ".join(f"{losses.mean():.3f} for {kind}" for kind, losses in nll.items())
+    return best, f"On {len(held)} held-out training images, the NLL was {scores}."
+
+
+def _held_out(job: Job, encoder: nn.Module, is_tuned: bool, fit: Tensor, held: Tensor) -> Tensor:
+    """Each held-out image's NLL, after learning from the images `fit`."""
+    x, y, classes = job.train.x, job.train.y, len(job.train.classes)
+    twins = None if job.train.twins is None else job.train.twins[fit]
+    options = job.finetune_options(1.0) if is_tuned else {}
+    if options.pop("rates", None):
+        options["lr"] = [row["value"] for row in job.rows if row["metric"] == "finetune_lr"][-1]
+
+    def compute(checkpoint: Checkpoint) -> Payload:
+        if is_tuned:
+            more: Payload = {"twins": twins, "state": checkpoint.state, "save": checkpoint.hold}
+            classifier = finetuning.finetune(encoder, x[fit], y[fit], **options, **more)
+            return {"nll": F.cross_entropy(predict(classifier, x[held]), y[held], reduction="none")}
+        features = embed(encoder, x[fit], job.device).to(job.device)
+        variance = logistic.choose_variance(features, y[fit], classes, twins)
+        head = logistic.fit(features, y[fit], classes, variance)
+        return {"nll": logistic.losses(head, embed(encoder, x[held], job.device), y[held])}
+
+    images = job.key_of(x, y) + job.train.twins_key
+    spec = spec_for(job, "choice", origin(encoder), images=images, held=job.seed, **options)
+    return remember(job, "choice", spec, compute)["nll"]
+
+
+def _with_heads(job: Job, encoders: list[nn.Module]) -> list[nn.Sequential]:
+    """All take the prior that suits the first."""
+    first, variance = _with_head(job, encoders[0], None)
+    return [first, *(_with_head(job, encoder, variance)[0] for encoder in encoders[1:])]
+
+
+def _with_head(job: Job, encoder: nn.Module, variance: float | None) -> tuple[nn.Sequential, float]:
+    """The encoder with a logistic regression on all the labels, and the variance of its prior."""
+    x, y, classes = job.train.x, job.train.y, len(job.train.classes)
 
     def compute(_: Checkpoint) -> Payload:
-        frozen = probing.probe(job.history.untrained, x[fit], y[fit], **probing_options)
-        tuned = finetuning.finetune(encoder, x[fit], y[fit], **tuning)
-        before = finetuning.brier_scores(frozen, x[held], y[held])
-        return {"gains": before - finetuning.brier_scores(tuned, x[held], y[held])}
+        features = embed(encoder, x, job.device).to(job.device)
+        chosen = variance or logistic.choose_variance(features, y, classes, job.train.twins)
+        return {"head": logistic.fit(features, y, classes, chosen), "variance": chosen}
 
-    options = [each | {"device": None} for each in (tuning, probing_options)]
-    arguments = {"images": job.key_of(x, y), "labels": share, "options": options}
-    spec = stored.spec_for(job, "choice", origin(encoder), **arguments)
-    return stored.remember(job, "choice", spec, compute)["gains"]
+    images = job.key_of(x, y) + job.train.twins_key
+    spec = spec_for(job, "head", origin(encoder), images=images, variance=variance)
+    content = remember(job, "head", spec, compute)
+    classifier = with_linear_head(
+        new_classifier(encoder, x.shape[1], classes, CPU), content["head"]
+    )
+    return mark(classifier, spec), content["variance"]

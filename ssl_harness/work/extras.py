@@ -121,6 +121,8 @@ def study(job: Job, encoders: list[nn.Module]) -> None:
     x, y = job.train.x, job.train.y
     few = [share for share in job.settings.probe_labels if share < 1 and not job.method.restarts]
     trace(job, job.history)
+    if job.test.twins is not None:  # for the intervals
+        job.curve("twins", {"test": job.test.twins.tolist()})
     if job.folds > 1:
         for i, encoder in enumerate(encoders[: job.folds]):
             seen = job.history.folds != i

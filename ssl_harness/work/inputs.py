@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torchvision.models import ResNet18_Weights
 
-from ..data.downloads import Download, Unreachable, fetch
+from ..data.downloads import Download, NoDownload, Unreachable, fetch
 from ..data.images import Images, require_memory
 from ..data.sources import Sources, is_local, resolve
 from ..data.weights import weights_for
@@ -18,11 +18,12 @@ from ..networks import build_encoder
 from ..options.cli import Request
 from ..options.experiments import EXPERIMENTS, Experiment
 from ..options.settings import Settings
-from ..randomness import generator_for
+from ..randomness import generator_for, keep_together
 from .specs import key
 
 T = TypeVar("T")
 RESNET = Download(ResNet18_Weights.IMAGENET1K_V1.url, None, 45)
+EXPORTS = "encoder.pt", "model.pt"
 UNSEEN = 500  # images, for the membership test
 
 
@@ -62,14 +63,16 @@ class Loader:
             if len(unlabelled) < 2:
                 raise UserError(f"{unlabelled.name} has one image, and pre-training needs more.")
             if unlabelled is not train and self.pretrain_data and is_local(self.pretrain_data):
-                unlabelled = self.sources.without(unlabelled, test, "test images")
+                unlabelled = self.sources.without_test_images(unlabelled, test)
             ood = self.ood_sets(experiment, source, test)
             found.append(Inputs(source, train, test, unlabelled, ood, *weights))
         return found
 
     def check_folds(self, name: str, s: Settings, train: Images) -> None:
-        if len(train) < 2 * max(s.folds):
-            raise UserError(f"{len(train)} train images are too few for {max(s.folds)} folds.")
+        if train.different < 2 * max(s.folds):
+            raise UserError(
+                f"{train.different} different images are too few for {max(s.folds)} folds."
+            )
         if self.request.weights:
             self.sources.note(f"{name}: --weights is for P1, so its networks start untrained")
         if self.pretrain_data:
@@ -78,12 +81,14 @@ class Loader:
         what = f"{name} needs the images of {train.name} four times over, which"
         require_memory(4 * train.x.nbytes, what, "Lower --image-size or --train-limit.")
 
-    def or_else(self, default: str, instead: str, load: Callable[[str], T]) -> T:
+    def or_else(
+        self, default: str, instead: str, load: Callable[[str], T], failure: Any = Unreachable
+    ) -> T:
         """A quick run goes on without a default download. A named source never comes here."""
         if default not in self.unreachable:
             try:
                 return load(default)
-            except Unreachable as error:
+            except failure as error:
                 if not self.preset.works_offline:
                     raise
                 print(f"note: {error}\nnote: going on with '{instead}' in place of {default}.")
@@ -139,15 +144,17 @@ class Loader:
         if self.data or source == "shapes":
             return (load("unseen-shapes"),)
         defaults = experiment.ood if self.preset.papers_data else self.preset.ood
-        return tuple(self.or_else(name, "unseen-shapes", load) for name in defaults)
+        return tuple(self.or_else(name, "unseen-shapes", load, NoDownload) for name in defaults)
 
     def starting_weights(self, experiment: Experiment, s: Settings) -> tuple[str, Any]:
         """The key and the state dict of the weights that P1's encoder starts from."""
         request = self.request
         if request.weights:
             path, weights_key = request.weights, digest_of(request.weights)[:24]
-            if path.resolve() == (request.out / "encoder.pt").resolve():
-                self.sources.note("warning: this run moves its own --weights into reports/")
+            if path.resolve() in [(request.out / name).resolve() for name in EXPORTS]:
+                raise UserError(
+                    f"this run would replace its own --weights, {path}. Give a new --out."
+                )
         elif experiment.imagenet_weights:
             weights_key = "imagenet1k-v1"
             self.sources.downloads[RESNET] = (request.data_dir / RESNET.filename).exists()
@@ -183,16 +190,22 @@ class Loader:
         return self.unlabelled(EXPERIMENTS["p1"], s, self.data, train).key
 
 
-def few_images(images: Images, count: int, seed: int) -> tuple[Images, Images]:
-    """`count` of the images, and some of the rest that have their mix of classes.
+def few_images(images: Images, count: int, seed: int, whole_groups: bool) -> tuple[Images, Images]:
+    """About `count` of the images, and some of the rest that have their mix of classes.
 
-    A validation fold has its training folds' mix, and that alone must not give it away.
+    In the membership test, a validation fold has its training folds' mix, and that alone must not
+    give it away. There the few are `whole_groups` of twins, so that the rest are really unseen.
     """
     order = torch.randperm(len(images), generator=generator_for("few", seed))
-    few = images.part(order[:count].sort().values, f"{count} at seed {seed}")
-    spare = order[count:]
+    is_few = torch.isin(torch.arange(len(images)), order[:count])
+    if whole_groups and images.twins is not None:
+        is_few = keep_together(is_few, images.y, images.twins, seed)
+    few, spare = (
+        images.part(is_few.nonzero()[:, 0], f"{count} at seed {seed}"),
+        order[~is_few[order]],
+    )
     alike = spare[:UNSEEN]
     if images.labels is not None:
-        wanted = (few.y.bincount() * UNSEEN / count).round().long().tolist()
+        wanted = (few.y.bincount() * UNSEEN / len(few)).round().long().tolist()
         alike = torch.cat([spare[images.y[spare] == label][:n] for label, n in enumerate(wanted)])
     return few, images.part(alike if len(alike) else spare, f"not {count} at seed {seed}")

@@ -64,7 +64,8 @@ class Plan:
             for seed, k in product(seeds or settings.seeds, settings.folds if has_folds else [1]):
                 images = self._images_at(seed, k, inputs, settings, experiment.measures)
                 start = Pretraining(seed=seed, encoder="", weights=inputs.weights_key, folds=k)
-                start = replace(start, images=images["unlabelled"].key)
+                twins = inputs.train.twins_key if has_folds else ""
+                start = replace(start, images=images["unlabelled"].key, twins=twins)
                 for method in methods:
                     rule = wiring.rules.get(method.rule)  # Random has none
                     yield Job(
@@ -104,7 +105,7 @@ class Plan:
         count = len(unlabelled) // 2 if is_halved else len(unlabelled)
         count = max(min(count, settings.pretrain_limit or count), 2 * k)
         if count < len(unlabelled):
-            unlabelled, unseen = few_images(unlabelled, count, seed)
+            unlabelled, unseen = few_images(unlabelled, count, seed, whole_groups=k > 1)
         train = unlabelled if k > 1 else inputs.train
         image_keys: dict[str, str] = {}
         for images in reversed([unlabelled, train, inputs.test, *inputs.ood]):  # the first counts
@@ -125,7 +126,8 @@ class Plan:
         return {contents: name, fingerprint(images.x, None): name}
 
     def _about(self, name: str, inputs: Inputs, settings: Settings) -> Payload:
-        about: Payload = {"inputs": key([inputs.train.key, inputs.test.key, inputs.unlabelled.key])}
+        train_key = inputs.train.key + inputs.train.twins_key
+        about: Payload = {"inputs": key([train_key, inputs.test.key, inputs.unlabelled.key])}
         if inputs.test.labels is not None:
             about["commonest"] = inputs.test.y.bincount().max().item() / len(inputs.test)
         about |= {"settings": asdict(settings), "origins": self.request.settings(name)[1]}

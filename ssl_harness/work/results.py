@@ -3,17 +3,22 @@
 The results of one group of commands lie in one folder, and every report is written from them.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from ..device import environment
+from ..errors import UserError
 from ..files import locked
 from ..options.experiments import EXPERIMENTS
 from .edits import PROGRAM, Code
 from .jobs import Job, set_current_job
 from .specs import key
 from .store import Payload, Store, read_json, write_json
+
+SCORING = 2  # it rises when a metric changes. Earlier results are then scored again.
 
 
 def folder_of(store: Store, group: str) -> Path:
@@ -38,7 +43,25 @@ def job_of(result: Payload) -> tuple:
 def run_and_save(job: Job, run_paper: Callable) -> None:
     set_current_job(job)
     job.members = [*(run_paper(job) or ())]
+    check_names(job.rows)
     _save_result(job)
+
+
+def check_names(rows: list[Payload]) -> None:
+    """Only seeds and folds are ever averaged. Two other numbers under one name are a mistake."""
+    names = "experiment", "data", "folds", "seed", "method", "members", "ood", "metric"
+    alike = defaultdict(list)
+    for row in rows:
+        alike[tuple(map(row.get, names))].append(row)
+    for a, b in (pair for group in alike.values() for pair in combinations(group, 2)):
+        # A row that names no share of the labels, or no fold, shares a cell with one that does.
+        is_apart = any(a.get(n, b.get(n)) != b.get(n, a.get(n)) for n in ("labels", "fold"))
+        if not is_apart and a["value"] != b["value"]:
+            raise UserError(
+                f"'{a['metric']}' of '{a['method']}' is reported as both {a['value']:.4g} and "
+                f"{b['value']:.4g}, at seed {a['seed']}. Give each its own method= or metric. "
+                "--adopt will then reuse the training."
+            )
 
 
 def _save_result(job: Job) -> None:
@@ -47,6 +70,7 @@ def _save_result(job: Job) -> None:
     result |= {
         "rank": report_order(result),
         "code": code,
+        "scoring": SCORING,
         "edited": [PROGRAM] if job.code.is_program else [Path(f).name for f in job.code.edited],
         "adopted": [*dict.fromkeys(job.adopted)],
         "pretrain_data": job.unlabelled.name,

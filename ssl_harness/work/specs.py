@@ -27,6 +27,7 @@ class Pretraining:
 
     objective: str = "Random"  # or a row of OBJECTIVES
     folds: int = 1
+    twins: str = ""  # the key of the images' twins, which the folds keep together
     same_start: bool = True
     hidden: int = 0
     output: int = 0

@@ -19,7 +19,7 @@ from .specs import Member, Pretraining, describe, key
 FORMAT = 1  # of each file
 CHECKPOINT_SECONDS = 120.0  # between two writes of a checkpoint
 LONG_EPOCH_SECONDS = 60.0  # a longer epoch is saved in parts
-TRAINING = "pretraining", "rate", "finetuning", "probe", "choice"  # the kinds of stage that train
+TRAINING = "pretraining", "rate", "finetuning", "probe", "choice", "head"  # the stages that train
 Payload = dict[str, Any]
 
 

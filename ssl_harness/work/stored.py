@@ -113,6 +113,9 @@ def finetune(
         arguments |= {"rates": rates, "lr": 0.0}
     if draw:
         arguments["draw"] = draw
+    holds_out = chooses_rate or options.get("holdout") != 0
+    if holds_out and job.train.twins_key and x is job.train.x:
+        arguments["twins"], options["twins"] = job.train.twins_key, job.train.twins
     spec = spec_for(job, "finetuning", source, **arguments)
 
     share = options.get("labels", 1)

@@ -16,7 +16,7 @@ from ..health import COLLAPSED, spread
 from ..networks import each_encoder, evaluating
 from ..prediction import apply
 from ..progress import say
-from ..randomness import generator_for, seeded
+from ..randomness import generator_for, keep_together, seeded
 from ..views import TwoViews
 from .jobs import Job
 from .migration import upgrade_watch
@@ -45,7 +45,8 @@ class Watch:
         chosen = torch.randperm(len(job.train), generator=generator_for("watch"))
         chosen = chosen[: min(max(count, FEWEST_IMAGES), MOST_IMAGES)]
         self.x, self.y = job.train.x[chosen], job.train.y[chosen]
-        self.held = torch.arange(len(chosen)) % 3 == 0
+        twins = None if job.train.twins is None else job.train.twins[chosen]
+        self.held = keep_together(torch.arange(len(chosen)) % 3 == 0, self.y, twins)
         if views.folds is not None and len(views.folds) == len(job.train):
             self.held = views.folds[chosen] == 0
 

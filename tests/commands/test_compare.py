@@ -122,11 +122,13 @@ def test_renamed_data_keeps_its_seeds_and_weights_count_only_where_they_are_used
     assert [
         line["seeds"] for line in compare(run.out, run.out / "../out", "--methods", "Random")
     ] == ["2"]
-    run("p2 --methods CrossSiam --weights", run.out / "encoder.pt")
+    weights = shutil.copy(run.out / "encoder.pt", run.out.with_name("start.pt"))
+    run("p2 --methods CrossSiam --weights", weights)
     assert "--weights is for P1" in run.printed and "weights" not in run.results["settings"]
     assert settings_in(compare(run.out)) == []
-    run("p1 --methods Random --weights", run.out / "encoder.pt")
-    assert "moves its own --weights" in run.printed and settings_in(compare(run.out)) == [
+    assert "replace its own --weights" in run.fails("p1 --weights", run.out / "encoder.pt")
+    run("p1 --methods Random --weights", weights)
+    assert settings_in(compare(run.out)) == [
         "finetune-rates",  # given weights bring the rule for the rate with them
         "weights",
     ]

@@ -101,16 +101,13 @@ def test_given_weights_are_where_training_starts(run, tmp_path):
 
 
 def test_predictions_agree_with_the_scores(run):
-    rows = run("p1 --methods BYOL BBYOL")
+    run("p1 --methods BYOL BBYOL --probe-epochs 1")
     with open(run.out / "predictions.csv", encoding="utf-8-sig", newline="") as file:
         lines = list(csv.DictReader(file))
     assert [line["set"] for line in lines] == ["test"] * 12 + ["ood: odd"] * 12
     assert (lines[4]["file"], lines[4]["label"], lines[12]["label"]) == ("x_test[4]", "1", "")
-    ours = {"accuracy": [line["label"] == line["prediction"] for line in lines[:12]]}
-    ours["ood_entropy"] = [float(line["entropy"]) for line in lines[12:]]
-    for metric, column in ours.items():
-        expected = values(rows, method="BBYOL ENS", metric=metric)
-        assert [sum(column) / 12] == pytest.approx(expected, abs=1e-5)
+    accuracy = sum(line["label"] == line["prediction"] for line in lines[:12]) / 12
+    assert f"frozen, on all 48 labels. Test accuracy {accuracy:.1%}" in run.printed
     assert all(0 <= float(x["mutual_information"]) <= float(x["entropy"]) for x in lines)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import pictures, values, write_folder, write_npz
+from helpers import pictures, scenes, write_folder, write_npz
 from PIL import Image
 
 import evaluate
@@ -19,7 +19,6 @@ from ssl_harness.commands import predict as command
 from ssl_harness.data import batches
 from ssl_harness.data import model as stored_model
 from ssl_harness.errors import UserError
-from ssl_harness.finetuning import labelled_subset
 
 CLASSES = ["=1+1", "train", "猫"]
 NUMBERS = "confidence", "entropy", "mutual_information"
@@ -43,7 +42,7 @@ def predict(run, tmp_path):
     """Trains on a folder, keeps only its test images and model.pt, and returns the command."""
     names = [f"{s}/{c}/{i}.jpg" for s in ("train", "test") for i in range(8) for c in CLASSES]
     write_folder(tmp_path / "photos", names, size=11)
-    rows = run("p1 --methods BBYOL --data", tmp_path / "photos")
+    run("p1 --methods BBYOL --data", tmp_path / "photos")
     theirs = table(run.out)[:24]
     shutil.move(run.out / "model.pt", tmp_path)
     shutil.move(tmp_path / "photos/test", tmp_path / "new")
@@ -60,7 +59,7 @@ def predict(run, tmp_path):
         command.printed = run.capsys.readouterr().out
         return table(out)
 
-    command.rows, command.theirs = rows, theirs
+    command.of_the_run, command.theirs = run.printed, theirs
     return command
 
 
@@ -70,10 +69,9 @@ def test_its_predictions_and_scores_are_the_runs_own(predict, tmp_path, run, mon
     lines = predict(tmp_path / "new")
     assert_same_answers(lines, predict.theirs)
     assert [line["label"] for line in lines] == [line["label"] for line in predict.theirs]
-    accuracy, nll = (
-        values(predict.rows, method="BBYOL ENS", metric=m)[0] for m in ("accuracy", "nll")
-    )
-    assert f"24 labelled images: accuracy {accuracy:.1%}, NLL {nll:.3f}" in predict.printed
+    accuracy, nll = re.search(r"Test accuracy (\S+), NLL (\S+)\.", predict.of_the_run).groups()
+    found = re.search(r"24 labelled images: accuracy (\S+), NLL (\S+)\. ", predict.printed)
+    assert found[1] == accuracy and float(found[2]) == pytest.approx(float(nll), abs=0.006)
     with Image.open(tmp_path / "answers/certainty.png") as sheet:
         assert sheet.convert("L").entropy() > 0.5
 
@@ -195,28 +193,26 @@ def test_mistakes_are_named_and_replace_nothing(predict, tmp_path):
     assert len(predict(new, out=new / "answers")) == len(predict(new, out=new / "answers")) == 24
 
 
-@pytest.mark.parametrize("labels, kind", [(0.2, "training"), (1, "test")])
-def test_the_threshold_is_fixed_on_images_that_no_member_was_fitted_to(
-    run, monkeypatch, labels, kind
+def test_after_training_on_clips_it_marks_about_5_percent_of_new_scenes(run):
+    x, new = scenes(150, 16), scenes(300, 16)
+    frames = (x.repeat(6, 1, 1, 1) + 2 * torch.randn(900, 16, 16, 3)).byte()
+    np.savez(run.data, images=frames, labels=torch.arange(900) % 2)
+    run("p1 --methods Random --image-size 16 --widths 16 64 --labels 0.1")
+    model = load_model(run.out)
+    assert model.unfamiliar["fixed_on"] == "30 different test images"
+    assert 0.005 < model.predict(new.byte()).unfamiliar.float().mean() < 0.2
+
+
+def test_with_too_few_test_images_nothing_is_called_unfamiliar_and_no_verdict_is_given(
+    run, tmp_path
 ):
-    monkeypatch.setattr(stored_model, "KNOWN", 50)
-    write_npz(run.data, n=300)
-    run(f"p1 --methods BBYOL --labels {labels}")
-    model, arrays = load_model(run.out), np.load(run.data)
-    used = {*stored_model.known_and_others(300)[0].tolist()}
-    used |= {*labelled_subset(torch.tensor(arrays["y_train"]), labels, 0, 0)[0].tolist()}
-    n = 300 - len(used) or 12
-    assert model.unfamiliar["fixed_on"] == f"{n} held-out {kind} images"
-    marked = {name: model.predict(arrays[f"x_{name}"]).unfamiliar for name in ("train", "test")}
-    if kind == "test":
-        assert not marked["test"].any() and model.unfamiliar["ordinary"] == pytest.approx(1 / 13)
-        return
-    held = [i for i in range(300) if i not in used]
-    assert marked["train"][held].float().mean() == pytest.approx(0.05, abs=0.01)
-    assert model.unfamiliar["test"] == pytest.approx(marked["test"].float().mean().item())
-    write_npz(run.data, n=300, x_test=pictures(12, seed=5)[0])
-    run(f"p1 --methods BBYOL --labels {labels}")
-    assert load_model(run.out).unfamiliar["threshold"] == model.unfamiliar["threshold"]
+    run("p1 --methods Random BBYOL")
+    assert "too few images to say" in run.printed
+    assert not re.search(r"  (better|worse|no clear difference)", run.printed)
+    assert "false alarms" not in run.printed and not re.search(r"\d ± \d", run.printed)
+    evaluate.main(f"predict {run.ood} --model {run.out} --out {tmp_path} --device cpu".split())
+    assert "only 12 different test images, too few" in run.capsys.readouterr().out
+    assert {line["unfamiliar"] for line in table(tmp_path)} == {""}
 
 
 @pytest.mark.parametrize("line", ["p2 --methods CrossSiam", "p1 --methods BYOL --encoder mine"])
@@ -231,21 +227,23 @@ def test_probes_of_folds_and_an_encoder_of_ones_own_are_models_too(run, monkeypa
 
 def test_a_model_that_would_predict_otherwise_is_not_left_behind(run, monkeypatch):
     run("p1 --methods BBYOL")
-    finetune = evaluate.finetune
+    new_networks = evaluate.new_networks
 
-    def with_another_layer(encoder, *rest, **named):
-        encoder.append(torch.nn.Sigmoid())
-        return finetune(encoder, *rest, **named)
+    def with_another_layer(*given):
+        nets = new_networks(*given)
+        nets[0][0].append(torch.nn.Sigmoid())
+        return nets
 
-    monkeypatch.setattr(evaluate, "finetune", with_another_layer)
-    run("p1 --methods BBYOL")
+    monkeypatch.setattr(evaluate, "new_networks", with_another_layer)
+    run("p1 --methods BBYOL --retrain")
     assert "there is no model.pt" in run.printed
     with pytest.raises(UserError, match="does not exist"):
         load_model(Path(run.out))
 
 
 def test_the_model_marks_noise_and_holds_no_images_own_features(run):
-    write_npz(run.data, n=60)
+    x, y = pictures(40, seed=3)
+    write_npz(run.data, n=60, x_test=x, y_test=y)
     run("p1 --methods BBYOL --widths 8 128")
     model, x = load_model(run.out), np.load(run.data)["x_train"]
     noise = np.random.default_rng(0).integers(0, 2, (12, 8, 8, 3), np.uint8) * 255

@@ -138,6 +138,15 @@ def test_offline_a_quick_run_says_so_and_goes_on_with_shapes(run):
     assert {row["ood"] for row in rows if "ood" in row} == {"unseen-shapes"}
 
 
+def test_a_quick_run_goes_on_if_the_foreign_images_break_off(run, server):
+    server.cifar10(), server.svhn()
+    served = server.folder / "test_32x32.mat"
+    served.write_bytes(served.read_bytes()[:100])
+    rows = run("p1 --methods Random", local=False)
+    assert "going on with 'unseen-shapes' in place of svhn" in run.printed
+    assert {row["ood"] for row in rows if "ood" in row} == {"unseen-shapes"}
+
+
 def test_of_three_jobs_on_an_empty_folder_one_downloads_and_one_unpacks(server, tmp_path):
     server.cifar10()
     unpacked, unpack, together = [], downloads.unpack, threading.Barrier(3)

@@ -214,7 +214,10 @@ def test_no_test_image_is_also_learned_from(run, tmp_path):
         with Image.open(tmp_path / f"a/test/cat/{i}.png") as image:
             image.save(tmp_path / f"a/train/dog/copy{i}.bmp")
     _, test, notes = load(tmp_path / "a")
-    assert len(test) == 4 and "left out 2 copies of training images, such as test/cat/0" in notes
+    assert (
+        len(test) == 4
+        and "left out 2 test images that have a twin in training, such as test/cat/0" in notes
+    )
 
 
 def test_classes_that_are_too_small_to_be_tested_are_named(tmp_path):
@@ -289,3 +292,37 @@ def test_deflate64_is_not_blamed_on_an_image(tmp_path):
         archive.filelist[0].compress_type = 9
     with pytest.raises(UserError, match="unpack it"):
         load(tmp_path / "big.zip")
+
+
+@pytest.mark.parametrize("classes", [("with_mask", "without_mask"), ("with_mask", "labels", "cat")])
+def test_photos_in_a_folder_that_is_named_like_masks_are_kept(tmp_path, classes):
+    names = [f"{name}/{name}/{i}.png" for name in classes for i in range(5)]
+    write_folder(tmp_path, [*names, f"{classes[0]}/{classes[0]}/man_with_mask.png"])
+    train, test, notes = load(tmp_path)
+    assert len(train) + len(test) == len(names) + 1 and "left out" not in notes
+    assert len(Sources(tmp_path).unlabelled(str(tmp_path), "pre-training", 8)) == len(names) + 1
+
+
+def test_a_mask_without_a_partner_is_known_by_its_flat_colours(tmp_path):
+    write_folder(tmp_path, [*tree([""], each=5), "cat/masks/photo.png"])
+    Image.fromarray(np.tri(40, dtype=np.uint8) * 255).save(tmp_path / "cat/masks/outline.png")
+    assert "left out 1 masks, such as cat/masks/outline.png" in load(tmp_path)[2]
+
+
+@pytest.mark.parametrize("top", ["Dataset", "archive/Dataset"])
+def test_class_folders_beside_a_flat_folder_are_refused_and_clips_in_every_class_are_not(
+    tmp_path, top
+):
+    write_folder(tmp_path / "a", [*tree([top], each=5), "Examples/0.png", "Examples/1.png"])
+    with pytest.raises(UserError, match="Examples, .*which are cat, dog|Examples, or .* cat, dog"):
+        load(tmp_path / "a")
+    write_folder(tmp_path / "b", tree(("cat", "dog"), ("clip1", "clip2")))
+    assert "the classes are cat, dog, and not" in load(tmp_path / "b")[2]
+
+
+def test_the_test_images_of_a_source_in_parts_are_not_pre_trained_on(tmp_path):
+    splits = "part1/train", "part1/test", "part2/Train", "part2/val", "part3/test"
+    write_folder(tmp_path, tree(splits))
+    images = (sources := Sources(tmp_path)).unlabelled(str(tmp_path), "pre-training", 8)
+    assert sorted(images.files) == tree(("part1/train", "part2/Train", "part3/test"))
+    assert "12 other images are left out" in sources.notes[0]

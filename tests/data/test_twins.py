@@ -1,25 +1,25 @@
-"""Test images are new images: copies and frames of one video stay on one side of our split."""
+"""Copies and frames of one video are found, nothing else is, and no split parts them."""
+
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from helpers import load, plan_of
+from helpers import load, plan_of, scenes
+from PIL import Image, ImageDraw
 
-from ssl_harness.data import twins
-from ssl_harness.randomness import generator_for, split_by_class
-
-
-def scenes(n):
-    """Smooth random pictures, as floats: [n, 48, 48, 3]."""
-    x = F.interpolate(torch.rand(n, 3, 5, 5), 48, mode="bicubic")
-    return 40 + 170 * x.permute(0, 2, 3, 1).clamp(0, 1)
-
+import evaluate
+from ssl_harness import finetuning
+from ssl_harness.data.sources import load_images
+from ssl_harness.errors import UserError
+from ssl_harness.randomness import generator_for, keep_together, split_by_class
 
 VARIANTS = {  # of a scene, at time t
     "copies": lambda x, t: x[:, :32, :32],
     "noisy and brighter": lambda x, t: x[:, :32, :32] + 3 * t + 5 * torch.randn(len(x), 32, 32, 3),
     "a pan": lambda x, t: x[:, :32, t : t + 32],
+    "upside down": lambda x, t: x[:, :32, :32].flip([1] * (t % 2)),
+    "turned": lambda x, t: x[:, :32, :32].rot90(t, (1, 2)),
     "mirrored": lambda x, t: x[:, :32, :32].flip([2] * (t % 2)),
 }
 
@@ -29,11 +29,9 @@ def split_of(tmp_path, x, y):
     return (torch.tensor([int(f[7:-1]) for f in s.files]) for s in load(tmp_path / "a.npz", 32)[:2])
 
 
-@pytest.mark.parametrize("cell", [500, 60])
 @pytest.mark.parametrize("frames", [2, 6])
 @pytest.mark.parametrize("kind", VARIANTS)
-def test_no_scene_lies_on_both_sides(tmp_path, monkeypatch, kind, frames, cell):
-    monkeypatch.setattr(twins, "CELL", cell)
+def test_no_scene_lies_on_both_sides(tmp_path, kind, frames):
     x, scene = scenes(60), torch.arange(60).repeat(frames)
     images = torch.cat([VARIANTS[kind](x, t) for t in range(frames)])
     train, test = split_of(tmp_path, images, scene % 2)
@@ -55,3 +53,93 @@ def test_as_found_gives_the_split_of_earlier_versions(run):
     expected = [f"images[{i}]" for i in split_by_class(y, 0.8, generator_for("split"))[1]]
     for flag in "", "--as-found":
         assert (plan_of(run.arguments(f"p1 {flag}")).jobs[0].test.files == expected) == bool(flag)
+
+
+@pytest.mark.parametrize("each", [20, 50])
+def test_different_products_on_white_keep_the_plain_split(tmp_path, each):
+    images, y = [], torch.arange(3 * each) % 3
+    for label in y:
+        left, top, right, bottom = (torch.rand(4) * 20 + torch.tensor([20, 20, 88, 88])).tolist()
+        draw = ImageDraw.Draw(image := Image.new("RGB", (128, 128), "white"))
+        shape = [draw.ellipse, draw.rectangle, partial(draw.rounded_rectangle, radius=20)][label]
+        shape([left, top, right, bottom], fill=tuple(torch.randint(200, (3,)).tolist()))
+        images.append(np.array(image.resize((32, 32))))
+    found = split_of(tmp_path, torch.tensor(np.array(images)), y)
+    assert all(map(torch.equal, found, split_by_class(y, 0.8, generator_for("split"))))
+
+
+def test_a_given_test_split_loses_its_noisy_copies_and_the_training_images_stay(tmp_path):
+    x, y = scenes(90, 32), torch.arange(90) % 3
+    copies = x[:12] + 6 * torch.randn(12, 32, 32, 3)
+    test = {"x_test": torch.cat([x[60:], copies]).byte(), "y_test": torch.cat([y[60:], y[:12]])}
+    np.savez(tmp_path / "a.npz", x_train=x[:60].byte(), y_train=y[:60], **test)
+    train, test = load_images(tmp_path / "a.npz")
+    assert train.x.equal(x[:60].byte()) and test.x.equal(x[60:].byte()) and train.twins is None
+
+
+def test_pre_training_loses_its_noisy_and_flipped_copies_of_test_images(run):
+    x, y = scenes(60, 32).byte(), torch.arange(60) % 3
+    np.savez(run.data, x_train=x[:40], y_train=y[:40], x_test=x[40:], y_test=y[40:])
+    np.savez(run.ood, x=(x[30:].flip(1) + 4 * torch.randn(30, 32, 32, 3)).byte())
+    plan = plan_of(run.arguments("p1 --image-size 32 --pretrain-data", run.ood))
+    assert plan.jobs[0].unlabelled.files == [f"x[{i}]" for i in range(10)]
+
+
+@pytest.mark.parametrize("kind", ["still", "a pan"])
+def test_a_class_that_is_one_video_is_refused(tmp_path, kind):
+    scene = scenes(1, 128)[0]
+    frames = [scene[:64, t : t + 64] if kind == "a pan" else scene[:64, :64] for t in range(40)]
+    x = torch.cat([torch.stack(frames) + torch.randn(40, 64, 64, 3), scenes(40, 64)])
+    with pytest.raises(UserError, match="'0' are twins.*--as-found"):
+        list(split_of(tmp_path, x, torch.arange(80) // 40))
+
+
+def test_any_split_is_mended_with_its_sizes_and_without_twins_it_stays():
+    for _ in range(100):
+        k, classes = int(torch.randint(2, 6, ())), int(torch.randint(1, 4, ()))
+        groups = torch.randint(60, (200,))
+        parts, labels = torch.randint(k, (200,)), groups % classes
+        mended = keep_together(parts, labels, groups)
+        assert all(len(mended[groups == group].unique()) == 1 for group in groups.unique())
+        for label in range(classes):
+            before, after = (p[labels == label].bincount(minlength=k) for p in (parts, mended))
+            assert (before - after).abs().max() <= groups.bincount().max() and after.min() > 0
+        assert keep_together(parts, labels, torch.arange(200)).equal(parts)
+
+
+@pytest.fixture
+def clips(run):
+    """80 scenes of four frames. An image's first pixel tells its scene."""
+    x = scenes(80, 16).repeat(4, 1, 1, 1) + torch.randn(320, 16, 16, 3)
+    x[:, 0, 0, 0] = torch.arange(320) % 80
+    np.savez(run.data, images=x.byte(), labels=torch.arange(320) % 2)
+    return lambda images: {*images[:, 0, 0, 0].tolist()}
+
+
+def test_folds_and_the_membership_test_keep_twins_together(run, clips):
+    line = "crosssiam p2-leakage --methods ParaSiam --image-size 16 --folds 3"
+    whole, few = plan_of(run.arguments(line)).jobs
+    for job in whole, few:
+        folds = [clips(job.train.x[evaluate.deal(job) == i]) for i in range(3)]
+        assert sum(map(len, folds)) == len(clips(job.train.x))
+    assert clips(few.unseen.x) and not clips(few.unseen.x) & clips(few.train.x)
+    as_found = plan_of(run.arguments(f"{line} --as-found")).jobs[0]
+    assert whole.runs[0].twins and not as_found.runs[0].twins
+
+
+def test_held_out_labels_and_the_choice_of_a_rate_keep_twins_together(run, clips, monkeypatch):
+    fitted, overlaps = [], []
+    train_epoch, predict = finetuning.train_epoch, finetuning.predict
+
+    def note_the_fitted(model, optimizer, scaler, images, *rest):
+        fitted[:] = clips(images.pixels)
+        return train_epoch(model, optimizer, scaler, images, *rest)
+
+    def note_the_held(model, x):
+        overlaps.append(clips(x) & {*fitted})
+        return predict(model, x)
+
+    monkeypatch.setattr(finetuning, "train_epoch", note_the_fitted)
+    monkeypatch.setattr(finetuning, "predict", note_the_held)
+    run("p1 --methods Random --image-size 16 --labels 1 --holdout 0.2 --finetune-rates 0.01 0.1")
+    assert len(overlaps) >= 3 and not any(overlaps)

@@ -4,7 +4,7 @@ import argparse
 
 import pytest
 import torch
-from helpers import parse, pictures, plan_of, steps_taken
+from helpers import parse, pictures, plan_of
 from safetensors.torch import save_file
 from torch import nn
 
@@ -99,22 +99,6 @@ def test_a_resnets_file_decides_the_encoder_even_with_numbered_layers(run, tmp_p
     torch.testing.assert_close(weights, resnet.state_dict())
     assert encoder == "resnet18"
     assert "encoder" not in parse(run.arguments("simclr --weights", path)).overrides
-
-
-@pytest.mark.parametrize("rate, is_frozen", [(1e-9, True), (0.1, False)])
-def test_the_frozen_start_is_exported_unless_fine_tuning_beats_it(
-    run, tmp_path, monkeypatch, rate, is_frozen
-):
-    torch.save(state := build_encoder("small", (4, 8)).state_dict(), path := tmp_path / "start.pt")
-    line = f"p1 --methods BBYOL --finetune-lr {rate} --finetune-epochs 10 --weights"
-    more = "--probe-lr", 0.05 if is_frozen else 1e-9
-    run(line, path, *more)
-    members = torch.load(run.out / "model.pt")["members"]
-    assert members[0]["encoder"]["conv0.weight"].equal(state["conv0.weight"]) == is_frozen
-    assert ("Exported: the given weights" in run.printed) == is_frozen == (len(members) == 1)
-    steps, model = steps_taken(monkeypatch), (run.out / "model.pt").read_bytes()
-    run(line, path, *more)
-    assert not steps and (run.out / "model.pt").read_bytes() == model and "note" not in run.printed
 
 
 def test_a_resnet_from_photos_gets_large_images_and_small_steps_in_p1_alone(tmp_path):

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import shutil
 import sys
 from dataclasses import replace
 
@@ -75,7 +76,10 @@ def test_a_new_encoder_is_trained_and_saved_as_itself(run, follow):
     mine = sys.modules["lenet"].lenet()
     mine.load_state_dict(torch.load(run.out / "encoder.pt"))
     assert mine[1].num_batches_tracked == 12
-    run("p1 --methods Random --encoder lenet --weights", run.out / "encoder.pt")
+    run(
+        "p1 --methods Random --encoder lenet --weights",
+        shutil.copy(run.out / "encoder.pt", run.out.parent),
+    )
     assert torch.load(run.out / "encoder.pt")["0.weight"].equal(mine[0].weight)
 
 

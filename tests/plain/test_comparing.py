@@ -45,6 +45,7 @@ def test_knn_takes_the_majority_and_in_a_tie_the_nearest():
     queries, y = torch.tensor([[1.0, 0]] * 4), torch.tensor([7, 7, 7, 2])
     accuracies = [knn_accuracy(queries, y, bank, labels, k) for k in (1, 3, 4)]
     assert accuracies == [0.75, 0.25, 0.75]
+    assert knn_accuracy(queries, y[:, None], bank, labels[:, None], 1) == 0.75
 
 
 def test_cka_takes_arrays_of_many_rows():

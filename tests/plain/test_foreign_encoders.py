@@ -1,6 +1,7 @@
 """Other people's encoders, loaders and labels get the right answer, or a message."""
 
 import copy
+from functools import partial
 from types import MethodType
 
 import numpy as np
@@ -60,11 +61,13 @@ class Then(nn.Module):
 
 @objectives
 @pytest.mark.parametrize("part", ["", "0"])
-def test_a_forward_that_was_replaced_by_a_closure_is_refused(objective, part):
+@pytest.mark.parametrize(
+    "wrap", [lambda f: lambda x: f(x).relu(), partial(torch.compile, backend="eager")]
+)
+def test_a_forward_that_still_runs_the_live_weights_is_refused(objective, part, wrap):
     encoder = network()
     layer = encoder.get_submodule(part)
-    forward = layer.forward
-    layer.forward = lambda x: forward(x).relu()
+    layer.forward = wrap(layer.forward)
     with pytest.raises(ValueError, match="runs the live weights"):
         samples(model_of(encoder, objective))
     for fit in finetune, probe:

@@ -68,7 +68,7 @@ def test_the_interval_of_an_auroc_is_as_wide_as_its_spread_over_new_images():
 
 
 def test_caught_counts_the_foreign_images_beyond_the_false_alarms():
-    outside = torch.tensor([10.0, 90, 97, 200])
+    outside = torch.tensor([10.0, 90, 97, 200]).repeat(5)
     _, curves = one_seed(A, 0, of_auroc("", torch.arange(100.0), outside))
     assert caught(curves, A, 0.05) == 0.5
 
@@ -112,7 +112,7 @@ def test_the_tour_ends_on_one_screen_that_answers_every_question_from_its_rows(r
     screen = run.printed[run.printed.index("This run is") :]
     top = (run.out / "report.md").read_text("utf-8").split("![")[0]
     assert screen.count("?") == top.count("?") == 7
-    assert len(screen.splitlines()) <= 32 and "members" not in run.printed  # 2 are for SimCLR+sgd
+    assert len(screen.splitlines()) <= 33 and "members" not in run.printed  # 2 are for SimCLR+sgd
     for name, metric, *pair in (
         ("untrained, frozen", "linear_accuracy", "BBYOL", "Random"),
         ("BYOL, fine-tuned", "accuracy", "BBYOL", "BYOL"),
@@ -178,3 +178,12 @@ def test_a_membership_test_on_few_images_never_stands_for_the_whole_set():
         sections.append((rows, [{"kind": kind, "folds": 2, "seed": 0, "n": 100}]))
     (answer,) = answers(sections)
     assert answer.cells[0][1] == "70.0"
+
+
+def test_a_videos_frames_count_as_one_image_in_an_interval():
+    a, b = torch.rand(2, 50) < 0.6
+    expected = difference(*joined(right(A, a), right(B, b)), A, B)
+    rows, curves = joined(right(A, a.repeat(10)), right(B, b.repeat(10)))
+    curves.append({"kind": "twins", "seed": 0, "test": [*range(50)] * 10})
+    found = difference(rows, curves, A, B)
+    assert found.margin == pytest.approx(expected.margin) and found.over == "50 images"

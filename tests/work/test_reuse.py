@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 
 import pytest
 import torch
-from helpers import ROOT, edited, make_job, parse, scaled, steps_taken, values
+from helpers import ROOT, edited, make_job, parse, scaled, steps_taken, values, write_npz
 
 import byol
 import evaluate
@@ -392,10 +392,13 @@ def test_a_model_is_refused_by_code_that_would_answer_differently(run, clone):
 
 @slow
 def test_another_head_is_fine_tuned_and_exported_and_the_probe_stays_linear(run, clone):
-    original = run(BBYOL)
+    write_npz(run.data, n=120)  # enough to choose a kind by
+    line = f"{BBYOL} --labels 1 --finetune-epochs 10"
+    original = run(line)
+    clone.replace("ssl_harness/logistic.py", "10.0, 30.0, 100.0, 300.0", "[1e-3]")  # so it loses
     deeper = "nn.Sequential(nn.Linear(width, 5), nn.ReLU(), nn.Linear(5, classes))  #"
     clone.replace("ssl_harness/networks.py", "nn.Linear(width, classes)  #", deeper)
-    rows = run.in_a_copy(clone, BBYOL)
+    rows = run.in_a_copy(clone, line)
     assert values(rows, metric="nll") != values(original, metric="nll")
     assert values(rows, metric="linear_accuracy") == values(original, metric="linear_accuracy")
     assert "0.weight" in torch.load(run.out / "model.pt")["members"][0]["head"]
