@@ -1,11 +1,11 @@
-"""The first paper from images to scores, with nothing hidden. Read it from top to bottom.
+"""Bayesian self-supervised learning, from images to scores. Read it from top to bottom.
 
     python course/from_scratch.py              downloads CIFAR-10 (170 MB) once
     python course/from_scratch.py images.npz   x_train ([N, 32, 32, 3]), y_train, x_test, y_test
 
-It samples four encoders with no labels, fine-tunes each on a few, and averages their predictions.
-Two classes are never trained on, and play the foreign images. It takes under three minutes on a
-CPU. To start a project of your own, copy it beside the idea files.
+It samples four encoders without labels, gives each a classifier from a few labels, and averages
+their predictions. Then it asks whether they notice foreign images. It takes two minutes on a
+CPU, and draws from_scratch_demo.png. To start a project of your own, copy it beside the idea files.
 """
 
 import copy
@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -25,10 +26,22 @@ import byol
 import csghmc
 import ood
 
-CYCLES, CYCLE_STEPS, SAMPLES = 8, 300, 4  # the first four cycles are the burn-in
+CYCLES, CYCLE_STEPS, SAMPLES = 8, 300, 4  # the first four cycles are still learning, and not kept
 BATCH, VIEW, WIDTH = 128, 20, 512  # images a step; a view's side in pixels; features
-LABELS, TUNING_STEPS = 1000, 150
-FOREIGN = torch.tensor([3, 8])  # cats and ships. They look like known classes, so they are hard.
+LABELS, HEAD_STEPS = 1000, 300
+HELD_OUT = torch.tensor([3, 8])  # cats and ships are never trained on, so they are foreign
+Doubts = dict[str, Tensor]  # the name of a score, and its value for each image
+
+HOW_TO_READ_IT = """
+How to read the table, and what to expect on CIFAR-10:
+- From the first row to the second is what pre-training gains without labels. It is the large step.
+- From the second row to the third is what averaging gains. Expect almost nothing: samples from one
+  short chain are nearly one encoder. course/posterior.py shows when averaging does help.
+- An AUROC is the chance that a foreign image is doubted more than a test image. 50% is guessing.
+- Near images are photos of two other classes. They resemble the known ones, and fool both scores.
+- Far images are noise. A linear classifier is surest far from its boundaries, so the entropy can
+  fall below 50%. The distance asks no classifier, and finds them, even with no pre-training.
+See from_scratch_demo.png."""
 
 
 def load(split: str, file: str | None) -> tuple[Tensor, Tensor]:
@@ -42,16 +55,30 @@ def load(split: str, file: str | None) -> tuple[Tensor, Tensor]:
     return torch.tensor(x).permute(0, 3, 1, 2) / 64 - 2, torch.tensor(y).long().flatten()
 
 
-def new_encoder() -> nn.Module:
+def whitening_layer(x: Tensor) -> nn.Module:
+    """A first layer that is computed from the images, and never trained. It is in neither paper.
+
+    A few smooth patterns make up most of any small patch, so a new network is slow to notice edges.
+    These filters are the patches' 24 main patterns, each scaled to respond equally strongly.
+    """
+    patches = F.unfold(x[:2000], 5, stride=5).mT.flatten(0, 1)  # [n, 3 × 5 × 5]
+    variances, patterns = torch.linalg.eigh(patches.T @ patches / len(patches))  # weakest first
+    filters = (patterns / (variances + 0.005).sqrt()).T[-24:].reshape(24, 3, 5, 5)
+    layer = nn.Conv2d(3, 48, 5, stride=2, bias=False).requires_grad_(False)
+    layer.weight.copy_(torch.cat([filters, -filters]))  # both signs, so the ReLU loses nothing
+    return layer
+
+
+def new_encoder(x: Tensor) -> nn.Module:
     """Images [N, 3, S, S] -> features [N, WIDTH]. In a short run, a shallow one learns most."""
 
-    def layer(before: int, after: int, side: int, stride: int, padding: int) -> list[nn.Module]:
-        convolution = nn.Conv2d(before, after, side, stride, padding, bias=False)
+    def layer(before: int, after: int, side: int, stride: int) -> list[nn.Module]:
+        convolution = nn.Conv2d(before, after, side, stride, padding=side // 2, bias=False)
         convolution.weight.data /= 2  # before a BatchNorm, smaller weights learn sooner
         return [convolution, nn.BatchNorm2d(after), nn.ReLU()]
 
-    layers = [*layer(3, 48, 5, 2, 0), nn.AvgPool2d(2), *layer(48, 96, 3, 2, 1)]
-    layers += [*layer(96, WIDTH, 1, 1, 0), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    layers = [whitening_layer(x), nn.ReLU(), nn.AvgPool2d(2)]
+    layers += [*layer(48, 96, 3, 2), *layer(96, WIDTH, 1, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore  # faster
 
 
@@ -97,50 +124,95 @@ def pretrain(encoder: nn.Module, x: Tensor) -> list[nn.Module]:
     return samples[-SAMPLES:]
 
 
-def finetune(encoder: nn.Module, x: Tensor, y: Tensor, lr: float) -> nn.Module:
-    """Train a new linear head on labelled images, and a copy of the encoder at the rate lr."""
-    torch.manual_seed(1)  # one head and one order of batches, so only the encoders differ
+@torch.no_grad()
+def embed(encoder: nn.Module, x: Tensor) -> Tensor:
+    return torch.cat([encoder(batch) for batch in x.split(500)])
+
+
+def probe(encoder: nn.Module, x: Tensor, y: Tensor) -> nn.Sequential:
+    """The encoder as it is, with a linear classifier that is fitted to its features.
+
+    The paper goes on to train the encoder on the labels too, and so does evaluate.py.
+    """
+    torch.optim.swa_utils.update_bn([x], encoder)  # or the untrained one would start at a handicap
+    features = embed(encoder.eval(), x)
+    torch.manual_seed(1)  # all classifiers start alike, so that only the encoders differ
     head = nn.Sequential(nn.BatchNorm1d(WIDTH, affine=False), nn.Linear(WIDTH, int(y.max()) + 1))
-    model = nn.Sequential(copy.deepcopy(encoder), head).train()
-    groups: list = [{"params": model[0].parameters(), "lr": lr}, {"params": head.parameters()}]
-    optimizer = torch.optim.SGD(groups, lr=0.01, momentum=0.9)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, TUNING_STEPS)
-    for _ in range(TUNING_STEPS):
-        batch = torch.randint(len(x), (40,))
-        loss = F.cross_entropy(model(x[batch]), y[batch])
+    optimizer = torch.optim.SGD(head.parameters(), lr=0.02, momentum=0.9, weight_decay=0.03)
+    for _ in range(HEAD_STEPS):
+        loss = F.cross_entropy(head(features), y)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        schedule.step()
-    return model.eval()
+    return nn.Sequential(encoder, head).eval()
 
 
 @torch.no_grad()
-def score(name: str, members: list[nn.Module], x: Tensor, y: Tensor) -> None:
-    """Average the members' predictions, and print their line of the table."""
-    logits = [torch.cat([member(batch) for batch in x.split(500)]) for member in members]
+def judge(members: list[nn.Sequential], x: Tensor, x_known: Tensor) -> tuple[Tensor, Doubts]:
+    """The members' average prediction for each image, and two reasons to doubt it."""
+    logits, distances = [], []
+    for encoder, head in members:
+        features = embed(encoder, x)
+        logits.append(head(features))
+        distances.append(ood.knn_distance(features, embed(encoder, x_known)))
     log_probs = ood.marginalize(torch.stack(logits))  # [S, N, C] -> [N, C]
-    is_foreign = torch.isin(y, FOREIGN)
-    inside, outside, y = log_probs[~is_foreign], log_probs[is_foreign], y[~is_foreign]
-    auroc = ood.auroc(ood.entropy(inside), ood.entropy(outside))  # is it less sure of these?
-    print(f"{name:<16}{ood.accuracy(inside, y):>9.1%}{ood.nll(inside, y):>8.3f}{auroc:>8.1%}")
+    mean_distance = torch.stack(distances).mean(dim=0)
+    return log_probs, {"entropy": ood.entropy(log_probs), "distance": mean_distance}
+
+
+def score(
+    name: str, members: list[nn.Sequential], sets: dict[str, Tensor], y: Tensor, x_known: Tensor
+) -> dict[str, Doubts]:
+    """Print the members' line of the table. Returns their doubts about each set of images."""
+    doubts = {}
+    log_probs, doubts["test"] = judge(members, sets["test"], x_known)
+    for kind in "near", "far":
+        _, doubts[kind] = judge(members, sets[kind], x_known)
+
+    line = f"{name:<16}{ood.accuracy(log_probs, y):>9.1%}"
+    for doubt in "entropy", "distance":
+        for kind in "near", "far":
+            line += f"{ood.auroc(doubts['test'][doubt], doubts[kind][doubt]):>9.0%}"
+    print(line)
+    return doubts
+
+
+def draw(sets: dict[str, Tensor], doubts: dict[str, Doubts]) -> None:
+    """Some images of each set, and how much the ensemble doubts them."""
+    figure, axes = plt.subplots(3, 3, figsize=(11, 4.5), sharex="col", layout="constrained")
+    for row, (kind, x) in enumerate(sets.items()):
+        strip = torchvision.utils.make_grid(x[:5] / 4 + 0.5, pad_value=1)
+        axes[row, 0].imshow(strip.permute(1, 2, 0).clamp(0, 1))
+        axes[row, 0].set(ylabel=kind, xticks=[], yticks=[], frame_on=False)
+        for column, doubt in enumerate(("entropy", "distance"), 1):
+            axes[row, column].hist(doubts[kind][doubt].numpy(), bins=30, color=f"C{row}")
+            axes[row, column].set_yticks([])
+    axes[2, 1].set_xlabel("entropy of the prediction")
+    axes[2, 2].set_xlabel("distance from the training images")
+    figure.suptitle("A score notices foreign images if it puts them to the right of the top row")
+    figure.savefig("from_scratch_demo.png")
 
 
 def main(file: str | None = None, seed: int = 0) -> None:
     torch.manual_seed(seed)
     (x, y), (x_test, y_test) = load("train", file), load("test", file)
-    is_known = ~torch.isin(y, FOREIGN)
+    is_known, is_near = ~torch.isin(y, HELD_OUT), torch.isin(y_test, HELD_OUT)
     x, y = x[is_known], y[is_known]
     few = torch.randperm(len(x))[:LABELS]  # only these images' labels are used
+    noise = 4 * torch.rand(500, 3, 32, 32) - 2
+    sets = {"test": x_test[~is_near], "near": x_test[is_near], "far": noise}
 
-    untrained = new_encoder()
+    untrained = new_encoder(x)
     samples = pretrain(untrained, x)
-    for title, lr in ("The head alone", 0.0), ("Fine-tuned", 0.003):  # BatchNorm adapts in both
-        baseline, *members = (finetune(e, x[few], y[few], lr) for e in (untrained, *samples))
-        print(f"\n{title:<16}{'accuracy':>9}{'NLL':>8}{'AUROC':>8}   ({len(few)} labels)")
-        score("untrained", [baseline], x_test, y_test)
-        score("the last sample", members[-1:], x_test, y_test)
-        score("the ensemble", members, x_test, y_test)
+    baseline = probe(untrained, x[few], y[few])
+    members = [probe(sample, x[few], y[few]) for sample in samples]
+
+    print(f"\n{'':25}{'AUROC by entropy':>18}{'by distance':>18}")
+    print(f"{f'{len(few)} labels':<16}{'accuracy':>9}" + f"{'near':>9}{'far':>9}" * 2)
+    score("untrained", [baseline], sets, y_test[~is_near], x[few])
+    score("the last sample", members[-1:], sets, y_test[~is_near], x[few])
+    draw(sets, score("the ensemble", members, sets, y_test[~is_near], x[few]))
+    print(HOW_TO_READ_IT)
 
 
 if __name__ == "__main__":

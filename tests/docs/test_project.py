@@ -42,16 +42,20 @@ def test_the_project_works_as_the_page_says(tmp_path):
 def test_the_script_goes_from_images_to_scores_with_the_idea_files_alone(
     tmp_path, monkeypatch, capsys
 ):
-    allowed = {"torch", "torchvision", "numpy", *assignments.TASKS}
+    allowed = {"matplotlib"} | {"torch", "torchvision", "numpy", *assignments.TASKS}
     assert imports(ROOT / "course/from_scratch.py") <= allowed
     x, y = pictures(80, 32, classes=4)
     write_npz(tmp_path / "toy.npz", x_train=x[:60], y_train=y[:60], x_test=x[60:], y_test=y[60:])
-    for name, value in {"CYCLE_STEPS": 5, "BATCH": 8, "WIDTH": 16, "TUNING_STEPS": 120}.items():
+    for name, value in {"CYCLE_STEPS": 5, "BATCH": 8, "WIDTH": 16, "HEAD_STEPS": 120}.items():
         monkeypatch.setattr(from_scratch, name, value)
+    monkeypatch.chdir(tmp_path)
     from_scratch.main(str(tmp_path / "toy.npz"))
     printed = capsys.readouterr().out
     assert "45 labels" in printed  # class 3 is kept out
-    assert re.findall(r"([\d.]+)% +[\d.]+ +[\d.]+%", printed) == ["100.0"] * 6
+    lines = re.findall(r"([\d.]+)%(?: +\d+%){3} +(\d+)%", printed)
+    assert len(lines) == 3  # each has an accuracy, and the distance's AUROC for noise
+    assert all(float(accuracy) > 60 and auroc == "100" for accuracy, auroc in lines)
+    assert (tmp_path / "from_scratch_demo.png").exists()
 
 
 def test_students_get_the_script_once_its_weeks_are_over(tmp_path):
