@@ -62,7 +62,9 @@ class Command:
     def __call__(self, line="", *more, local=True, draw=False, out=None):
         """Returns the rows of results.json. Drawing is slow, so it is done on request."""
         out = out or self.out
-        self.monkeypatch.setattr(figures, "render", self.render if draw else lambda *_: b"")
+        self.monkeypatch.setattr(
+            figures, "render", self.render if draw else lambda *_: {"png": b""}
+        )
         assert evaluate.main(self.arguments(line, *more, "--out", out, local=local)) == 0
         self.printed = self.capsys.readouterr().out
         if "--dry-run" not in line:

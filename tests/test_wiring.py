@@ -35,7 +35,7 @@ def command(data, tmp_path, monkeypatch):
     np.savez(tmp_path / "data.npz", x_train=x, y_train=y, x_test=x_test, y_test=y_test)
     np.savez(tmp_path / "ood.npz", x_test=x_ood)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(figures, "render", lambda *_: b"")
+    monkeypatch.setattr(figures, "render", lambda *_: {})
 
     def run(line, method, ending=""):
         line += f" {literal.FLAGS} --data data.npz --ood ood.npz --out out --methods"

@@ -55,8 +55,8 @@ def main(argv: Sequence[str]) -> None:
     across = sweep.swept(lines, settings)
     plot = partial(sweep.plot, lines=lines, across=across, names=names, columns=columns)
     files: Payload = {"comparison.csv": as_csv(map(as_text, cells) for cells in table)}
-    for kind in "png", "pdf":
-        files[f"comparison.{kind}"] = figures.render(plot, sweep.title_of(lines, across), kind)
+    for kind, content in figures.render(plot, sweep.title_of(lines, across)).items():
+        files[f"comparison.{kind}"] = content
     publish(args.out, files)
     print(f"Wrote {', '.join(files)} to {args.out}")
 

@@ -73,7 +73,7 @@ class Tally:
         strips = {"most certain": shown[:half], "least certain": shown[half:][::-1][:SHOWN]}
         strips = strips if self.count > 1 else {"": shown}
         plot = partial(gallery, strips={name: s for name, s in strips.items() if s}, height=1.6)
-        return figures.render(plot, "The most and least certain images")
+        return figures.render(plot, "The most and least certain images")["png"]
 
     def summary(self) -> Iterator[str]:
         yield f"Images classified: {self.count}. Skipped as unreadable: {self.skipped}."

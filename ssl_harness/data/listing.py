@@ -122,9 +122,10 @@ class Listing:
 
 
 def figures_in(report: bytes) -> list[str]:
-    """The files that a report.md shows, if it is ours."""
+    """The files that a report.md shows, and their copies as PDF, if it is ours."""
     is_ours = report.startswith(b"# Bayesiam report")
-    return re.findall(r"\]\((figures/[\w.-]+)\)", report.decode()) if is_ours else []
+    names = re.findall(r"\]\((figures/[\w.-]+)\.png\)", report.decode()) if is_ours else []
+    return [f"{name}.{kind}" for name in names for kind in ("png", "pdf")]
 
 
 def is_picture(name: str, opener: Opener) -> bool:

@@ -163,13 +163,15 @@ def pretraining(f: Findings) -> Iterator[Comparison | str]:
 def sampling(f: Findings) -> Iterator[Comparison | str]:
     yield f.line("BBYOL vs BYOL, frozen", "BBYOL", "BYOL")
     yield f.line("BBYOL vs BYOL, fine-tuned", "BBYOL", "BYOL", "accuracy")
-    yield f.line("  the step size: large-step SGD vs BYOL", MATCHED, "BYOL", "accuracy")
-    yield f.line("  the noise: BBYOL vs large-step SGD", "BBYOL", MATCHED, "accuracy")
+    yield f.line(f"  the step size: {MATCHED} vs BYOL", MATCHED, "BYOL", "accuracy")
+    yield f.line(f"  the noise: BBYOL vs {MATCHED}", "BBYOL", MATCHED, "accuracy")
+    if MATCHED in f.methods:
+        yield f"{MATCHED} takes BBYOL's larger steps, but adds no noise."
     traces = select(f.curves, kind="training", method="BBYOL")
     noise = max((trace.get("noise", 1) for trace in traces), default=1)
     if noise < 0.5:
         yield (
-            f"The noise is {in_words(noise)} of the paper's, too little to judge. "
+            f"This run has {in_words(noise)} of the paper's noise, too little to judge by. "
             "The experiment scale-model has all of it."
         )
 
@@ -177,26 +179,26 @@ def sampling(f: Findings) -> Iterator[Comparison | str]:
 def averaging(f: Findings) -> Iterator[Comparison | str]:
     samples, seeds = f"{f.main} ENS", f"{f.main} reseeded"
     S = f.keys_of(samples, "accuracy")["members"]
-    yield f.line(f"{S} {f.main} samples vs the last, fine-tuned", samples, f.main, "accuracy")
-    yield f.line(f"  the seeds: the last, tuned {S}x, vs once", seeds, f.main, "accuracy")
-    yield f.line(f"  the samples: {S} samples vs the last {S}x", samples, seeds, "accuracy")
+    yield f.line(f"{S} {f.main} samples vs one, fine-tuned", samples, f.main, "accuracy")
+    yield f.line(f"one sample fine-tuned {S} times vs once", seeds, f.main, "accuracy")
+    yield f.line(f"{S} samples vs one fine-tuned {S} times", samples, seeds, "accuracy")
 
 
 def calibration(f: Findings) -> Iterator[Comparison | str]:
     if not f.has_folds:
-        ensemble, rival, name = f"{f.main} ENS", f.main, "one member"
-        yield f.line(f"{f.main}'s average vs one BYOL", ensemble, "BYOL", "nll")
+        ensemble, rival = f"{f.main} ENS", f.main
         if f.main == "BBYOL" and MATCHED in f.methods:
-            rival, name = MATCHED, "one large-step SGD"
-        it = "  it" if "BYOL" in f.methods else "the average"  # which follows the line above
-        yield f.line(f"{it} vs {name}, both rescaled", ensemble, rival, "calibrated_nll")
+            rival = MATCHED
+        yield f.line(f"{f.main}'s ensemble vs one BYOL", ensemble, "BYOL", "nll")
+        yield f.line(f"the ensemble vs one {rival}, calibrated", ensemble, rival, "calibrated_nll")
+        yield "'Calibrated' first corrects both for being too sure or too modest."
 
 
 def foreign(f: Findings) -> Iterator[Comparison | str]:
     method = f"{f.main} ENS" if select(f.rows, method=f"{f.main} ENS") else f.main
     rival = {"": "guessing", "Random": "untrained"}.get(f.untrained, "its start")
-    sets = distinct(select(f.rows, metric="auroc"), "ood")
-    for ood in sets:
+    yield "The entropy measures doubt about the class. The distance is from the training images."
+    for ood in distinct(select(f.rows, metric="auroc"), "ood"):
         entropy = f.keys_of(method, "auroc", ood=ood)
         distance = f.keys_of(method, "auroc_distance", ood=ood)
         start = f.keys_of(f.untrained, "auroc_distance", ood=ood) if f.untrained else None
@@ -206,17 +208,10 @@ def foreign(f: Findings) -> Iterator[Comparison | str]:
         by_entropy = caught(f.curves, entropy, MARKED)
         by_distance = caught(f.curves, distance, MARKED)
         if by_entropy is not None and by_distance is not None:
-            of = f" of {ood}" if len(sets) > 1 else ""
-            verdict = how_many(max(by_entropy, by_distance))
             yield (
-                f"{verdict}: at {MARKED:.0%} false alarms, {f.main}'s "
-                f"entropy catches {by_entropy:.0%}{of}, and its distance {by_distance:.0%}."
+                f"An alarm that goes off for {MARKED:.0%} of the test images catches "
+                f"{by_entropy:.0%} of {ood} by entropy, and {by_distance:.0%} by distance."
             )
-
-
-def how_many(share: float) -> str:
-    words = {2 / 3: "Most are", 1 / 3: "Some are", 2 * MARKED: "Few are"}
-    return next((word for least, word in words.items() if share > least), "No")
 
 
 def crossing(f: Findings) -> Iterator[Comparison | str]:
@@ -226,8 +221,12 @@ def crossing(f: Findings) -> Iterator[Comparison | str]:
             yield f.line(f"{method} vs ParaSiam, frozen", method, "ParaSiam")
             if tests:
                 n = tests[0].get("n") or len(tests[0]["train"] + tests[0]["val"])
-                name = f"{method} vs ParaSiam, leak AUROC, n = {n}"
+                name = f"{method} vs ParaSiam, leak AUROC"
                 yield f.line(name, method, "ParaSiam", "membership_val")
+                yield (
+                    f"After training on {n:,} images, the leak AUROC says how well a network "
+                    "recognises those that it held out. 50 is not at all."
+                )
 
 
 def others(f: Findings) -> Iterator[Comparison | str]:
@@ -238,11 +237,11 @@ def others(f: Findings) -> Iterator[Comparison | str]:
 
 QUESTIONS: dict[str, Callable[[Findings], Iterator[Comparison | str]]] = {
     "Does pre-training help?": pretraining,
-    "Does BBYOL beat BYOL, and is that the noise or the larger steps?": sampling,
-    "Does averaging help, and is that the samples or the fine-tuning's seeds?": averaging,
-    "Is it better calibrated? (NLL: lower is better. Rescaling fits a temperature)": calibration,
-    "Are foreign images noticed? (AUROC: 50 is guessing)": foreign,
-    "Does CrossSiam help, and do its held-out images leak? (ParaSiam's cannot)": crossing,
+    "Does the paper's sampler (BBYOL) beat ordinary training (BYOL), and why?": sampling,
+    "Does averaging classifiers help, and must they come from different samples?": averaging,
+    "Are the probabilities better? (Negative log likelihood: lower is better)": calibration,
+    "Are foreign images noticed? (AUROC: 50 is guessing, and 100 is perfect)": foreign,
+    "Do networks that teach each other (CrossSiam) beat separate ones (ParaSiam)?": crossing,
     "How does your method do?": others,
 }
 
@@ -250,7 +249,7 @@ QUESTIONS: dict[str, Callable[[Findings], Iterator[Comparison | str]]] = {
 class Answer(NamedTuple):
     question: str
     cells: list[list[str]]  # a line for each comparison, as in HEADING
-    note: str
+    notes: list[str]
     intervals_over: list[str]
 
 
@@ -276,15 +275,16 @@ def answers(sections: list[tuple[list[Row], list[Row]]]) -> Iterator[Answer]:
 
 def add_lines(by_place: dict[str, Answer], question: str, f: Findings, said: list) -> None:
     """Each line comes from the first experiment that has both of its scores."""
-    note = " ".join(text for text in said if isinstance(text, str))
+    notes = [text for text in said if isinstance(text, str)]
     for line in (line for line in said if isinstance(line, Comparison)):
         found = difference(f.rows, f.curves, line.score, line.baseline)
         if found:
-            answer = by_place.setdefault(f.place, Answer(question, [], note, []))
+            answer = by_place.setdefault(f.place, Answer(question, [], [], []))
             cells = cells_of(line, found)
             if all(cells[0] != earlier[0] for earlier in answer.cells):
                 answer.cells.append(cells)
                 answer.intervals_over.append(found.over)
+                answer.notes.extend([text for text in notes if text not in answer.notes])
 
 
 def cells_of(line: Comparison, found: Difference) -> list[str]:

@@ -5,6 +5,7 @@ import math
 import textwrap
 import warnings
 from collections.abc import Callable
+from itertools import cycle
 from statistics import fmean
 from typing import Any
 
@@ -12,6 +13,7 @@ import matplotlib
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from ..work.extras import RANGES
@@ -32,15 +34,17 @@ from .tables import (
 
 CJK_FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "Malgun Gothic", "Arial Unicode MS")
 UNTRAINED = ("Random", GIVEN_WEIGHTS)
+TEN, TWENTY = (matplotlib.color_sequences[name] for name in ("tab10", "tab20b"))
+PALETTE = [*TEN[:7], *TEN[8:], *TWENTY[::2], *TWENTY[1::2]]  # without gray
 SCORES = {  # a kind of curve -> the metric that ranks images by it, and what it is
     "entropy": ("auroc", "predictive entropy (nats)"),
     "information": ("auroc_mutual_information", "mutual information (nats)"),
-    "distance": ("auroc_distance", "distance / the test median"),
+    "distance": ("auroc_distance", "distance (a test image: 1)"),
 }
 
 
-def render(plot: Callable[[Figure], None], title: str, kind: str = "png") -> bytes:
-    """A figure as PNG or PDF. Names from users are drawn as they are, never as mathematics."""
+def render(plot: Callable[[Figure], None], title: str) -> dict[str, bytes]:
+    """A figure as "png" and "pdf". Names from users are drawn as text, never as mathematics."""
     installed = {font.name for font in font_manager.fontManager.ttflist}
     style: Any = {
         "text.parse_math": False,
@@ -55,12 +59,13 @@ def render(plot: Callable[[Figure], None], title: str, kind: str = "png") -> byt
     }
     with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure, buffer = Figure(layout="constrained"), io.BytesIO()
+        figure, png, pdf = Figure(layout="constrained", dpi=110), io.BytesIO(), io.BytesIO()
         plot(figure)
         figure.suptitle(textwrap.fill(one_line(title), 100))
-        undated = {"CreationDate": None} if kind == "pdf" else {}
-        figure.savefig(buffer, format=kind, dpi=110, metadata=undated)
-    return buffer.getvalue()
+        FigureCanvasAgg(figure).print_png(png)
+        figure.set_layout_engine(None)  # it is laid out now, and that takes most of the time
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return {"png": png.getvalue(), "pdf": pdf.getvalue()}
 
 
 def panels(figure: Figure, count: int, across: int = 4, **shared: Any) -> list[Axes]:
@@ -81,10 +86,14 @@ def family(row: Row) -> str:
     return row["method"].removesuffix(" ENS")
 
 
-def colour(row: Row, rows: list[Row]) -> str:
-    """A method and its ensemble share one; the untrained encoder is gray."""
-    families = list(dict.fromkeys(family(r) for r in rows if r["method"] not in UNTRAINED))
-    return f"C{families.index(family(row))}" if family(row) in families else "0.5"
+def with_colours(rows: list[Row], everything: list[Row]) -> list[Row]:
+    """Each gets its method's colour, which is the same in all figures of `everything`.
+
+    A method and its ensemble share one. The untrained encoder is gray.
+    """
+    names = [name for name in dict.fromkeys(map(family, everything)) if name not in UNTRAINED]
+    colours = dict(zip(names, cycle(PALETTE)))
+    return [row | {"colour": colours.get(family(row), "0.5")} for row in rows]
 
 
 def most_labels(rows: list[Row]) -> list[Row]:
@@ -98,7 +107,8 @@ def plot_means(ax: Axes, rows: list[Row], across: str, **style: Any) -> None:
     xs, factor = sorted(distinct(rows, across)), style_of(rows[0]["metric"]).factor
     points = [mean_and_error(by_seed(select(rows, **{across: x})).values()) for x in xs]
     means, errors = factor * np.array([(mean, error or 0) for mean, error in points]).T
-    ax.errorbar(xs, means, errors if errors.any() else None, marker="o", markersize=4, **style)
+    style = {"marker": "o", "markersize": 4} | style
+    ax.errorbar(xs, means, errors if errors.any() else None, **style)
 
 
 def ensemble_size(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
@@ -106,7 +116,7 @@ def ensemble_size(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     for ax, metric in zip(axes, ("accuracy", "nll"), strict=True):
         for name in dict.fromkeys(map(family, shown)):
             line = [row for row in select(shown, metric=metric) if family(row) == name]
-            plot_means(ax, line, "members", label=name, color=colour(line[0], rows))
+            plot_means(ax, line, "members", label=name, color=line[0]["colour"])
         sizes = distinct(shown, "members")
         ax.set(xlabel="ensemble members", ylabel=METRICS[metric][0], xticks=sizes)
     legend(figure, axes[0])
@@ -119,7 +129,7 @@ def labels(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
             line = select(rows, metric=metric, method=method)
             line = select(line, members=max(distinct(line, "members")))
             dashed = "-" if line[0]["members"] > 1 else "--"
-            plot_means(ax, line, "labels", label=method, color=colour(line[0], rows), ls=dashed)
+            plot_means(ax, line, "labels", label=method, color=line[0]["colour"], ls=dashed)
         shares = sorted(filter(None, distinct(select(rows, metric=metric), "labels")))
         ax.set_xticks(shares, [share_of(x, select(rows, labels=x)).split()[0] for x in shares])
         ax.set(xlabel="share of the labels", ylabel=METRICS[metric][0])
@@ -127,11 +137,10 @@ def labels(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
 
 
 def probes(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
-    """Each method's last encoder, frozen and fine-tuned."""
+    """Each method's last encoder, frozen and fine-tuned, and the ensemble of its samples."""
     counts = dict(select(curves, kind="labels")[0]["numbers"])  # of the labels, by their share
     frozen, tuned = panels(figure, 2, sharey=True)
     figure.set_size_inches(9, 4)
-    rows = [row for row in select(rows, members=1) if row["metric"].endswith("accuracy")]
     against_labels(frozen, rows, ["probe_accuracy", "linear_accuracy"], counts)
     against_labels(tuned, rows, ["accuracy"], counts)
     frozen.set_title("frozen, with a linear probe")
@@ -139,23 +148,27 @@ def probes(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     seeds = len(distinct(rows, "seed"))
     spread = f"mean ± standard error of {seeds} seeds" if seeds > 1 else "one seed"
     frozen.set_ylabel(f"test accuracy %, {spread}")
-    legend(figure, frozen)
+    if any(row["members"] > 1 for row in select(rows, metric="accuracy")):
+        tuned.plot([], [], "*", color="black", markersize=8, label="an ensemble")
+    legend(figure, tuned)
 
 
 def against_labels(ax: Axes, rows: list[Row], metrics: list[str], counts: dict) -> None:
-    methods = distinct(rows, "method")
     shown = [row | {"n": counts[row.get("labels", 1)]} for row in rows if row["metric"] in metrics]
+    methods = [name for name in dict.fromkeys(map(family, shown)) if not name.endswith("reseeded")]
     ticks = sorted(distinct(shown, "n"))
     apart = 1.04 if len(ticks) > 1 else 1.25  # side by side, so that none is hidden
     for i, method in enumerate(methods):
         shift = apart ** (i - (len(methods) - 1) / 2)
-        line = [row | {"n": row["n"] * shift} for row in select(shown, method=method)]
+        own = [row | {"n": row["n"] * shift} for row in shown if family(row) == method]
         name, dashes = (f"{method}: no pre-training", "--") if method == "Random" else (method, "-")
-        layer = 3 if method in UNTRAINED else 2
-        plot_means(ax, line, "n", label=name, color=colour(line[0], rows), ls=dashes, zorder=layer)
-        if len(ticks) == 1:
-            x, y = line[0]["n"], 100 * fmean(by_seed(line).values())
-            ax.annotate(f"{y:.1f}", (x, y), (0, 7), textcoords="offset points", ha="center")
+        style = {"color": own[0]["colour"], "zorder": 3 if method in UNTRAINED else 2}
+        single, most = select(own, members=1), max(distinct(own, "members"))
+        if single:
+            plot_means(ax, single, "n", label=name, ls=dashes, **style)
+        if most > 1:
+            style |= {"marker": "*", "markersize": 9, "ls": "", "label": None if single else name}
+            plot_means(ax, select(own, members=most), "n", **style)
     margin = max(1.5, apart ** (len(methods) / 2))
     ax.set(xscale="log", xlim=(ticks[0] / margin, ticks[-1] * margin), xlabel="labelled images")
     ax.set_xticks(ticks, [f"{n:,}\n{100 * n / counts[1]:.3g}%" for n in ticks])
@@ -189,7 +202,7 @@ def diversity(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
         scores = grouped(mine, "metric").items()
         mean = {metric: fmean(by_seed(found).values()) for (metric,), found in scores}
         name = family(row) + (" (independent runs)" if method == family(row) else "")
-        heights, paint = [100 * mean["member_accuracy"], 100 * mean["accuracy"]], colour(row, rows)
+        heights, paint = [100 * mean["member_accuracy"], 100 * mean["accuracy"]], row["colour"]
         for ax, x in zip(axes, (1 - mean["cka"], 100 - 100 * mean["agreement"]), strict=True):
             ax.plot([x, x], heights, "o-", color=paint, markerfacecolor="white")
             ax.plot(x, heights[1], "o", color=paint, label=name)
@@ -203,7 +216,7 @@ def training(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     objectives = distinct(curves, "objective")
     *axes, rates = panels(figure, len(objectives) + 1)
     for curve, *_ in grouped(curves, "method").values():  # each method's first seed
-        style: Any = {"color": colour(curve, rows), "linewidth": 1}
+        style: Any = {"color": curve["colour"], "linewidth": 1}
         lines = (axes[objectives.index(curve["objective"])], "loss"), (rates, "step_size")
         for ax, name in lines:
             dashed = "--" if "matched" in curve["method"] else "-"
@@ -228,7 +241,7 @@ def thermometers(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     """Each sampler's last cycle, at its first seed."""
     groups = grouped(select(curves, kind="thermometers"), "method").values()
     for ax, (curve, *_) in zip(panels(figure, len(groups), sharey=True), groups, strict=True):
-        names = ["kinetic: the momentum", "configurational: the weights"]
+        names = ["the momentum", "the weights"]
         ax.set_yscale("symlog", linthresh=curve["T"] / 100)  # one reading may be negative
         ax.yaxis.set_major_formatter("{x:g}")
         ax.plot(curve["share"], curve["readings"], ".-", label=names)
@@ -250,29 +263,31 @@ def entropy(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     if largest > 1:
         groups.insert(0, select(curves, kind="entropy", method=families[0], members=1))
     groups = [group for group in groups if group]
-    for ax, group in zip(panels(figure, len(groups)), groups, strict=True):
+    for ax, group in zip(panels(figure, len(groups), sharey=True), groups, strict=True):
         histograms(ax, group, rows)
-    figure.supylabel("share of the images", fontsize=9)
-    legend(figure, ax)
+    figure.set_figheight(1.8 + 0.6 * len(curves[0]["counts"]))
 
 
 def histograms(ax: Axes, curves: list[Row], rows: list[Row]) -> None:
-    """One score of one ensemble, for each set of images, summed over the seeds."""
+    """One score of one ensemble, with a row for each set of images, summed over the seeds."""
     first = curves[0]
     kind, members = first["kind"], first["members"]
-    for name in first["counts"]:
+    metric, meaning = SCORES[kind]
+    ensemble = {name: first.get(name) for name in ("method", "members", "labels", "folds")}
+    for place, name in enumerate(first["counts"]):
         counts = np.sum([c["counts"][name] for c in curves if name in c["counts"]], axis=0)
         if kind == "entropy":
             edges = np.linspace(0, first["top"], len(counts) + 1)
         else:
             edges = np.logspace(*RANGES[kind], len(counts) + 1)
-        ax.stairs(counts / counts.sum(), edges, fill=True, alpha=0.5, label=one_line(name))
-
-    metric, meaning = SCORES[kind]
-    ensemble = {name: first.get(name) for name in ("method", "members", "labels", "folds")}
+        heights, paint = 0.7 * counts / counts.max(), "wheat" if place else "0.7"
+        ax.stairs(heights - place, edges, baseline=-place, fill=True, color=paint)
+        if aurocs := select(rows, metric=metric, ood=name.removeprefix("OOD: "), **ensemble):
+            text = f"AUROC {show(metric, by_seed(aurocs).values())}"
+            ax.text(0.02, 0.72 - place, text, fontsize=8, transform=ax.get_yaxis_transform())
+    names = [one_line(name)[:30] for name in first["counts"]]
+    ax.set_yticks(0.3 - np.arange(len(names)), names)
     title = f"{first['method']} ({members})" if members > 1 else first["method"]
-    for aurocs in grouped(select(rows, metric=metric, **ensemble), "ood").values():
-        title += f"\nAUROC {show(metric, by_seed(aurocs).values())}"
     ax.set(title=title, xlabel=meaning, xscale="linear" if kind == "entropy" else "log")
     ax.xaxis.set_major_formatter("{x:g}")
     ax.minorticks_off()

@@ -55,40 +55,46 @@ th:first-child, td:first-child { text-align: left }
 </body></html>
 """
 LOOK_FOR = {
-    "neighbours": "Under each test image are the training images whose features lie "
-    "nearest to it. A green frame marks its own class, which pre-training was never told. Look at "
-    "whether the neighbours share only its colours, or also what it shows.",
-    "probes": "On the left the encoder is frozen, and only a linear head learns from the labels. "
-    "On the right the whole network does. Gray is the same encoder without this run's "
-    "pre-training, so only a gap above gray is due to that.",
-    "diversity": "Members that differ usefully lie far to the right and still high up. Each line "
-    "runs from the members' mean accuracy to that of their ensemble, so its length is what "
-    "averaging gains. Independent runs show how far apart encoders can lie.",
-    "training": "The step size restarts in every cycle, and a sample is kept at a cycle's end. "
-    "Look at whether the loss jumps at a restart, and whether it rises in the shaded part, where "
-    "a sampler adds noise.",
-    "thermometers": "If the chain sampled its posterior, both lines would lie at T in the shaded "
-    "part. The momentum soon gets there. Weights that "
-    "stay far below T are those of an optimiser with a little noise, and no posterior samples.",
-    "entropy": "A classifier that notices foreign images moves them to the right of the test "
-    "images. The AUROC is the chance that a foreign image lies to the right of a test image, and "
-    "50 is guessing. Mutual information counts only the members' disagreement, and the distance "
-    "only how far the features lie from the training images'.",
-    "leakage": "Each dot is an image. A network makes the views of an image agree by training on "
-    "it, so look at whether the validation fold lies with the unseen images, or has moved towards "
-    "the training images. ParaSiam has no path to its validation fold, so it shows chance.",
-    "ensemble-size": "Look at whether accuracy rises and NLL falls as members are added, and "
-    "whether that is more than the error bars, which need several seeds.",
+    "neighbours": "The top row shows test images. Under each are the training images whose "
+    "features lie nearest to it. A green frame marks a neighbour of the same class, although "
+    "pre-training never saw a class. Do the neighbours share only colours, or also the subject?",
+    "probes": "On the left the encoder is frozen, and only a linear classifier learns from the "
+    "labels. That is called a probe. On the right the whole network learns from them, and a star "
+    "is the average of a method's samples. Gray is the encoder without this run's pre-training, so "
+    "only a gain over gray is due to pre-training.",
+    "diversity": "An ensemble gains only if its members differ. Each line runs from the members' "
+    "mean accuracy up to their ensemble's, so its length is the gain. Further to the right, the "
+    "members differ more. CKA measures how alike two encoders' features are, from 0 to 1.",
+    "training": "A sampler's step size falls and restarts in cycles, and it keeps a sample at each "
+    "cycle's end. It adds noise in the shaded parts. Does the loss jump at a restart, and does the "
+    "noise raise it?",
+    "thermometers": "The temperature T sets how much noise the sampler adds. A chain that samples "
+    "its posterior has both lines at T in the shaded part. The momentum soon gets there. The "
+    "weights' line says less: before a BatchNorm, it only measures the length of a filter, which "
+    "changes no prediction.",
+    "entropy": "Each row is a histogram of one set of images. A useful score puts the foreign "
+    "(OOD) images to the right of the test images. The AUROC is the chance, in %, that a foreign "
+    "image scores higher than a test image, so 50 is guessing. The entropy is the classifier's "
+    "doubt about the class. The mutual information is the part of that doubt that comes from the "
+    "members' disagreement. The distance is how far the features lie from the training images'.",
+    "leakage": "Each dot is an image. Training on an image makes its two views agree, which moves "
+    "it to the right. A network never trains on its validation fold, so those dots should lie with "
+    "the unseen images. If they have moved right, they have leaked. ParaSiam cannot leak, so it "
+    "shows what chance looks like.",
+    "ensemble-size": "If averaging helps, the accuracy rises as members are added, and the "
+    "negative log likelihood (NLL) falls. With several seeds, error bars show whether the change "
+    "is more than luck.",
     "labels": "Pre-training should matter most where labels are few, so look at the gaps on the "
-    "left. Solid lines are ensembles.",
-    "reliability": "A calibrated classifier lies on the diagonal. Dots below it are too sure of "
-    "themselves, and dots above it too modest.",
-    "distances": "Compare each bar with the gray one beside it, which is what chance gives. Only "
-    "the part above that floor is a distance between the two sets.",
-    "pairs": "Pre-training learns to ignore whatever differs between two views. Check that each "
-    "view still shows what makes the image one of its class.",
+    "left. Solid lines are ensembles. The NLL is the negative log likelihood, and lower is better.",
+    "reliability": "A classifier is calibrated if it is right as often as it claims to be. Its "
+    "dots then lie on the diagonal. Below the diagonal it is too sure, and above it too modest.",
+    "distances": "The Fréchet distance says how far apart two sets of features lie. Even two sets "
+    "of the same kind lie a little apart by chance, which the gray bars show. Only what rises "
+    "above a gray bar is a real difference.",
+    "pairs": "Pre-training learns to ignore whatever differs between two views of an image. So "
+    "check that each view still shows what makes the image one of its class.",
     "certainty": "Each image has the predicted class and its probability. Look for images that "
-    "are certain and wrong, and for foreign images that are taken for a class.",
+    "are certain and wrong, and for foreign (OOD) images that are taken for a class.",
 }
 
 

@@ -107,7 +107,8 @@ def plot(figure: Figure, lines: list[Line], across: str, names: list[str], colum
 def _style_of(line: Line, lines: list[Line], number: int | None) -> dict[str, Any]:
     """An ensemble is dashed, in its method's colour. With a `number`, each curve has its own."""
     is_ensemble = line.cells["method"] != figures.family(line.cells)
-    colour = figures.colour(line.cells, [other.cells for other in lines])
+    (coloured,) = figures.with_colours([line.cells], [other.cells for other in lines])
+    colour = coloured["colour"]
     return {"color": colour if number is None else f"C{number}", "ls": "--" if is_ensemble else "-"}
 
 

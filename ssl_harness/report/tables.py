@@ -50,19 +50,22 @@ METRICS = {  # each with its heading
     "membership_val": ("validation AUROC %", PERCENT),
 }
 _BY_MI = "auroc_mutual_information"
-SCORES = "Scores are of the fine-tuned network; lower NLL and ECE are better."
-LINEAR = "'linear' probes the frozen encoder with all the labels."
+SCORES = (
+    "Scores are of the fine-tuned network, and ENS is an ensemble. NLL is the negative log "
+    "likelihood, and ECE the gap between confidence and accuracy. For both, lower is better."
+)
+LINEAR = "'linear' scores a linear classifier on the frozen encoder, with all the labels."
 AGREEMENT = "Agreement is how often two members predict the same class."
 _AUROCS, _NLLS = ("auroc", "auroc_distance"), ("nll", "calibrated_nll")
 _FOOTNOTES = {  # each for the tables that have this column, or this row
-    "calibrated_nll": "'calibrated' is the NLL at the best softmax temperature.",
+    "calibrated_nll": "'calibrated' is the NLL after a correction of the confidence.",
     "agreement": AGREEMENT,
     "BBYOL reseeded": "'reseeded' fine-tunes the last encoder several times, with different seeds.",
-    "auroc": "AUROC is how well entropy finds OOD images; 50 is guessing.",
+    "auroc": "The AUROC says how well the entropy finds foreign (OOD) images. 50 is guessing.",
     "auroc_distance": "'by distance' uses their distance from the training images instead.",
-    "auroc_mutual_information": "MI is mutual information.",
+    "auroc_mutual_information": "'by MI' uses the members' disagreement (mutual information).",
     "linear_accuracy": LINEAR,
-    "  noise floor": "The noise floor is what sets of the same sizes give when dealt at random.",
+    "  noise floor": "The noise floor is what chance alone gives sets of these sizes.",
     "EnsembleBYOL": "EnsembleBYOL's members are independent runs.",
     "Step-matched SGD": "Step-matched SGD has BBYOL's step, but no noise and no prior.",
     "Step-matched CrossSiam": "Step-matched CrossSiam is BCrossSiam with no noise and no prior.",
@@ -79,7 +82,7 @@ TABLES = {  # the metrics, and how to read them
     ),
     "ood": (
         (*_AUROCS, "auroc_max_prob", _BY_MI, "ood_entropy", "kl_from_uniform", "entropy"),
-        "KL is from the uniform prediction on OOD images; lower is humbler.",
+        "KL is how far the predictions for foreign images are from a guess. Lower is humbler.",
     ),
     "linear": (
         ("linear_accuracy",),
@@ -87,7 +90,8 @@ TABLES = {  # the metrics, and how to read them
     ),
     "distances": (
         tuple(name for name in METRICS if name.startswith(("fd_", "ratio_"))),
-        "Only a distance well above its floor means anything. Ratios divide by FD train-test.",
+        "FD is the Fréchet distance between two sets of features. It means something only if it is "
+        "well above its noise floor. The ratios divide by FD train-test.",
     ),
     "fold-ensembles": (
         ("linear_accuracy", *_NLLS, "ece", "agreement"),
@@ -101,8 +105,8 @@ TABLES = {  # the metrics, and how to read them
     ),
     "membership": (
         ("membership_train", "membership_val", "fd_train_val", "fd_val_test", "linear_accuracy"),
-        "An AUROC is how well the agreement of an image's views tells a network's training images, "
-        "or its validation fold, from unseen images; 50 is guessing.",
+        "Training on an image makes its views agree. The AUROCs say how well that tells a "
+        "network's training images, or its validation fold, from unseen ones. 50 is guessing.",
     ),
 }
 CONTRASTED = ("accuracy", *_NLLS, *_AUROCS, "membership_train", "membership_val", "linear_accuracy")
@@ -278,7 +282,10 @@ def probe_table(rows: list[Row]) -> Table:
     for (method, folds), line in grouped(rows, "method", "folds").items():
         numbers = [cell(select(line, labels=share), ("probe_accuracy", None)) for share in shares]
         cells.append([method, str(folds or ""), *numbers])
-    return Table(without_empty_columns(cells), "Each probe has that share of the labels.")
+    return Table(
+        without_empty_columns(cells),
+        "A probe is a linear classifier on the frozen encoder. Each has this share of the labels.",
+    )
 
 
 def contrast_table(pairs: Iterable[tuple[str, str]], rows: list[Row], samples: int) -> Table:

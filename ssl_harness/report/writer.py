@@ -3,8 +3,9 @@
 import json
 import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from statistics import fmean
 from typing import NamedTuple
 
 import ood
@@ -28,7 +29,7 @@ from .tables import Row, Table, align, distinct, grouped, one_line, select, shar
 
 NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."
 CHANGED = "These are not the papers' own settings and data, so this is no reproduction."
-ONE_SEED = "images, for one seed: try --seeds 0 1 2"
+ONE_SEED = "With one seed, it leaves out the luck of training. --seeds 0 1 2 would include that."
 WIDTH = 100  # of the console
 
 
@@ -102,9 +103,11 @@ class Report:
 
     def __init__(self, plan: Plan, results: list[Payload]) -> None:
         self.plan, self.results, self.sections = plan, results, list[Section]()
+        all_rows = [row for result in results for row in result["rows"]]
         for (experiment, data), own in grouped(results, "experiment", "data").items():
             rows = [row for result in own for row in result["rows"]]
             curves = [curve for result in own for curve in result["curves"]]
+            rows, curves = (figures.with_colours(each, all_rows) for each in (rows, curves))
             self.sections.append(Section(experiment, data, own, rows, curves))
         self.answers = [*answers([(section.rows, section.curves) for section in self.sections])]
         is_paper = plan.request.row.papers_data and set(plan.request.overrides) <= {"seeds"}
@@ -121,6 +124,7 @@ class Report:
         page, where, preset = self.page, summary["environment"], self.plan.request.preset
         page.heading("Bayesiam report", level=1)
         page.paragraph(f"Preset {preset} on {where['device']}, torch {where['torch']}.")
+        page.paragraph("The folder figures/ has each figure as PNG and as PDF.")
         warnings = dict.fromkeys(text for result in self.results for text in result["warnings"])
         for text in warnings:
             page.paragraph(text, "Warning:")
@@ -148,15 +152,16 @@ class Report:
         comparisons = [cells for answer in self.answers for cells in answer.cells]
         aligned = iter(align([["== Answers ==", *HEADING[1:]], *comparisons]))
         self.last_screen.append(next(aligned))
-        table = [HEADING]
-        for question, cells, note, _ in self.answers:
-            self.last_screen += [one_line(question), *(next(aligned) for _ in cells)]
-            self.last_screen += [f"  {line}" for line in textwrap.wrap(one_line(note), WIDTH - 2)]
-            table += [[question, "", "", "", ""], *cells]
         self.page.heading("Answers")
         self.page.paragraph(preamble)
-        self.page.table(table)
-        self.page.bullets([answer.note for answer in self.answers if answer.note])
+        for question, cells, notes, _ in self.answers:
+            note = one_line(" ".join(notes))
+            self.last_screen += [one_line(question), *(next(aligned) for _ in cells)]
+            self.last_screen += [f"  {line}" for line in textwrap.wrap(note, WIDTH - 2)]
+            self.page.heading(question, level=3)
+            self.page.table([HEADING, *cells])
+            if note:
+                self.page.paragraph(note)
 
     def preamble(self) -> list[str]:
         """What a reader must know before the answers."""
@@ -173,19 +178,23 @@ class Report:
         tuned = [select(section.rows, metric="accuracy") for section in self.sections]
         tuned = [figures.most_labels(rows) for rows in tuned if rows]
         labels = " or ".join(dict.fromkeys(share_of(rows[0]["labels"], rows) for rows in tuned))
-        how = f" fine-tuned on {labels} of the labels, or" if labels else ""
-        sentences.append(f"Scores are accuracy %:{how} frozen with all labels.")
+        sentences.append("Scores are test accuracy in %, unless a question names another.")
+        sentences.append("'Frozen' trains only a linear classifier, on all the labels.")
+        if labels:
+            sentences.append(f"'Fine-tuned' trains the encoder too, on {labels} of the labels.")
         everything = {over for answer in self.answers for over in answer.intervals_over}
-        over = sorted(over for over in everything if over.endswith("seeds"))
-        if len(over) < len(everything):
-            over.append(ONE_SEED)
-        return [*sentences, f"± is a paired 95% interval over {' or '.join(over)}."]
+        seeds = sorted(over for over in everything if over.endswith("seeds"))
+        has_one_seed = len(seeds) < len(everything)
+        over = " or ".join([*seeds, "images"] if has_one_seed else seeds)
+        sentences.append(f"Each difference has a 95% interval over {over}.")
+        return [*sentences, ONE_SEED] if has_one_seed else sentences
 
     def write_main_figures(self, export: Export) -> None:
         """The pictures that say most."""
         for section in self.sections:
             if figures.has_data("probes", section.rows, section.curves):
                 self.draw_chart("probes", section)
+                self.page.bullets([*poor_finetunings(section.rows)])
                 break
         if export.job.history.loss:
             title = f"What was learned: nearest neighbours on {export.job.train.name}"
@@ -198,7 +207,7 @@ class Report:
     def write_section(self, section: Section) -> None:
         experiment, seeds = EXPERIMENTS[section.experiment], sorted(distinct(section.rows, "seed"))
         about = f"{experiment.about}. Seeds: {', '.join(map(str, seeds))}"
-        about += "; mean ± standard error." if len(seeds) > 1 else "."
+        about += ". Scores are means ± standard errors." if len(seeds) > 1 else "."
         if len(section.results) < len(seeds) * len(grouped(section.results, "method", "folds")):
             about += " Some methods have not yet run on every seed."
         about += on_noise(select(section.curves, kind="training"))
@@ -289,19 +298,21 @@ class Report:
 
     def draw(self, kind: str, plot: Callable, title: str, name: str = "") -> None:
         """A figure and what to look for in it, unless the page shows it already."""
-        path = f"figures/{name or kind}.png"
-        if path not in self.figures:
-            self.figures[path] = figures.render(plot, title)
-            self.page.figure(path, title)
+        stem = f"figures/{name or kind}"
+        if f"{stem}.png" not in self.figures:
+            for suffix, content in figures.render(plot, title).items():
+                self.figures[f"{stem}.{suffix}"] = content
+            self.page.figure(f"{stem}.png", title)
             self.page.paragraph(LOOK_FOR[kind])
 
     def shareable_figures(self) -> dict[str, bytes]:
         """Those that report.html may hold. Your own images stay in their separate files."""
         sources = [source for source in self.plan.given if source["flag"] != "--weights"]
-        if not any(is_local(source["contents"]) for source in sources):
-            return self.figures
-        private = [f"figures/{name}.png" for name in ("neighbours", "pairs", "certainty")]
-        return {path: png for path, png in self.figures.items() if path not in private}
+        shared = {path: png for path, png in self.figures.items() if path.endswith(".png")}
+        if any(is_local(source["contents"]) for source in sources):
+            for name in "neighbours", "pairs", "certainty":
+                shared.pop(f"figures/{name}.png", None)
+        return shared
 
 
 def what_is_exported(export: Export, on_test: Verdict) -> str:
@@ -309,6 +320,21 @@ def what_is_exported(export: Export, on_test: Verdict) -> str:
     accuracy, nll = ood.accuracy(on_test.log_probs, y), ood.nll(on_test.log_probs, y)
     scores = f"Test accuracy {accuracy:.1%}, NLL {nll:.2f}"
     return f"Exported: {export.name}, on all {len(export.job.train):,} labels. {scores}."
+
+
+def poor_finetunings(rows: list[Row]) -> Iterator[str]:
+    """A sentence for each method whose fine-tuning ends far below a probe with no more labels."""
+    singles = grouped(select(rows, members=1), "method", "metric", "labels").items()
+    means = {index: fmean(row["value"] for row in own) for index, own in singles}
+    for (method, metric, share), tuned in means.items():
+        frozen = means.get((method, "probe_accuracy", share), 0)
+        if share == 1:
+            frozen = means.get((method, "linear_accuracy", None), 0)
+        if metric == "accuracy" and frozen - tuned > 0.03:
+            yield (
+                f"Fine-tuned on {share_of(share)} of the labels, {method} scores {tuned:.1%}. "
+                f"That is below a probe's {frozen:.1%}, so its rate may not suit it."
+            )
 
 
 def samples_of(section: Section) -> int:
@@ -322,7 +348,7 @@ def on_noise(traces: list[Row]) -> str:
         is_known = all(trace.get("noisy") == [] for trace in traces if trace["loss"])
         return " No method here adds noise." if is_known else ""
     listed = ", ".join(f"{in_words(share)} for {name}" for name, share in shares.items())
-    text = f" As a share of the paper's, the variance of a cycle's noise is {listed}."
+    text = f" Compared with the paper's, the noise that a cycle adds is {listed}."
     if max(shares.values()) < 0.5:
-        text += " That is too little to judge sampling by; the experiment scale-model has more."
+        text += " That is too little to judge sampling by. The experiment scale-model has more."
     return text

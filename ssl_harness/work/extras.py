@@ -132,7 +132,6 @@ def study(job: Job, encoders: list[nn.Module]) -> None:
         return
     if 1 in job.ensemble_sizes:  # EnsembleBYOL has no single encoder to probe
         _probe_each_share(job, encoders[0], x, y, [1.0, *few])
-    _check_finetuning(job)
     shares = [*few, *job.settings.labels, 1.0]
     counts = [[share, len(labelled_subset(y, share, 0, 0)[0])] for share in shares]
     job.curve("labels", {"numbers": counts})
@@ -180,21 +179,6 @@ def _probe_each_share(
             metric, row = "probe_accuracy", row | {"labels": share}
         job.report({metric: ood.accuracy(logits, job.test.y)}, **row)
         job.curve("images", of_accuracy(metric, logits, job.test.y), **row)
-
-
-def _check_finetuning(job: Job) -> None:
-    """Warn if it lies two standard errors below a probe that had no more labels."""
-    singles = [row for row in job.rows if row.get("members") == 1]
-    probes = [row for row in singles if row["metric"] in ("probe_accuracy", "linear_accuracy")]
-    for row in singles:
-        share, tuned = row.get("labels", 1), row["value"]
-        best = max((p["value"] for p in probes if p.get("labels", 1) <= share), default=0)
-        variance = (best * (1 - best) + tuned * (1 - tuned)) / len(job.test)
-        if row["metric"] == "accuracy" and best - tuned > 2 * variance**0.5:
-            job.warn(
-                f"{job.name}: fine-tuned on {100 * share:g}% of the labels it scores "
-                f"{tuned:.1%}, below a probe's {best:.1%}. Try other --finetune-rates."
-            )
 
 
 def _compare_samples(job: Job, encoders: list[nn.Module]) -> None:

@@ -19,10 +19,10 @@ def compare(run, tmp_path):
     """Returns the lines of the table, and keeps the figure."""
 
     def command(*words):
-        def keep(plot, title, kind):
+        def keep(plot, title):
             plot(figure := Figure())
             command.figure, command.title = figure, title
-            return run.render(plot, title, kind) if "--metrics" in words else b""
+            return run.render(plot, title) if "--metrics" in words else {"png": b"", "pdf": b""}
 
         run.monkeypatch.setattr(figures, "render", keep)
         evaluate.main(["compare", *map(str, words), "--out", str(tmp_path / "compared")])

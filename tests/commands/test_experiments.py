@@ -173,9 +173,10 @@ def test_the_logits_of_a_large_set_are_never_all_in_float64(run, monkeypatch):
     assert max(sizes) == 1024
 
 
-def test_fine_tuning_that_loses_clearly_to_a_probe_is_warned_of(run):
-    line = "p1 --methods Random --probe-epochs 30 --finetune-epochs 10 --finetune-lr"
+def test_fine_tuning_that_loses_to_a_probe_is_noted_in_the_report_and_is_no_warning(run):
+    line = "p1 --methods Random --labels 1 --probe-epochs 30 --finetune-epochs 10 --finetune-lr"
     run(f"{line} 1e-9")
-    assert "below a probe's 100.0%" in run.printed
+    assert "below a probe's 100.0%" in (run.out / "report.md").read_text("utf-8")
+    assert "warning" not in run.printed
     run(f"{line} 0.1")
-    assert "below a probe's" not in run.printed
+    assert "below a probe's" not in (run.out / "report.md").read_text("utf-8")

@@ -209,7 +209,7 @@ def test_with_too_few_test_images_nothing_is_called_unfamiliar_and_no_verdict_is
     run("p1 --methods Random BBYOL")
     assert "too few images to say" in run.printed
     assert not re.search(r"  (better|worse|no clear difference)", run.printed)
-    assert "false alarms" not in run.printed and not re.search(r"\d ± \d", run.printed)
+    assert "alarm" not in run.printed and not re.search(r"\d ± \d", run.printed)
     evaluate.main(f"predict {run.ood} --model {run.out} --out {tmp_path} --device cpu".split())
     assert "only 12 different test images, too few" in run.capsys.readouterr().out
     assert {line["unfamiliar"] for line in table(tmp_path)} == {""}

@@ -112,16 +112,16 @@ def test_the_tour_ends_on_one_screen_that_answers_every_question_from_its_rows(r
     screen = run.printed[run.printed.index("This run is") :]
     top = (run.out / "report.md").read_text("utf-8").split("![")[0]
     assert screen.count("?") == top.count("?") == 7
-    assert len(screen.splitlines()) <= 33 and "members" not in run.printed  # 2 are for SimCLR+sgd
+    assert len(screen.splitlines()) <= 44 and "members" not in run.printed
     for name, metric, *pair in (
         ("untrained, frozen", "linear_accuracy", "BBYOL", "Random"),
         ("BYOL, fine-tuned", "accuracy", "BBYOL", "BYOL"),
         ("the step size:", "accuracy", "Step-matched SGD", "BYOL"),
         ("the noise:", "accuracy", "BBYOL", "Step-matched SGD"),
-        ("the seeds:", "accuracy", "BBYOL reseeded", "BBYOL"),
-        ("the samples:", "accuracy", "BBYOL ENS", "BBYOL reseeded"),
+        ("times vs once", "accuracy", "BBYOL reseeded", "BBYOL"),
+        ("vs one fine-tuned", "accuracy", "BBYOL ENS", "BBYOL reseeded"),
         ("vs one BYOL", "nll", "BBYOL ENS", "BYOL"),
-        ("both rescaled", "calibrated_nll", "BBYOL ENS", "Step-matched SGD"),
+        (", calibrated", "calibrated_nll", "BBYOL ENS", "Step-matched SGD"),
         ("by distance", "auroc_distance", "BBYOL ENS", "Random"),
         ("leak AUROC", "membership_val", "CrossSiam", "ParaSiam"),
         ("SimCLR+sgd vs", "linear_accuracy", "SimCLR+sgd", "BBYOL"),
@@ -130,7 +130,7 @@ def test_the_tour_ends_on_one_screen_that_answers_every_question_from_its_rows(r
         expected = [f"{mean:.3f}" if "nll" in metric else f"{100 * mean:.1f}" for mean in means]
         found = re.search(re.escape(name) + r".*?  ([\d.]+) +([\d.]+)", screen)
         assert [*found.groups()] == expected, name
-    assert "over images" in screen
+    assert "over images" in " ".join(screen.split())
 
 
 def test_two_seeds_give_intervals_over_seeds(run):
@@ -162,9 +162,7 @@ def test_the_test_images_as_foreign_ones_are_not_noticed_and_the_commonest_class
     write_npz(run.data, x_test=pictures(200, seed=2)[0], y_test=[0] * 190 + [1] * 10)
     run("p1 --methods BBYOL --ood", run.data)
     printed = " ".join(run.printed.split())
-    assert (
-        "No: at 5% false alarms, BBYOL's entropy catches 5% of toy, and its distance 5%" in printed
-    )
+    assert "of the test images catches 5% of toy by entropy, and 5% by distance." in printed
     assert "commonest class scores 95.0%" in printed
 
 

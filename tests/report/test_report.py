@@ -7,7 +7,8 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
-from helpers import write_npz
+from helpers import pictures, write_npz
+from matplotlib.figure import Figure
 from PIL import Image
 
 from ssl_harness.report import figures, galleries
@@ -88,6 +89,7 @@ def test_every_figure_is_drawn_once_with_its_sentence_and_the_html_stands_alone(
     for link in links:
         with Image.open(run.out / link) as image:
             assert image.convert("L").entropy() > 0.2
+        assert (run.out / link).with_suffix(".pdf").read_bytes().startswith(b"%PDF")
 
     embedded = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
     for text, link in zip(embedded, links, strict=True):  # the user's own images are only linked
@@ -127,9 +129,9 @@ def test_tables_and_settings_are_folded_away_and_no_note_is_repeated_or_about_ab
         text = (run.out / name).read_text("utf-8")
         shown = re.sub("<details>.*?</details>", "", text, flags=re.DOTALL)
         assert "--cycle-epochs" in text and "--cycle-epochs" not in shown
-        assert shown.count(table) == 1 and "Step-matched" not in text
+        assert table in shown and "ECE" not in shown and "Step-matched" not in text
     printed = " ".join(run.printed.split())
-    assert printed.count("no reproduction") == printed.count("lower NLL and ECE") == 1
+    assert printed.count("no reproduction") == printed.count("For both, lower is better") == 1
 
 
 def test_a_mosaic_keeps_each_image_in_its_place_and_frames_only_the_marked_ones():
@@ -137,3 +139,52 @@ def test_a_mosaic_keeps_each_image_in_its_place_and_frames_only_the_marked_ones(
     picture = galleries.mosaic(pixels, torch.arange(6).view(2, 3) == 4)
     assert picture[5::11, 5::11, 0].tolist() == [[0, 1, 2], [3, 4, 5]]
     assert picture[::11, ::11, 0].tolist() == [[255, 255, 255], [255, 0, 255]]
+
+
+@pytest.fixture
+def drawn(run):
+    """Runs a command, and returns its charts by their titles."""
+
+    def command(*words):
+        charts = {}
+
+        def keep(plot, title):
+            if plot.func.__module__ == figures.__name__:
+                plot(charts.setdefault(title.split(":")[0], Figure()))
+            return {"png": b""}
+
+        run.render = keep
+        run(*words, draw=True)
+        return charts
+
+    return command
+
+
+def test_a_method_has_one_colour_in_all_figures_and_its_ensemble_is_shown(drawn):
+    charts = drawn("p1 ensemble-size --methods BYOL BBYOL BSimCLR")
+    colours = {}
+    for ax in (ax for chart in charts.values() for ax in chart.axes):
+        for handle, name in zip(*ax.get_legend_handles_labels(), strict=True):
+            if name in ("BYOL", "BBYOL", "BSimCLR"):
+                line = handle[0] if isinstance(handle, tuple) else handle
+                colours.setdefault(name, []).append(line.get_color())
+    assert all(len(found) > 2 and len({*found}) == 1 for found in colours.values())
+    assert len({found[0] for found in colours.values()}) == 3
+    tuned = charts["Accuracy against the number of labels"].axes[1]
+    stars = [line for line in tuned.lines if line.get_marker() == "*" and len(line.get_xdata())]
+    assert [star.get_color() for star in stars] == [found[0] for found in colours.values()]
+
+
+def test_each_of_many_foreign_sets_gets_a_row_of_its_own(drawn, tmp_path):
+    sets = [write_npz(tmp_path / f"set{i}.npz", seed=i + 1) for i in range(15)]
+    chart = drawn("p1 --methods BBYOL", "--ood", *sets)["Test images and foreign ones"]
+    assert chart.get_figheight() > 0.5 * 16 and len(chart.axes[0].get_yticks()) == 16
+    assert all(len(ax.texts) == 15 and "\n" not in ax.get_title() for ax in chart.axes)
+
+
+def test_a_questions_remarks_follow_its_own_table(run):
+    write_npz(run.data, x_test=pictures(60, seed=2)[0], y_test=pictures(60)[1])
+    run("p1 --methods BYOL BBYOL --ood", run.data)
+    parts = (run.out / "report.md").read_text("utf-8").split("\n### ")
+    (part,) = [part for part in parts if "An alarm" in part]
+    assert part.startswith("Are foreign images noticed?")

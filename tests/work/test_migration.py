@@ -34,7 +34,7 @@ def released(release, tmp_path, monkeypatch):
     """Runs a command on the store that the release wrote, and returns the rows of its report."""
     shutil.unpack_archive(ROOT / f"tests/release/store-{release}.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(figures, "render", lambda *_: b"")
+    monkeypatch.setattr(figures, "render", lambda *_: {})
     script = ROOT / f"tests/release/record_{release.replace('1.2', '1.0').replace('.', '_')}.py"
     nodes = (node for node in ast.parse(script.read_bytes()).body if isinstance(node, ast.Assign))
     flags = next(node.value.value for node in nodes if ast.unparse(node).startswith("FLAGS"))

@@ -30,7 +30,7 @@ from ssl_harness.work import edits, store
 edits.is_program = lambda *_: False
 torch.set_num_threads(1)
 store.CHECKPOINT_SECONDS = 0
-figures.render = lambda *_: b""
+figures.render = lambda *_: {}
 writes, sync = iter(range(int(sys.argv[1]))), os.fsync
 os.fsync = lambda file: sync(file) if next(writes, None) is not None else os.kill(os.getpid(), 9)
 evaluate.main(sys.argv[2:])
