@@ -14,9 +14,9 @@ the step size ℓ, the momentum m and its decay β:
     m ← β m − (ℓ / 2) ∇U + √(T (1 − β) ℓ) ε,   ε ~ N(0, I)
     θ ← θ + m
 
-The target is exp(−U / T) in the limit of small steps. BYOL's loss is not a normalised likelihood
-and its target network moves, so there the draws come from a tempered, loss-based posterior,
-and only approximately.
+In the limit of small steps, this samples exp(−U / T). course/posterior.py checks that against an
+exact posterior. It needs a fixed loss, such as SimCLR's. BYOL's target network moves, so BYOL has
+no fixed U, and no posterior in the strict sense.
 """
 
 import copy
@@ -176,6 +176,9 @@ class CSGHMC(Optimizer):
         for their weighted mean, (1 − β²) Σⱼ β²ʲ ℓₖ₋ⱼ. The momentum settles in a few steps, and θ
         far more slowly. From Wenzel et al., "How Good is the Bayes Posterior in Deep Neural
         Networks Really?" (2020).
+
+        The second says little about weights that feed a BatchNorm. It then reads only their
+        length, which changes no prediction.
         """
         readings, d = [], 0
         for group in self.param_groups:

@@ -136,7 +136,7 @@ def plot_gains(ax: Axes, found: list[dict[str, Tensor]]) -> None:
         print(f"{name:<27}", *cells)
     ax.set_title("4. What averaging gains over the best encoder")
     ax.set(xlabel="points without labels", xticks=range(len(SIZES)), xticklabels=SIZES)
-    ax.set_ylabel("accuracy in %, ± 2 standard errors")
+    ax.set_ylabel("gain in accuracy (± 2 standard errors)")
     ax.legend(frameon=False, fontsize=8, ncols=2, loc="upper right")
     ax.margins(y=0.15)
 

@@ -214,3 +214,15 @@ def test_the_kinetic_temperature_is_T_where_a_sample_is_taken():
     sampler = csghmc.CSGHMC([theta], 0.002, n=1, cycle_steps=150, temperature=0.3, explore=0)
     advance(sampler, theta, 150)
     assert sampler.temperatures().tolist() == pytest.approx([0.3, 0.3], rel=0.1)
+
+
+def test_with_no_momentum_a_step_is_sgld():
+    theta = torch.linspace(-1, 1, 5).requires_grad_()
+    sampler = csghmc.CSGHMC([theta], 0.4, n=10, cycle_steps=1, beta=0, temperature=1, explore=0)
+    theta.grad, ell = torch.ones(5), 0.4 / 10
+    for seed in range(3):
+        torch.manual_seed(seed)
+        expected = theta - ell / 2 * (10 * theta.grad + theta) + ell**0.5 * torch.randn(5)  # Eq. 3
+        torch.manual_seed(seed)
+        sampler.step()
+        torch.testing.assert_close(theta, expected)
