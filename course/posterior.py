@@ -2,10 +2,11 @@
 
 An encoder's weights decide how it represents each point. Few data leave those weights in doubt, and
 the posterior says how probable each choice is. So each point has a whole cloud of embeddings.
-P1 (Bayesian self-supervised learning) draws some encoders from the posterior, and averages them.
+P1 (Bayesian self-supervised learning) picks some encoders from the posterior at random, which is
+called sampling, and averages their predictions.
 
 This encoder has only two weights. So the exact posterior fits on a grid, and we can check our
-sampler against it. The script takes under half a minute, and draws posterior_demo.png.
+sampler against it. The script takes under half a minute, and plots posterior_demo.png.
 """
 
 import sys
@@ -29,7 +30,10 @@ NEW = torch.tensor([[0.0, 3.5]])  # a point that lies far from the data
 
 
 def draw_points(n: int) -> tuple[Tensor, Tensor]:
-    """Points [n, 2] and their classes. The first axis tells the class. The second is a nuisance."""
+    """Points [n, 2], of the classes 0, 1, 0, 1 and so on.
+
+    The first axis tells the class. The second is a nuisance, like the lighting of a photo.
+    """
     y = torch.arange(n) % 2
     x = torch.randn(n, 2) * torch.tensor([0.3, 1.0])
     x[:, 0] += 2 * y - 1
@@ -37,30 +41,39 @@ def draw_points(n: int) -> tuple[Tensor, Tensor]:
 
 
 def draw_views(x: Tensor) -> Tensor:
-    """Two views of each point: [2, n, 2]. They differ most along the nuisance."""
+    """Two noisy copies of each point, its views: [2, n, 2]. They differ most in the nuisance."""
     return x + torch.randn(2, *x.shape) * torch.tensor([0.2, 0.7])
 
 
 def encode(w: Tensor, x: Tensor) -> Tensor:
-    """Each of S encoders puts a point on a circle, at the angle w · x: [S, n, 2]."""
+    """The embeddings under each of S choices of the weights w: [S, n, 2].
+
+    The loss compares only directions, so an embedding is a point on a circle, at the angle w · x.
+    """
     angle = w @ x.T
     return torch.stack([angle.cos(), angle.sin()], dim=-1)
 
 
 def mean_loss(w: Tensor, views: Tensor) -> Tensor:
-    """SimCLR's loss for each of S encoders. It pulls views together, and never sees a class."""
+    """SimCLR's loss. It pulls a point's views together and pushes other points away: [S]."""
     return torch.vmap(simclr.nt_xent)(encode(w, views[0]), encode(w, views[1]), temperature=0.5)
 
 
 def energy(w: Tensor, views: Tensor) -> Tensor:
-    """U = n · (mean loss) + ½ ‖w‖². The posterior is proportional to exp(−U)."""
-    return views.shape[1] * mean_loss(w, views) + w.square().sum(dim=1) / 2
+    """U, the negative log posterior. By Bayes' rule, the posterior is proportional to exp(−U)."""
+    misfit = views.shape[1] * mean_loss(w, views)  # it stands for the negative log likelihood
+    prior = w.square().sum(dim=1) / 2  # that of a standard normal, which prefers small weights
+    return misfit + prior
 
 
 def sample(
     data_sets: Tensor, chains: int, T: float = 1, lr: float = 0.2, cycles: int = 1
 ) -> Tensor:
-    """Run chains of cSGHMC on each data set's views: [D, 2, n, 2] -> [D, chains, 2]."""
+    """Samples of w for each of D data sets of views: [D, 2, n, 2] -> [D, chains, 2].
+
+    A chain is one run of P1's sampler, which is SGD with noise. The temperature T sets how much
+    noise: 1 gives the posterior, and 0 an optimiser. Each chain's last w is its sample.
+    """
     w = torch.randn(len(data_sets), chains, 2, requires_grad=True)  # they start from the prior
     sampler = csghmc.CSGHMC([w], lr, n=data_sets.shape[2], cycle_steps=200, temperature=T)
     for _ in range(cycles * 200):
@@ -79,7 +92,7 @@ def accuracy(w: Tensor, labelled: Tensor, x: Tensor, y: Tensor) -> float:
 
 
 def gains(n: int) -> dict[str, Tensor]:
-    """For each data set of n points, how far some ensembles lie above the best single encoder."""
+    """For each data set of n points, the accuracy that averaging gains over the best encoder."""
     count = 320 // n  # small data sets vary most, so we draw more of them
     data_sets = torch.stack([draw_views(draw_points(n)[0]) for _ in range(count)])
     samples, optima = sample(data_sets, CHAINS), sample(data_sets, CHAINS, T=0)
@@ -92,7 +105,7 @@ def gains(n: int) -> dict[str, Tensor]:
     found = {name: torch.empty(count) for name in ensembles}
     for i, views in enumerate(data_sets):
         task = draw_points(4)[0], *draw_points(1000)
-        best = GRID[energy(GRID, views).argmin()]
+        best = GRID[energy(GRID, views).argmin()]  # the most probable w
         for name, w in ensembles.items():
             found[name][i] = accuracy(w[i], *task) - accuracy(best[None], *task)
     return found
@@ -117,7 +130,7 @@ def plot_posterior(ax: Axes, views: Tensor, w: Tensor) -> None:
 
 
 def plot_clouds(ax: Axes, x: Tensor, w: Tensor, colours: list[str]) -> None:
-    w = w * w[:, :1].sign()  # w and −w are mirror images, and so one representation
+    w = w * w[:, :1].sign()  # −w only mirrors the circle, so we count it as w
     for point, colour in zip(torch.cat([x, NEW]), colours, strict=True):
         heights = point[1].expand(len(w))  # as in the first panel
         ax.scatter(w @ point, heights, s=12, color=colour, alpha=0.2, linewidth=0)
@@ -151,11 +164,11 @@ def main() -> None:
     plot_points(axes[0, 0], x, views, colours)
     plot_posterior(axes[0, 1], views, w)
     plot_clouds(axes[1, 0], x, w, colours)
-    print("Accuracy in %, less that of the best single encoder. The mean over many data sets:")
+    print("Points of accuracy gained over the most probable encoder, on many data sets:")
     print(f"{'points without labels':<27}", *(f"{n:>13}" for n in SIZES))
     plot_gains(axes[1, 1], [gains(n) for n in SIZES])
     figure.savefig("posterior_demo.png", dpi=90)
-    print("Averaging can gain only as far as the data leave the encoder in doubt.")
+    print("Averaging gains most when the data are too few to decide which encoder is right.")
     print("See posterior_demo.png.")
 
 

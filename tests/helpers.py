@@ -197,7 +197,7 @@ class Copy:
         shutil.copytree(ROOT / "ssl_harness", folder / "ssl_harness")
         for path in ROOT.glob("*.py"):
             shutil.copy(path, folder)
-        self.append("ssl_harness/report/figures.py", 'render = lambda *_: b""')
+        self.append("ssl_harness/report/figures.py", 'render = lambda *_: {"png": b""}')
 
     def replace(self, file, old, new):
         text = (self.folder / file).read_text("utf-8")

@@ -59,28 +59,29 @@ LOOK_FOR = {
     "features lie nearest to it. A green frame marks a neighbour of the same class, although "
     "pre-training never saw a class. Do the neighbours share only colours, or also the subject?",
     "probes": "On the left the encoder is frozen, and only a linear classifier learns from the "
-    "labels. That is called a probe. On the right the whole network learns from them, and a star "
-    "is the average of a method's samples. Gray is the encoder without this run's pre-training, so "
-    "only a gain over gray is due to pre-training.",
+    "labels. That is called a probe. On the right the whole network learns from them, and a star is "
+    "the average of a method's samples. The gray marks show the encoder before this run's pre- "
+    "training. Only the gain above them comes from pre-training.",
     "diversity": "An ensemble gains only if its members differ. Each line runs from the members' "
     "mean accuracy up to their ensemble's, so its length is the gain. Further to the right, the "
-    "members differ more. CKA measures how alike two encoders' features are, from 0 to 1.",
-    "training": "A sampler's step size falls and restarts in cycles, and it keeps a sample at each "
-    "cycle's end. It adds noise in the shaded parts. Does the loss jump at a restart, and does the "
-    "noise raise it?",
-    "thermometers": "The temperature T sets how much noise the sampler adds. A chain that samples "
-    "its posterior has both lines at T in the shaded part. The momentum soon gets there. The "
-    "weights' line says less: before a BatchNorm, it only measures the length of a filter, which "
-    "changes no prediction.",
-    "entropy": "Each row is a histogram of one set of images. A useful score puts the foreign "
-    "(OOD) images to the right of the test images. The AUROC is the chance, in %, that a foreign "
-    "image scores higher than a test image, so 50 is guessing. The entropy is the classifier's "
-    "doubt about the class. The mutual information is the part of that doubt that comes from the "
-    "members' disagreement. The distance is how far the features lie from the training images'.",
-    "leakage": "Each dot is an image. Training on an image makes its two views agree, which moves "
-    "it to the right. A network never trains on its validation fold, so those dots should lie with "
-    "the unseen images. If they have moved right, they have leaked. ParaSiam cannot leak, so it "
-    "shows what chance looks like.",
+    "members differ more. CKA is 1 if two encoders' features are alike, so the axis shows 1 − CKA.",
+    "training": "A sampler's step size falls and restarts in cycles, and the ends of its last "
+    "cycles are the samples. It adds noise in the shaded parts. Does the loss jump at a restart, "
+    "and does the noise raise it?",
+    "thermometers": "The temperature T sets how much noise the sampler adds, in the shaded part. "
+    "The two lines estimate T, one from the momentum and one from the weights. The first should "
+    "soon reach it. The second tells you less: in a layer that is followed by BatchNorm, it only "
+    "reflects the weights' norm, which changes no prediction.",
+    "entropy": "Each image gets a score for how foreign it looks, and each row is a histogram of "
+    "one set's scores. The foreign (OOD) images should lie to the right of the test images. The "
+    "AUROC is the chance, in %, that a foreign image scores higher than a test image, so 50 is "
+    "guessing. The entropy is the classifier's doubt about the class. The mutual information is the "
+    "part of that doubt that comes from the members' disagreement. The distance is from an image's "
+    "features to those of its fifth-nearest training image.",
+    "leakage": "Each dot is an image. Training on an image makes the embeddings of its random "
+    "crops agree, which moves it to the right. A network never trains on its validation fold, so "
+    "those dots should lie with the unseen images. If they have moved right, they have leaked. "
+    "ParaSiam cannot leak, so it shows what chance looks like.",
     "ensemble-size": "If averaging helps, the accuracy rises as members are added, and the "
     "negative log likelihood (NLL) falls. With several seeds, error bars show whether the change "
     "is more than luck.",
@@ -91,8 +92,9 @@ LOOK_FOR = {
     "distances": "The Fréchet distance says how far apart two sets of features lie. Even two sets "
     "of the same kind lie a little apart by chance, which the gray bars show. Only what rises "
     "above a gray bar is a real difference.",
-    "pairs": "Pre-training learns to ignore whatever differs between two views of an image. So "
-    "check that each view still shows what makes the image one of its class.",
+    "pairs": "A view is a random crop with changed colours. Pre-training learns to ignore whatever "
+    "differs between two views of an image. So check that each view still shows what makes the "
+    "image one of its class.",
     "certainty": "Each image has the predicted class and its probability. Look for images that "
     "are certain and wrong, and for foreign (OOD) images that are taken for a class.",
 }

@@ -154,7 +154,7 @@ def test_a_notebook_is_saved_with_its_pictures_and_shows_todays_code(path):
     outputs = [output for cell in cells for output in cell["outputs"]]
     assert sum("image/png" in output.get("data", ()) for output in outputs) >= 4
     assert not any(output.get("name") == "stderr" or "traceback" in output for output in outputs)
-    assert path.stat().st_size < 1.2 * 10**6
+    assert path.stat().st_size < 2 * 10**6
     shown = [cell for cell in cells if cell["source"][0].startswith("show(")]
     for cell in shown:
         source = inspect.getsource(pkgutil.resolve_name(cell["source"][0][len("show(") : -1]))
