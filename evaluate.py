@@ -4,8 +4,8 @@
 that of P2 (CrossSiam). A `job` is one method at one seed, with its images and its settings.
 
 `sample`, `finetune`, `probe` and `predict` are versions of the plain functions that keep their
-results under --out, for the job in hand. So a stopped run goes on, and a finished one trains
-nothing. Edit freely: edited code gets results of its own.
+results under --out, for the job in hand. `measure` does that for any slow score. So a stopped run
+goes on, and a finished one trains nothing. Edit freely: edited code gets results of its own.
 """
 
 from collections.abc import Sequence
@@ -22,15 +22,16 @@ import csghmc
 import frechet
 import ood
 import simclr
-from ssl_harness import embed, two_views
+from ssl_harness import two_views
 from ssl_harness.commands.run import plan_jobs, report, run_jobs, run_tool
 from ssl_harness.errors import clear_failures
 from ssl_harness.options.methods import Objective, Rule, Wiring
+from ssl_harness.prediction import embed_on
 from ssl_harness.randomness import generator_for, keep_together
 from ssl_harness.work import extras
 from ssl_harness.work.chain import new_networks, view_settings
 from ssl_harness.work.jobs import Job, Pretraining
-from ssl_harness.work.stored import finetune, predict, probe, sample
+from ssl_harness.work.stored import finetune, measure, predict, probe, sample
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -95,6 +96,7 @@ def score(job: Job, members: list, sizes: list[int], metric: str, **keys: Any) -
 
     `metric` is what the accuracy is called in the results.
     """
+    extras.measure_distances(job, members)  # our addition. It comes first, to share one pass.
     y = job.test.y
     logits = []  # for the test images, and then for each foreign set: [members, N, C]
     for images in job.test, *job.ood:
@@ -131,7 +133,7 @@ def cross_validate(job: Job) -> list[nn.Sequential]:
         score(job, [members[i]], [1], "linear_accuracy", fold=i)
         if "distances" in job.measures:  # section 4.2: has its validation fold leaked into it?
             sets = {"train": x[folds != i], "val": x[folds == i], "test": job.test.x}
-            job.report(fold_distances(job, encoders[i], sets), members=1, fold=i)
+            job.report(measure(fold_distances, encoders[i], sets), members=1, fold=i)
 
     score(job, members, job.ensemble_sizes, "linear_accuracy")  # section 6.2: all k together
     extras.study(job, encoders)  # our addition: the membership test, a sharper test for a leak
@@ -146,7 +148,7 @@ def deal(job: Job) -> Tensor:
 
 def fold_distances(job: Job, encoder: nn.Module, sets: dict[str, Tensor]) -> dict[str, float]:
     """P2, Tables 2 and 3, each figure with its noise floor. A leak moves val towards train."""
-    z = {name: F.normalize(embed(encoder, x, job.device)) for name, x in sets.items()}
+    z = {name: F.normalize(embed_on(job.device, encoder, x)) for name, x in sets.items()}
     random = generator_for("floor", job.seed)
     found = {}
     for a, b in ("train", "test"), ("train", "val"), ("val", "test"):

@@ -23,7 +23,7 @@ def sqrtm_psd(a: Tensor) -> Tensor:
     a = torch.as_tensor(a)
     if not a.is_floating_point():
         raise ValueError(f"the root of a matrix needs a floating-point type, not {a.dtype}")
-    values, vectors = torch.linalg.eigh(a.cpu().double())  # a = V Λ Vᵀ
+    values, vectors = torch.linalg.eigh((a.cpu() if a.is_mps else a).double())  # a = V Λ Vᵀ
     slack = max(torch.finfo(a.dtype).eps ** 0.5, 1e-6) * values.abs().max().item() + 1e-10
     if (a - a.T).abs().max() > slack or values.min() < -slack:
         raise ValueError("this matrix is not symmetric and positive semi-definite")

@@ -114,8 +114,9 @@ def gains(n: int) -> dict[str, Tensor]:
 def plot_points(ax: Axes, x: Tensor, views: Tensor, colours: list[str]) -> None:
     for point, (a, b), colour in zip(x, views.unbind(dim=1), colours, strict=False):
         ax.plot(*torch.stack([a, point, b]).T, ".-", color=colour, linewidth=0.6, alpha=0.6)
-    ax.scatter(*torch.cat([x, NEW]).T, c=colours, s=60, zorder=3)
-    ax.annotate("a new point", NEW[0].tolist(), (8, -3), textcoords="offset points")
+    points = torch.cat([x, NEW])
+    ax.scatter(points[:, 0], points[:, 1], c=colours, s=60, zorder=3)
+    ax.annotate("a new point", tuple(NEW[0].tolist()), (8, -3), textcoords="offset points")
     ax.set_title("1. The data: points, each with two views")
     ax.set(xlabel="this axis tells the class", ylabel="this axis is a nuisance", xlim=(-2.5, 2.5))
 
@@ -123,7 +124,7 @@ def plot_points(ax: Axes, x: Tensor, views: Tensor, colours: list[str]) -> None:
 def plot_posterior(ax: Axes, views: Tensor, w: Tensor) -> None:
     posterior = (-energy(GRID, views)).softmax(dim=0).view(len(LINE), -1)
     ax.contourf(LINE, LINE, posterior.T, levels=30, cmap="Greys")
-    ax.scatter(*w.T, s=4, color="C3", linewidth=0)
+    ax.scatter(w[:, 0], w[:, 1], s=4, color="C3", linewidth=0)
     ax.set_title("2. The exact posterior (gray), and samples (red)")
     ax.set(xlabel="weight on the first axis", ylabel="weight on the nuisance")
     ax.set(xlim=(-2.6, 2.6), ylim=(-1.3, 1.3))

@@ -18,11 +18,12 @@ MOST_IMAGES, FOLDS = 2000, 4  # to choose among them
 def fit(features: Tensor, y: Tensor, classes: int, variance: float) -> dict[str, Tensor]:
     """The most probable linear head under the prior N(0, variance), as a state dict on the CPU.
 
-    The features are centred, and scaled to a typical length of 1. That is folded into the head.
+    The features are centred and scaled to a typical length of 1, in place, since they may fill most
+    of a card. That is folded into the head.
     """
     n, y = len(features), y.to(features.device)
     mean, length = features.mean(dim=0), features.var(dim=0, correction=0).sum().sqrt() + 1e-12
-    x, targets = (features - mean).div_(length), F.one_hot(y, classes)
+    x, targets = features.sub_(mean).div_(length), F.one_hot(y, classes)
     weight, bias = x.new_zeros(classes, x.shape[1]), x.new_zeros(classes)
 
     def loss_and_gradients() -> Tensor:
@@ -43,7 +44,8 @@ def fit(features: Tensor, y: Tensor, classes: int, variance: float) -> dict[str,
 
 def losses(head: dict[str, Tensor], features: Tensor, y: Tensor) -> Tensor:
     """Each image's NLL."""
-    return F.cross_entropy(F.linear(features.cpu(), **head), y, reduction="none")
+    logits = F.linear(features, head["weight"].to(features), head["bias"].to(features))
+    return F.cross_entropy(logits.cpu(), y, reduction="none")
 
 
 def choose_variance(features: Tensor, y: Tensor, classes: int, twins: Tensor | None) -> float:

@@ -32,6 +32,11 @@ def autocast_dtype(device: torch.device, precision: str) -> torch.dtype:
     return torch.float16
 
 
+def is_slow_gpu(device: torch.device) -> bool:
+    """Apple's GPUs, and cards without tensor cores, have no faster type than float32."""
+    return device.type != "cpu" and autocast_dtype(device, "auto") == torch.float32
+
+
 def cpu_has_bfloat16() -> bool:
     """Both the instructions and oneDNN's kernels for them. Without either, it is slow."""
     return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

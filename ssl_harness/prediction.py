@@ -20,11 +20,19 @@ def embed(encoder: nn.Module, x: Any, device: torch.device | str | None = None) 
 
     It runs in eval mode, on `device` or else where it lies, and is left as it was.
     """
-    pixels, device = as_pixels(x), torch.device(device or device_of(encoder))
+    return _embed(torch.device("cpu"), encoder, x, torch.device(device or device_of(encoder)))
+
+
+def embed_on(device: torch.device, encoder: nn.Module, x: Any) -> Tensor:
+    """The same, but the features stay on the device, for more work there."""
+    return _embed(device, encoder, x, device)
+
+
+def _embed(home: torch.device, encoder: nn.Module, x: Any, device: torch.device) -> Tensor:
     if device != device_of(encoder):
         encoder = copy_to(encoder, device)
-    outputs = apply(encoder, pixels, device)
-    if not outputs.isfinite().all():
+    outputs = apply(encoder, as_pixels(x), device, home)
+    if not outputs.sum().isfinite():  # one sum needs no memory, and any NaN or infinity spoils it
         raise UserError("a network has diverged: its outputs are not finite. Lower its rates.")
     return outputs
 
@@ -39,14 +47,20 @@ def predict(classifier: nn.Module, x: Any, device: torch.device | str | None = N
     return embed(classifier, pixels, device)
 
 
-def apply(model: nn.Module, pixels: Tensor, device: torch.device) -> Tensor:
-    """The model's outputs in eval mode, one row an image, on the CPU: a card may lack room."""
+def apply(model: nn.Module, pixels: Tensor, device: torch.device, home: torch.device) -> Tensor:
+    """The model's outputs in eval mode, one row an image. They are gathered on `home`."""
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
     torch.clear_autocast_cache()  # a caller's autocast may hold the weights of an earlier step
     prepare = Augmenter(pixels.shape[1], device, torch.contiguous_format)
-    inputs = (prepare.plain(x.to(device)) for x in progress(chunks(pixels), "encoding images"))
+    done = 0
     with evaluating(model), torch.no_grad(), without_tf32():
-        return torch.cat([as_rows(model(x.to(dtype)), len(x)).cpu() for x in inputs])
+        for chunk in progress(chunks(pixels), "encoding images"):
+            rows = as_rows(model(prepare.plain(chunk.to(device)).to(dtype)), len(chunk))
+            if not done:
+                outputs = rows.new_empty(len(pixels), rows.shape[1], device=home)
+            outputs[done : done + len(rows)].copy_(rows)
+            done += len(rows)
+    return outputs
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from .finetuning import State, cosine, labelled_subset
 from .health import spread
 from .inputs import as_labels, as_pixels, count_classes, require
 from .networks import new_classifier, with_linear_head
-from .prediction import embed
+from .prediction import embed_on
 from .progress import progress
 from .randomness import batches, epoch_shape, generator_for
 
@@ -53,7 +53,7 @@ def probe(
     device = torch.device(device or device_of(encoder))
     model = new_classifier(encoder, pixels.shape[1], classes, device)
     if state is None:
-        features = embed(model[0], pixels).to(device)
+        features = embed_on(device, model[0], pixels)
         state = {"spread": spread(features[:: 1 + len(features) // 20_000])}  # it copies them
         settings = lr, epochs, batch_size, min_steps, standardise, seed
         state["head"] = fit_head(features, y, classes, *settings)

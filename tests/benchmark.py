@@ -1,4 +1,4 @@
-"""Pre-training speed: python tests/benchmark.py [--device D] [--short] [--json] [--count].
+"""Pre-training speed: python tests/benchmark.py [--device D] [--short] [--json] [--count] [--host].
 
 Each contender trains for an epoch in turn, round after round, so that a machine's moods fall on
 all alike. A ratio is the median over the rounds of that round's ratio.
@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import statistics
 import sys
+import tempfile
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,6 +25,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import host_share
 from helpers import Chain, make_job
 
 from ssl_harness.device import choose_device, describe_device
@@ -237,6 +239,17 @@ def race(encoder, device, short, names, memory):
     return ratios | best | {"operations": count, "gflop": gflop, "images_per_second": found}
 
 
+def time_the_host():
+    """The GPU's tour, and then the same command again. Each has a process of its own."""
+    print(f"{'':<14}{'host s':>8}{'card s':>8}{'host GB':>9}{'card GB':>9}")
+    pool = multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1)
+    with pool, tempfile.TemporaryDirectory() as out:
+        for name in "the tour", "given again":
+            host, card, host_gb, card_gb = pool.apply(host_share.measure, [out]).values()
+            print(f"{name:<14}{host:>8.0f}{card:>8.0f}{host_gb:>9.1f}{card_gb:>9.1f}", flush=True)
+    print("'card s' is this CPU's time for the work that a card would get, without the networks.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="cuda, mps or cpu (default: the best there is)")
@@ -246,7 +259,10 @@ def main():
     parser.add_argument("--only", nargs="+", choices=everyone, default=everyone)
     parser.add_argument("--short", action="store_true", help="two rounds, and no peak memory")
     parser.add_argument("--count", action="store_true", help="only count a step's work")
+    parser.add_argument("--host", action="store_true", help="time the host's share of quick-gpu")
     args = parser.parse_args()
+    if args.host:
+        return time_the_host()
     if args.count:
         for encoder in args.encoders:
             operations(encoder, torch.device("meta"))  # which computes nothing

@@ -44,7 +44,7 @@ EDITS = {  # name -> the file, what it says, and what it says instead
     "the last epoch is kept": (FINETUNING, 'if loss <= best["loss"]', "if True"),
     "no Nesterov": (FINETUNING, "nesterov=True", "nesterov=False"),
     "averaged logits": (MAIN, "marginalize, each)", "marginalize, each.mean(0)[None])"),
-    "FD of raw features": (MAIN, "F.normalize(embed(", "(embed("),
+    "FD of raw features": (MAIN, "F.normalize(embed_on(", "(embed_on("),
     "FD of the other network": (MAIN, "encoders[i], sets", "encoders[i - 1], sets"),
 }
 IS_EDITED = """

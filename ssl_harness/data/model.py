@@ -20,8 +20,8 @@ from ..errors import UserError, blamed_on
 from ..files import read_tensors
 from ..inputs import as_pixels
 from ..networks import LARGEST_IMAGE, build_encoder, copy_to, new_classifier, with_linear_head
-from ..prediction import embed, predict
-from ..randomness import generator_for
+from ..prediction import embed, embed_on, predict
+from ..randomness import generator_for, seeded
 from .batches import BATCH, Batch, batches_of
 
 KIND, FORMAT = "bayesiam model", 3
@@ -30,7 +30,8 @@ KNOWN = 2000  # training images, at most, stand for what is familiar
 
 def known_features(encoder: nn.Module, x: Tensor, device: Any) -> Tensor:
     order = torch.randperm(len(x), generator=generator_for("known"))
-    return embed(encoder, x[order[:KNOWN]], device).bfloat16()
+    features = embed_on(device, encoder, x[order[:KNOWN]])
+    return features.cpu().bfloat16().float().to(device)  # the stored distances have this rounding
 
 
 def summary_of(features: Tensor) -> list[dict[str, Tensor]]:
@@ -39,34 +40,45 @@ def summary_of(features: Tensor) -> list[dict[str, Tensor]]:
     Each keeps one main axis for every 20 images, and one variance for all the other axes. A full
     covariance of few images would span just those, and so give them distances.
     """
-    found, n = [], len(features)
-    for z in features.float(), F.normalize(features.float()):
-        _, lengths, axes = torch.linalg.svd(z - z.mean(dim=0), full_matrices=False)
-        rank, variance = min(n // 20, 64, z.shape[1] // 2), lengths.square() / n
-        rest = (variance[rank:].sum() / (z.shape[1] - rank)).maximum(1e-6 * variance[0]) + 1e-20
-        spread = {"axes": axes[:rank].clone(), "variance": variance[:rank].maximum(rest)}
-        found.append({"mean": z.mean(dim=0), **spread, "rest": rest})
-    return found
+    features = features.cpu()
+    return [_gaussian_of(features), _gaussian_of(F.normalize(features))]
+
+
+def _gaussian_of(z: Tensor) -> dict[str, Tensor]:
+    (n, width), mean = z.shape, z.mean(dim=0)
+    centred, rank = z - mean, min(n // 20, 64, width // 2)
+    with seeded(z.device, "axes"):  # it finds the main axes by trying random ones
+        _, lengths, axes = torch.svd_lowrank(centred, q=min(rank + 32, n, width), niter=4)
+    axes, variance = axes[:, :rank].T.contiguous(), lengths.square() / n
+    across = centred - centred @ axes.T @ axes
+    rest = across.square().sum() / n / (width - rank)
+    rest = rest.maximum(1e-6 * variance[0]) + 1e-20
+    return {"mean": mean, "axes": axes, "variance": variance[:rank].maximum(rest), "rest": rest}
 
 
 def distance(features: Tensor, known: Any) -> Tensor:
     """The larger Mahalanobis distance from a summary, or the kNN distance from known features."""
-    if len(features) > 1024:  # to save memory
-        return torch.cat([distance(part, known) for part in features.split(1024)])
     if isinstance(known, Tensor):
-        return ood.knn_distance(features.to(known.device), known).cpu()
+        return ood.knn_distance(features, known)
     squares = []
     for z, gaussian in zip((features, F.normalize(features)), known, strict=True):
-        along = (z - gaussian["mean"]) @ gaussian["axes"].T
-        across = z - gaussian["mean"] - along @ gaussian["axes"]
+        centred = z - gaussian["mean"]
+        along = centred @ gaussian["axes"].T
+        across = centred - along @ gaussian["axes"]
         inside = (along.square() / gaussian["variance"]).sum(dim=1)
         squares.append(inside + across.square().sum(dim=1) / gaussian["rest"])
     return torch.maximum(*squares).sqrt()
 
 
-def distances_from(encoder: nn.Module, x_train: Tensor, sets: Any, device: Any) -> list[Tensor]:
-    known = known_features(encoder, x_train, device).to(device)  # a GPU compares them faster
-    return [distance(embed(encoder, x, device), known) for x in sets]
+def logits_and_distances(
+    classifier: nn.Sequential, x: Tensor, known: Any, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Both come from one pass, in which the images' features never leave the device."""
+    if not isinstance(known, Tensor):
+        known = [{name: part.to(device) for name, part in each.items()} for each in known]
+    classifier, parts = copy_to(classifier, device), []
+    classifier[0].register_forward_hook(lambda _, __, z: parts.append(distance(z, known)))
+    return predict(classifier, x), torch.cat(parts).cpu()
 
 
 @dataclass(frozen=True)
@@ -87,7 +99,7 @@ class Model:
     members: list[nn.Sequential]  # each an encoder and a linear head
     classes: list[str]
     image_size: int
-    unfamiliar: dict[str, Any]  # the threshold, and what it marks: see report/export.py
+    unfamiliar: dict[str, Any]  # the threshold, and what it marks: see work/familiar.py
     method: str
     known: Sequence[Any] = ()  # each member's summary; in format 2 its features, and in 1 nothing
     values: Sequence[Any] = ()  # each class's label in the .npz that it was trained on, if any

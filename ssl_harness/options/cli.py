@@ -13,6 +13,7 @@ from ..data.sources import DATA_DIR
 from ..data.weights import find_encoder, kind_of, read_weights
 from ..device import choose_device, describe_device
 from ..errors import UserError, unknown
+from ..precision import is_slow_gpu
 from ..whitening import is_whitening
 from .experiments import EXPERIMENTS
 from .methods import Method, Wiring
@@ -26,6 +27,10 @@ a folder of images, a .zip of one, or an .npz file.
 
 After a run, `predict SOURCE --model FILE` classifies new images, and `compare DIR ...` sets
 runs side by side. Each has its own --help."""
+SMALLER = (
+    "this GPU trains in float32, which is slow, so --quick takes a narrower encoder. "
+    "For the full width, pass --preset quick-gpu in place of --quick."
+)
 
 
 @dataclass(frozen=True)
@@ -95,7 +100,7 @@ def build_parser() -> Parser:
     )
     add = parser.add_argument
     add("experiments", nargs="*", help=argparse.SUPPRESS)
-    add("--quick", action="store_true", help="the preset quick-gpu, or with no GPU quick-cpu")
+    add("--quick", action="store_true", help="a run of a few minutes, sized to the device")
     add("--preset", metavar="NAME", help=", ".join(PRESETS))
     add("--data", metavar="SOURCE", help="labelled images")
     add("--pretrain-data", metavar="SOURCE", help="P1's unlabelled images (default: --data's)")
@@ -184,7 +189,10 @@ def parse(argv: Sequence[str], wiring: Wiring) -> Request:
     check("--jobs", args.jobs, "[0, 1000]")
     args.device, args.device_note = choose_device(args.device)
     args.preset = args.preset or ("quick-cpu" if args.device.type == "cpu" else "quick-gpu")
-    args.out, preset = args.out or Path("runs", args.preset), PRESETS[args.preset]
+    args.out = args.out or Path("runs", args.preset)
+    if args.quick and is_slow_gpu(args.device):
+        args.preset, args.device_note = "quick-small-gpu", SMALLER
+    preset = PRESETS[args.preset]
     args.methods = args.methods or ([] if args.experiments else [*preset.methods])
     args.experiments = [*dict.fromkeys(args.experiments or preset.experiments)]
     args.wiring, args.overrides, args.from_photos = wiring, {}, False

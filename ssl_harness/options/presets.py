@@ -37,6 +37,18 @@ QUICK_CPU = (
     | ours(TUNED, finetune_epochs=6, finetune_batch_size=40)
     | LAST_EPOCH
 )
+QUICK_GPU = (  # a fast card waits for Python, so it takes few steps, and large ones
+    SHORT
+    | LAST_EPOCH
+    | ours(TUNED, encoder="pooled-fast", fold_encoder="pooled-fast", widths=(64, 128, 4096))
+    | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7, hidden=256, output=64, tau=0.95)
+    | ours(TUNED, output_norm=True, probe_lr=0.04, finetune_lr=0.01, finetune_batch_size=40)
+    | ours("100 and 1,000 of CIFAR-10's", labels=(0.02,), probe_labels=(0.002, 0.02))
+    | ours("sized for 20,000 steps", epochs=24, cycle_epochs=3, batch_size=768)
+    | ours("sized for 20,000 steps", fold_epochs=3, fold_batch_size=500, fold_width=512)
+    | ours("sized for 20,000 steps", probe_epochs=10, probe_batch_size=1024)
+)
+_NARROW = ours("a Fréchet distance is slow with many features", widths=(64, 128, 512))
 THREE_SEEDS = ours("three repeats", seeds=(0, 1, 2))
 
 # Shortcuts would spoil ImageNet's weights, and may not suit an encoder that a user has added.
@@ -90,17 +102,10 @@ PRESETS = {
     "paper": Preset(
         {}, from_imagenet={"epochs": (200, "P1 D.2")}, papers_data=True, rates_for_weights=()
     ),
-    "quick-gpu": _QUICK(  # a fast card waits for Python, so it takes few steps, and large ones
-        SHORT
-        | LAST_EPOCH
-        | ours(TUNED, encoder="pooled-fast", fold_encoder="pooled-fast", widths=(64, 128, 4096))
-        | ours(TUNED, whiten=True, view_scale=0.625, max_crop=0.7, hidden=256, output=64, tau=0.95)
-        | ours(TUNED, output_norm=True, probe_lr=0.04, finetune_lr=0.01, finetune_batch_size=40)
-        | ours("100 and 1,000 of CIFAR-10's", labels=(0.02,), probe_labels=(0.002, 0.02))
-        | ours("sized for 20,000 steps", epochs=24, cycle_epochs=3, batch_size=768)
-        | ours("sized for 20,000 steps", fold_epochs=3, fold_batch_size=500, fold_width=512)
-        | ours("sized for 20,000 steps", probe_epochs=10, probe_batch_size=1024),
-        with_folds=ours("a Fréchet distance is slow with many features", widths=(64, 128, 512)),
+    "quick-gpu": _QUICK(QUICK_GPU, with_folds=_NARROW),
+    "quick-small-gpu": _QUICK(
+        QUICK_GPU | ours("sized for a GPU that trains in float32", widths=(64, 128, 1024)),
+        with_folds=_NARROW,
     ),
     "speedrun": Preset(
         SHORT

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..comparing import FEWEST_TO_JUDGE
 from ..work.evidence import from_text
-from .export import MARKED
+from ..work.familiar import MARKED
 from .figures import UNTRAINED, family
 from .tables import Row, by_seed, distinct, mean_and_error, select, style_of, t_95
 

@@ -1,6 +1,5 @@
 """What outlives a run: one job's predictions.csv, encoder.pt and model.pt."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,18 +8,15 @@ from torch import Tensor
 
 import ood
 
-from ..comparing import FEWEST_TO_JUDGE
 from ..data.images import Images
 from ..data.model import (
     Model,
     as_content,
     from_content,
-    known_features,
-    summary_of,
 )
 from ..errors import UserError
 from ..files import as_bytes, as_csv, as_text
-from ..prediction import chunks, embed, predict
+from ..prediction import chunks, predict
 from ..work import stored
 from ..work.choice import Export
 from ..work.extras import in_parts
@@ -28,7 +24,6 @@ from ..work.jobs import Job
 
 Names = Sequence[str]
 COLUMNS = ("set", "file", "label", "prediction", "confidence", "entropy", "mutual_information")
-MARKED = 0.05  # the share of ordinary images that the threshold is set to mark
 
 
 class Verdict(NamedTuple):
@@ -59,28 +54,6 @@ def labels_of(images: Images) -> list[str]:
     return [images.classes[label] for label in images.labels.tolist()]
 
 
-def threshold(model: Model, job: Job) -> dict[str, Any]:
-    """The distance above which an image is called unfamiliar, and how many images that marks.
-
-    It is fixed on the test images, which are new to the model and have no twin that it knows.
-    It has no part in any score.
-    """
-    n, fixed_on = len(job.test), f"{job.test.different} different test images"
-    if job.test.different < FEWEST_TO_JUDGE:
-        return {"score": "Mahalanobis", "threshold": math.inf, "fixed_on": fixed_on}
-
-    def distance(x: Tensor) -> Tensor:
-        return model.distance(embed(member[0], x, job.device) for member in model.members)
-
-    test, *foreign = (distance(images.x) for images in (job.test, *job.ood))
-    rank = math.ceil((1 - MARKED) * (n + 1))  # a new image is as likely to take any rank
-    value = test.kthvalue(rank).values.item() * 1.0001 + 1e-6  # beyond a device's rounding
-    found = {"score": "Mahalanobis", "threshold": value, "ordinary": 1 - rank / (n + 1)}
-    if foreign:
-        found["ood"] = (torch.cat(foreign) > value).double().mean().item()
-    return found | {"fixed_on": fixed_on}
-
-
 def exported_files(export: Export, verdicts: list[Verdict]) -> dict[str, bytes]:
     """`verdicts` are on the test images, and then on each foreign set."""
     job, lines = export.job, [[*COLUMNS]]
@@ -91,12 +64,10 @@ def exported_files(export: Export, verdicts: list[Verdict]) -> dict[str, bytes]:
     files = {"predictions.csv": as_csv(lines), "encoder.pt": encoder.read_bytes()}
 
     run, train = job.runs[0], job.train
-    known = [
-        summary_of(known_features(member[0], train.x, job.device)) for member in export.members
-    ]
-    classes = [*map(str, train.classes)]
-    model = Model(export.members, classes, train.x.shape[1], {}, export.name, known, train.values)
-    model.unfamiliar.update(threshold(model, job))
+    classes, size = [*map(str, train.classes)], train.x.shape[1]
+    model = Model(
+        export.members, classes, size, export.unfamiliar, export.name, export.known, train.values
+    )
     content = as_content(model, run.encoder, run.widths)
     if predicts_as_the_run_did(content, job, verdicts[0]):
         return files | {"model.pt": as_bytes(content)}

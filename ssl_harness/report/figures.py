@@ -107,7 +107,7 @@ def plot_means(ax: Axes, rows: list[Row], across: str, **style: Any) -> None:
     xs, factor = sorted(distinct(rows, across)), style_of(rows[0]["metric"]).factor
     points = [mean_and_error(by_seed(select(rows, **{across: x})).values()) for x in xs]
     means, errors = factor * np.array([(mean, error or 0) for mean, error in points]).T
-    style = {"marker": "o", "markersize": 4} | style
+    style = {"marker": "o", "markersize": 4, **style}
     ax.errorbar(xs, means, errors if errors.any() else None, **style)
 
 

@@ -59,12 +59,13 @@ LOOK_FOR = {
     "features lie nearest to it. A green frame marks a neighbour of the same class, although "
     "pre-training never saw a class. Do the neighbours share only colours, or also the subject?",
     "probes": "On the left the encoder is frozen, and only a linear classifier learns from the "
-    "labels. That is called a probe. On the right the whole network learns from them, and a star is "
-    "the average of a method's samples. The gray marks show the encoder before this run's pre- "
+    "labels. That is called a probe. On the right the whole network learns from them, and a star "
+    "is the average of a method's samples. The gray marks show the encoder before this run's pre- "
     "training. Only the gain above them comes from pre-training.",
     "diversity": "An ensemble gains only if its members differ. Each line runs from the members' "
     "mean accuracy up to their ensemble's, so its length is the gain. Further to the right, the "
-    "members differ more. CKA is 1 if two encoders' features are alike, so the axis shows 1 − CKA.",
+    "members differ more. CKA is 1 if two encoders' features are alike, so the axis shows 1 − "
+    "CKA.",
     "training": "A sampler's step size falls and restarts in cycles, and the ends of its last "
     "cycles are the samples. It adds noise in the shaded parts. Does the loss jump at a restart, "
     "and does the noise raise it?",
@@ -75,9 +76,9 @@ LOOK_FOR = {
     "entropy": "Each image gets a score for how foreign it looks, and each row is a histogram of "
     "one set's scores. The foreign (OOD) images should lie to the right of the test images. The "
     "AUROC is the chance, in %, that a foreign image scores higher than a test image, so 50 is "
-    "guessing. The entropy is the classifier's doubt about the class. The mutual information is the "
-    "part of that doubt that comes from the members' disagreement. The distance is from an image's "
-    "features to those of its fifth-nearest training image.",
+    "guessing. The entropy is the classifier's doubt about the class. The mutual information is "
+    "the part of that doubt that comes from the members' disagreement. The distance is from an "
+    "image's features to those of its fifth-nearest training image.",
     "leakage": "Each dot is an image. Training on an image makes the embeddings of its random "
     "crops agree, which moves it to the right. A network never trains on its validation fold, so "
     "those dots should lie with the unseen images. If they have moved right, they have leaked. "
@@ -86,15 +87,16 @@ LOOK_FOR = {
     "negative log likelihood (NLL) falls. With several seeds, error bars show whether the change "
     "is more than luck.",
     "labels": "Pre-training should matter most where labels are few, so look at the gaps on the "
-    "left. Solid lines are ensembles. The NLL is the negative log likelihood, and lower is better.",
+    "left. Solid lines are ensembles. The NLL is the negative log likelihood, and lower is "
+    "better.",
     "reliability": "A classifier is calibrated if it is right as often as it claims to be. Its "
     "dots then lie on the diagonal. Below the diagonal it is too sure, and above it too modest.",
-    "distances": "The Fréchet distance says how far apart two sets of features lie. Even two sets "
-    "of the same kind lie a little apart by chance, which the gray bars show. Only what rises "
-    "above a gray bar is a real difference.",
-    "pairs": "A view is a random crop with changed colours. Pre-training learns to ignore whatever "
-    "differs between two views of an image. So check that each view still shows what makes the "
-    "image one of its class.",
+    "distances": "The Fréchet distance says how far apart two sets of features lie. Even two "
+    "sets of the same kind lie a little apart by chance, which the gray bars show. Only what "
+    "rises above a gray bar is a real difference.",
+    "pairs": "A view is a random crop with changed colours. Pre-training learns to ignore "
+    "whatever differs between two views of an image. So check that each view still shows what "
+    "makes the image one of its class.",
     "certainty": "Each image has the predicted class and its probability. Look for images that "
     "are certain and wrong, and for foreign (OOD) images that are taken for a class.",
 }

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from .. import finetuning, logistic
 from ..comparing import FEWEST_TO_JUDGE
 from ..networks import new_classifier, with_linear_head
-from ..prediction import embed, predict
+from ..prediction import embed_on, predict
+from .familiar import what_is_familiar
 from .jobs import Job, set_current_job
 from .origins import mark, origin
 from .specs import Member
@@ -25,6 +26,8 @@ class Export(NamedTuple):
     members: list[nn.Sequential]
     name: str
     reason: str  # if there was a choice
+    known: list  # these two are as in model.pt
+    unfamiliar: dict
 
 
 def choose_export(job: Job) -> Export:
@@ -42,7 +45,7 @@ def choose_export(job: Job) -> Export:
 
     name, reason = _best_kind(job, {kind: each[0] for kind, each in kinds.items()}, tuned)
     members = job.members if name == tuned else _with_heads(job, kinds[name])
-    return Export(job, members, name, reason)
+    return Export(job, members, name, reason, *what_is_familiar(job, members))
 
 
 def _load(job: Job, member: Member) -> nn.Module:
@@ -82,10 +85,10 @@ def _held_out(job: Job, encoder: nn.Module, is_tuned: bool, fit: Tensor, held: T
             more: Payload = {"twins": twins, "state": checkpoint.state, "save": checkpoint.hold}
             classifier = finetuning.finetune(encoder, x[fit], y[fit], **options, **more)
             return {"nll": F.cross_entropy(predict(classifier, x[held]), y[held], reduction="none")}
-        features = embed(encoder, x[fit], job.device).to(job.device)
+        features = embed_on(job.device, encoder, x[fit])
         variance = logistic.choose_variance(features, y[fit], classes, twins)
         head = logistic.fit(features, y[fit], classes, variance)
-        return {"nll": logistic.losses(head, embed(encoder, x[held], job.device), y[held])}
+        return {"nll": logistic.losses(head, embed_on(job.device, encoder, x[held]), y[held])}
 
     images = job.key_of(x, y) + job.train.twins_key
     spec = spec_for(job, "choice", origin(encoder), images=images, held=job.seed, **options)
@@ -103,7 +106,7 @@ def _with_head(job: Job, encoder: nn.Module, variance: float | None) -> tuple[nn
     x, y, classes = job.train.x, job.train.y, len(job.train.classes)
 
     def compute(_: Checkpoint) -> Payload:
-        features = embed(encoder, x, job.device).to(job.device)
+        features = embed_on(job.device, encoder, x)
         chosen = variance or logistic.choose_variance(features, y, classes, job.train.twins)
         return {"head": logistic.fit(features, y, classes, chosen), "variance": chosen}
 

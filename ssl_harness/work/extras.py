@@ -102,12 +102,20 @@ def _score_foreign_images(
         job.curve("distance", {"counts": _histograms(job, relative, *RANGES["distance"])}, **row)
 
 
+def measure_distances(job: Job, members: list) -> None:
+    """How far each test image and each foreign one lies from the training images."""
+    if job.ood:
+        sets = [images.x for images in (job.test, *job.ood)]
+        known = job.distances  # the last ensemble's, which was often a part of this one
+        job.distances = {m: known.get(m) or distances(m, job.train.x, *sets) for m in members}
+
+
 def _mean_distances(job: Job, members: list) -> list[Tensor]:
-    """For each set, its images' distances from the training images, averaged over the members."""
-    sets = [images.x for images in (job.test, *job.ood)]
-    known = job.distances  # the last ensemble's, which was often a part of this one
-    job.distances = {m: known.get(m) or distances(m, job.train.x, *sets) for m in members}
-    return [torch.stack(each).mean(dim=0) for each in zip(*job.distances.values(), strict=True)]
+    """For each set, its images' distances, averaged over the members."""
+    if any(member not in job.distances for member in members):  # your own code may skip that step
+        measure_distances(job, members)
+    by_member = [job.distances[member] for member in members]
+    return [torch.stack(each).mean(dim=0) for each in zip(*by_member, strict=True)]
 
 
 def _histograms(job: Job, values: list[Tensor], low: float, high: float) -> dict[str, list]:

@@ -214,6 +214,10 @@ class Job:
 
     def key_of(self, x: Any, y: Any = None) -> str:
         """Images and labels are known by their contents. Those of a named data set, by its name."""
+        if not self.code.fingerprint:  # the released code never writes to images, so skip the hash
+            for images in self.unlabelled, self.train, self.test, *self.ood:
+                if x is images.x and (y is None or y is images.labels):
+                    return self.image_keys[images.fingerprints[y is not None]]
         pixels = as_pixels(x).cpu()
         contents = fingerprint(pixels, None if y is None else as_labels(y, len(pixels)))
         return self.image_keys.get(contents, contents)

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from functools import cache
 from itertools import product
 
-from ..data.images import Images, fingerprint
+from ..data.images import Images
 from ..options.cli import Request
 from ..options.experiments import EXPERIMENTS
 from ..options.methods import Method
@@ -120,10 +120,10 @@ class Plan:
         """
         if images.x.is_meta:  # a dry run's stand-in
             return {}
-        contents = fingerprint(images.x, images.labels)
+        alone, contents = images.fingerprints
         is_edited = any(file.startswith(LOADING) for file in self.code.edited)
         name = contents if is_edited else images.key
-        return {contents: name, fingerprint(images.x, None): name}
+        return {contents: name, alone: name}
 
     def _about(self, name: str, inputs: Inputs, settings: Settings) -> Payload:
         train_key = inputs.train.key + inputs.train.twins_key

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import finetuning, prediction, probing
-from ..data.model import distances_from
+from ..data.model import known_features, logits_and_distances
 from ..device import environment
 from ..inputs import as_labels, as_pixels, count_classes
 from ..networks import copy_to, each_encoder, new_classifier
@@ -23,6 +23,7 @@ from . import migration, reuse
 from .chain import VIEW_SETTINGS, Chain
 from .jobs import History, Job, current_job
 from .origins import mark, origin
+from .results import SCORING
 from .specs import Member, Pretraining, describe
 from .store import TRAINING, Checkpoint, Payload
 
@@ -206,6 +207,25 @@ def distances(classifier: nn.Sequential, x_train: Tensor, *sets: Tensor) -> list
     spec = spec_for(job, "neighbours", origin(classifier), sets=keys)
 
     def compute(_: Checkpoint) -> Payload:
-        return {"distances": distances_from(classifier[0], x_train, sets, job.device)}
+        known = known_features(classifier[0], x_train, job.device)
+        return {"distances": [distances_from(known, classifier, x) for x in sets]}
 
     return remember(job, "neighbours", spec, compute)["distances"]
+
+
+def distances_from(known: Any, classifier: nn.Sequential, x: Tensor) -> Tensor:
+    """The logits come from the same pass, and are stored for `predict`."""
+    job = current_job()
+    logits, found = logits_and_distances(classifier, x, known, job.device)
+    spec = spec_for(job, "logits", origin(classifier), images=job.key_of(x))
+    remember(job, "logits", spec, lambda _: {"logits": logits})
+    return found
+
+
+def measure(function: Callable, encoder: nn.Module, sets: dict[str, Tensor]) -> dict[str, float]:
+    """`function(job, encoder, sets)`, which gives some numbers and is slow."""
+    job = current_job()
+    keys = {name: job.key_of(x) for name, x in sets.items()}
+    name = f"{function.__name__} at seed {job.seed}, scoring {SCORING}"
+    spec = spec_for(job, "measured", origin(encoder), by=name, sets=keys)
+    return remember(job, "measured", spec, lambda _: function(job, encoder, sets))

@@ -59,8 +59,8 @@ class Watch:
         projector = getattr(network, "projector", nn.Identity())
         # It is seeded, so that not even a random layer moves the run's numbers.
         with seeded(job.device, "watch"), evaluating(projector), torch.no_grad():
-            z = apply(each_encoder(network.encoder)[0], self.x, job.device)
-            projections = projector(z.to(job.device)).cpu()
+            z = apply(each_encoder(network.encoder)[0], self.x, job.device, job.device)
+            projections = projector(z)
         if not z.isfinite().all() or len(held.unique()) < 2:  # the health check names a divergence
             return
         knn = knn_accuracy(z[held], self.y[held], z[~held], self.y[~held])

@@ -147,7 +147,7 @@ def test_test_labels_choose_nothing(run, tmp_path):
 def test_collapse_gets_a_warning(run, monkeypatch):
     run("p2 --methods CrossSiam")
     assert "collapsed" not in run.printed
-    monkeypatch.setattr(probing, "embed", lambda encoder, pixels: torch.ones(len(pixels), 8))
+    monkeypatch.setattr(probing, "embed_on", lambda _, __, pixels: torch.ones(len(pixels), 8))
     run("p2 --methods ParaSiam")
     assert "warning: ParaSiam, k = 2, seed 0 has collapsed" in run.printed
     assert "has collapsed" in (run.out / "report.md").read_text("utf-8")

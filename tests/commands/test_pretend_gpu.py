@@ -66,7 +66,8 @@ def test_the_tour_its_export_and_predict(gpu, run, tmp_path):
         words = "predict", run.data, "--model", run.out, "--out", tmp_path / "new", "--embeddings"
         assert evaluate.main([*map(str, words)]) == 0
     assert {row["experiment"] for row in rows} == {"p1", "p2", "p2-leakage"}
-    assert run.results["settings"]["preset"] == "quick-gpu"
+    preset = "quick-small-gpu" if gpu.card == "apple" else "quick-gpu"
+    assert run.results["settings"]["preset"] == preset
     assert {"conv2d", "add_"} <= gpu.calls and gpu.dtypes == PRECISIONS[gpu.card]
     assert load_encoder(run.out / "encoder.pt").width == 8
     with open(tmp_path / "new/predictions.csv", encoding="utf-8", newline="") as file:

@@ -37,8 +37,9 @@ def test_the_chains_sample_the_exact_posterior_and_both_of_its_mirror_images(vie
     # They are a little warm, since the step is finite. At 2 T, the median would be near 0.8.
     assert quartiles.tolist() == pytest.approx([0.25, 0.5, 0.75], abs=0.12)
     exact = (-energy(GRID, views)).softmax(dim=0)
-    assert w[:, 0].abs().mean() == pytest.approx(exact @ GRID[:, 0].abs(), rel=0.06)
-    assert (w[:, 0] > 0).float().mean() == pytest.approx(0.5, abs=0.06)
+    mean = (exact @ GRID[:, 0].abs()).item()
+    assert w[:, 0].abs().mean().item() == pytest.approx(mean, rel=0.06)
+    assert (w[:, 0] > 0).float().mean().item() == pytest.approx(0.5, abs=0.06)
 
 
 def test_too_small_a_step_leaves_the_samples_too_cold(views):

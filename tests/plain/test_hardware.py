@@ -67,6 +67,24 @@ def test_the_best_device_is_picked(card, monkeypatch, cuda, mps, best):
     assert (networks.memory_format(torch.device(best)) == torch.channels_last) == (best != "mps")
 
 
+@pytest.mark.parametrize(
+    "name, capability, flags, preset",
+    [
+        ("NVIDIA GeForce RTX 3050", (8, 6), "--quick", "quick-gpu"),
+        ("Tesla T4", (7, 5), "--quick", "quick-gpu"),
+        ("NVIDIA GeForce GTX 1650", (7, 5), "--quick", "quick-small-gpu"),
+        ("NVIDIA GeForce GTX 1650", (7, 5), "--preset quick-gpu", "quick-gpu"),
+    ],
+)
+def test_a_quick_run_sizes_itself_to_the_card(card, monkeypatch, name, capability, flags, preset):
+    card(name, capability)
+    monkeypatch.setattr(hardware, "try_a_kernel", lambda device: None)
+    with torch.backends.cudnn.flags(benchmark=False):
+        request = parse(flags.split())
+    assert request.preset == preset and request.out.name == "quick-gpu"
+    assert ("narrower encoder" in request.headline()) == ("small" in preset)
+
+
 def test_a_card_that_the_wheel_has_no_kernels_for(card, run, monkeypatch):
     def fail(device):
         raise RuntimeError("CUDA error: no kernel image is available for execution\nAdvice")

@@ -19,7 +19,7 @@ def test_the_regression_finds_the_minimum_that_scipy_finds():
         return F.cross_entropy(scaled.double() @ w.T, y, reduction="sum") + w.square().sum() / 60
 
     best = torch.tensor(scipy.optimize.minimize(energy, np.zeros(15)).x).view(3, 5).float()
-    found = F.linear(x, **logistic.fit(x, y, 3, 30))
+    found = F.linear(x, **logistic.fit(x.clone(), y, 3, 30))
     torch.testing.assert_close(found.softmax(1), (scaled @ best.T).softmax(1), atol=2e-3, rtol=0)
 
 

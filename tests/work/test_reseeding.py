@@ -33,7 +33,7 @@ def test_the_control_adds_one_fine_tuning_for_each_further_member(run, monkeypat
     rows = run("p1 --methods BBYOL")
     assert len(steps) == 3 and (run.out / "model.pt").read_bytes() == model
     assert [row for row in rows if row["method"] != "BBYOL reseeded"] == before
-    assert nll(rows, "BBYOL reseeded")[1] == 2 and "vs the last 2x" in run.printed
+    assert nll(rows, "BBYOL reseeded")[1] == 2 and "vs one fine-tuned 2 times" in run.printed
     assert len({nll(rows, f"BBYOL{end}")[0] for end in ("", " ENS", " reseeded")}) == 3
 
 

@@ -201,7 +201,7 @@ def test_a_retrain_does_all_again_and_goes_on_if_it_is_stopped(run, monkeypatch,
 
 
 def test_an_edit_is_noted_in_a_dry_run_and_the_samplers_noise_is_no_longer_stated(run):
-    stated = "the variance of a cycle's noise"
+    stated = "the noise that a cycle adds"
     run(BBYOL)
     with edited(*scaled(torch, "randn", 2)):
         for flag, is_stored in ("--adopt", True), ("", False):

@@ -124,7 +124,7 @@ def test_jobs_that_share_a_folder_merge_into_one_report(run):
     expected = run("p1 --seeds 0 1 --methods BYOL BBYOL", out=run.out.with_name("alone"))
     assert [job.wait() for job in jobs] == [0, 0]
     assert run("p1 --seeds 1 --methods BYOL") == expected
-    assert run.results["settings"]["seeds"] == [0, 1] and " ± " in run.printed
+    assert run.results["settings"]["seeds"] == [0, 1] and "over 2 seeds" in run.printed
 
 
 def test_a_lock_admits_one_holder(tmp_path):
@@ -151,6 +151,7 @@ def test_new_ood_images_are_scored_without_training(run, tmp_path):
     assert {file.name.split("-")[0] for file, _ in run.saved().items() - before.items()} == {
         "logits",
         "neighbours",
+        "familiar",
     }
     assert {row["ood"] for row in rows if "ood" in row} == {"new"}
 

@@ -91,7 +91,7 @@ def test_a_collapse_of_the_features_or_of_the_projections_shows_at_once(run, mon
     run(BBYOL)
     assert "collapsed" not in run.printed
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(watch, "apply", lambda encoder, x, device: torch.ones(len(x), 8))
+        patch.setattr(watch, "apply", lambda encoder, x, *_: torch.ones(len(x), 8))
         run(BBYOL, "--seeds", 1)
     assert re.search(r"step 6: spread 0.00, .* \(collapsed\)", run.printed)
     monkeypatch.setattr(
