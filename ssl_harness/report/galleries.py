@@ -22,16 +22,23 @@ MATCH = torch.tensor([0, 200, 60], dtype=torch.uint8)  # green
 
 
 def gallery(figure: Figure, strips: dict[str, list[tuple[Any, str]]], height: float) -> None:
-    """A labelled strip of (picture, caption) for each entry."""
+    """A labelled strip of (picture, caption) for each entry, `height` inches high.
+
+    All lie in one set of axes, since laying out one for each picture would take seconds.
+    """
     across = max(map(len, strips.values()))
     figure.set_size_inches(max(1.15 * across + 0.6, 7), height * len(strips) + 0.4)
-    bare = {"xticks": [], "yticks": [], "frame_on": False}
-    grid = figure.subplots(len(strips), across, squeeze=False, subplot_kw=bare)
-    for axes, (name, strip) in zip(grid, strips.items(), strict=True):
-        for ax, (picture, caption) in zip(axes, strip, strict=False):
-            ax.imshow(picture.numpy())
-            ax.set_title(caption, fontsize=7)
-        axes[0].set_ylabel(name, fontsize=8)
+    ax = figure.subplots(subplot_kw={"xticks": [], "yticks": [], "frame_on": False})
+    for row, (name, strip) in enumerate(strips.items()):
+        bottom = (row + 1) * height
+        ax.text(
+            -0.1, bottom - 0.5, name, fontsize=8, rotation=90, ha="right", va="center", ma="center"
+        )
+        for column, (picture, caption) in enumerate(strip):
+            left = 1.15 * column
+            ax.imshow(picture.numpy(), extent=(left, left + 1, bottom, bottom - 1))
+            ax.text(left + 0.5, bottom - 1.03, caption, fontsize=7, ha="center", va="bottom")
+    ax.set(xlim=(0, 1.15 * across), ylim=(height * len(strips), 0))
 
 
 def pairs(figure: Figure, job: Job) -> None:

@@ -24,7 +24,7 @@ from .chain import view_settings
 from .evidence import of_accuracy, of_auroc, of_nll
 from .jobs import History, Job
 from .reuse import is_by_released_code
-from .stored import distances, finetune, predict, probe
+from .stored import distances, finetune, measure, predict, probe
 
 MOST_TESTED, COMPARED = 3000, 500  # images of each set, in the membership test and for CKA
 BINS = 30  # of the histograms. Two of them span powers of ten:
@@ -209,9 +209,22 @@ def varied(images: Images) -> Tensor:
 
 def assess_membership(job: Job, encoder: nn.Module, i: int) -> None:
     """Can network i tell its training images, or its validation fold, from images that none saw?"""
-    network = copy_to(nn.Sequential(encoder, job.projectors[i]), job.device)
     x, held = job.train.x, job.history.folds == i
-    views = TwoViews(x, **view_settings(job.runs[0], job.device, stream=i))
+    sets = {"train": x[~held], "val": x[held], "unseen": job.unseen.x}
+    train, val, unseen = measure(_agreements, encoder, sets, fold=i).values()
+    # How often does an image of the set outscore an unseen one? 0.5 is chance.
+    found = {"membership_train": ood.auroc(unseen, train), "membership_val": ood.auroc(unseen, val)}
+    job.report(found, members=1, fold=i)
+    parts = of_auroc("membership_val", unseen, val, f"validation fold {i}")
+    job.curve("images", parts, members=1, fold=i)
+    scores = {"train": train.tolist(), "val": val.tolist(), "unseen": unseen.tolist()}
+    job.curve("membership", scores | {"n": len(x)}, fold=i)
+
+
+def _agreements(job: Job, encoder: nn.Module, sets: dict[str, Tensor], fold: int) -> dict:
+    """For each set, how well the views of each image agree."""
+    network = copy_to(nn.Sequential(encoder, job.projectors[fold]), job.device)
+    views = TwoViews(job.train.x, **view_settings(job.runs[0], job.device, stream=fold))
 
     def agreement(images: Tensor) -> Tensor:
         if len(images) > MOST_TESTED:
@@ -220,11 +233,4 @@ def assess_membership(job: Job, encoder: nn.Module, i: int) -> None:
         parts = images.split(256)  # a batch at a time, to save memory
         return torch.cat([crosssiam.membership_score(network, views.pairs(p)) for p in parts])
 
-    train, val, unseen = agreement(x[~held]), agreement(x[held]), agreement(job.unseen.x)
-    # How often does an image of the set outscore an unseen one? 0.5 is chance.
-    found = {"membership_train": ood.auroc(unseen, train), "membership_val": ood.auroc(unseen, val)}
-    job.report(found, members=1, fold=i)
-    parts = of_auroc("membership_val", unseen, val, f"validation fold {i}")
-    job.curve("images", parts, members=1, fold=i)
-    scores = {"train": train.tolist(), "val": val.tolist(), "unseen": unseen.tolist()}
-    job.curve("membership", scores | {"n": len(x)}, fold=i)
+    return {name: agreement(images).cpu() for name, images in sets.items()}

@@ -222,10 +222,12 @@ def distances_from(known: Any, classifier: nn.Sequential, x: Tensor) -> Tensor:
     return found
 
 
-def measure(function: Callable, encoder: nn.Module, sets: dict[str, Tensor]) -> dict[str, float]:
-    """`function(job, encoder, sets)`, which gives some numbers and is slow."""
+def measure(
+    function: Callable, encoder: nn.Module, sets: dict[str, Tensor], **options: Any
+) -> Payload:
+    """`function(job, encoder, sets, **options)`, which is slow, and gives numbers or tensors."""
     job = current_job()
     keys = {name: job.key_of(x) for name, x in sets.items()}
     name = f"{function.__name__} at seed {job.seed}, scoring {SCORING}"
-    spec = spec_for(job, "measured", origin(encoder), by=name, sets=keys)
-    return remember(job, "measured", spec, lambda _: function(job, encoder, sets))
+    spec = spec_for(job, "measured", origin(encoder), by=name, sets=keys, **options)
+    return remember(job, "measured", spec, lambda _: function(job, encoder, sets, **options))

@@ -30,10 +30,11 @@ def test_a_member_sees_the_test_images_once_for_its_logits_and_its_distances(run
 
 
 def test_a_finished_command_repeats_no_distance_and_no_summary(run, monkeypatch):
-    line = "p1 p2 --methods BBYOL CrossSiam"
+    line = "--methods BBYOL CrossSiam"
     rows, model = run(line), (run.out / "model.pt").read_bytes()
     monkeypatch.setattr(frechet, "frechet_distance", None)
     monkeypatch.setattr(torch, "svd_lowrank", None)
+    monkeypatch.setattr("crosssiam.membership_score", None)
     monkeypatch.setattr("ssl_harness.work.stored.logits_and_distances", None)
     assert run(line) == rows and (run.out / "model.pt").read_bytes() == model
 
