@@ -8,7 +8,7 @@ results under --out, for the job in hand. `measure` does that for any slow score
 goes on, and a finished one trains nothing. Edit freely: edited code gets results of its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     with clear_failures():  # a user's mistake ends in one message
         if run_tool(argv):  # `predict` or `compare`
             return 0
-        plan = plan_jobs(argv, Wiring(OBJECTIVES, RULES), __file__)  # from the flags to the jobs
+        wiring = Wiring(OBJECTIVES, RULES, AUGMENTATIONS)  # the tables at the end of this file
+        plan = plan_jobs(argv, wiring, __file__)  # from the flags to the jobs
         if not plan.request.dry_run:
             job_to_export = run_jobs(plan, run_paper)  # run_paper(job), for each method and seed
             report(plan, run_paper, job_to_export)  # it may score earlier commands' jobs again
@@ -84,7 +85,8 @@ def pretrain(job: Job, run: Pretraining) -> list[nn.Module]:
         return sample(job, run, encoder)
 
     model = OBJECTIVES[run.objective].build(nets, run)  # for BBYOL, a byol.BYOL
-    views = two_views(x, folds=folds, **view_settings(run, job.device))  # lines 2-4
+    options = view_settings(run, job.device, transform=own_augmentation(run))
+    views = two_views(x, folds=folds, **options)  # lines 2-4
     K = len(views) // run.cycles  # the steps in a cycle
     theta = [weight for weight in model.parameters() if weight.requires_grad]  # not the target's
     sampler = RULES[run.rule].build(theta, run, views.n, K)  # for BBYOL, a csghmc.CSGHMC
@@ -200,6 +202,22 @@ def new_cyclic_sgd(theta: Any, run: Pretraining, n: int, K: int) -> torch.optim.
     return csghmc.CyclicSGD(theta, run.lr, K, momentum=run.momentum, weight_decay=decay)
 
 
+# An augmentation follows the usual crops and colour changes, in a method such as "BBYOL+blur".
+
+
+def blur(views: Tensor, run: Pretraining) -> Tensor:
+    """An example, which blurs half of the views: [N, 3, S, S] from 0 to 1."""
+    blurred = F.avg_pool2d(views, 3, stride=1, padding=1, count_include_pad=False)
+    is_chosen = torch.rand(len(views), 1, 1, 1, device=views.device) < 0.5
+    return torch.where(is_chosen, blurred, views)
+
+
+def own_augmentation(run: Pretraining) -> Callable[[Tensor], Tensor] | None:
+    if not run.augmentation:
+        return None
+    return lambda views: AUGMENTATIONS[run.augmentation](views, run)
+
+
 # ssl_harness/options/methods.py explains the other arguments of a row.
 OBJECTIVES = {
     "BYOL": Objective(new_byol, settings=("tau",)),
@@ -211,6 +229,9 @@ RULES = {
     "sgd": Rule(new_sgd, sampler=False, cyclical=False),
     "cyclic": Rule(new_cyclic_sgd, sampler=False),
     "csghmc": Rule(new_csghmc, step=0.5),
+}
+AUGMENTATIONS = {
+    "blur": blur,
 }
 
 if __name__ == "__main__":

@@ -6,11 +6,13 @@ that holds the images. docs/performance.md says where this differs from torchvis
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from .device import memory_format
+from .errors import Refused
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, so that its weights fit
 LUMA = (0.2989, 0.587, 0.114)
@@ -94,6 +96,19 @@ class Augmenter:
         x = pixels.permute(0, 3, 1, 2).contiguous().float()
         x = x.mul_(self.gain[..., None]).add_(self.black[..., None])
         return x.contiguous(memory_format=self.layout)
+
+    def through(self, transform: Callable[[Tensor], Tensor], views: Tensor) -> Tensor:
+        """Normalised views after a transform, which takes and gives pixels from 0 to 1."""
+        gain, black = 255 * self.gain[..., None], self.black[..., None]
+        changed = transform(((views - black) / gain).clamp(0, 1).contiguous())
+        is_images = isinstance(changed, Tensor) and changed.is_floating_point()
+        if not is_images or changed.shape[:-2] != views.shape[:-2]:
+            found = f"{changed.dtype} {[*changed.shape]}" if torch.is_tensor(changed) else changed
+            raise Refused(
+                f"an augmentation must return floats like the views that it is given, "
+                f"{[*views.shape]}, and not {found!s:.60}"
+            )
+        return (changed.float() * gain + black).contiguous(memory_format=self.layout)
 
     def resampling(self, start: Tensor, length: Tensor) -> Tensor:
         """Bilinear weights that stretch part of an axis over a view: [...] -> [..., S, view]."""

@@ -1,10 +1,11 @@
 """Lines 2-4 of Algorithm 1: batches of images, and two random views of each image.
 
 A view is a random crop, resized. Half of the views are flipped, 80% get other colours, and 20% turn
-gray. augment.py does that arithmetic. `ssl_harness.two_views` is the class below.
+gray. augment.py does that arithmetic, and a `transform` of your own may follow it.
+`ssl_harness.two_views` is the class below.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor
 from .augment import Augmenter, draw
 from .device import DeviceImages
 from .inputs import as_labels, as_pixels, require
-from .randomness import batches, epoch_shape, generator_for
+from .randomness import batches, epoch_shape, generator_for, seeded
 
 
 def view_size(size: int, view_scale: float) -> int:
@@ -45,6 +46,7 @@ class TwoViews:
     max_crop: float = 1.0  # and its largest
     view_scale: float = 1.0  # a view's side over the image's. Half costs a quarter as much.
     jitter: float = 0.5  # the strength of the colour changes; P1 uses 1
+    transform: Callable[[Tensor], Tensor] | None = None  # of views [B, 3, S, S] from 0 to 1
     min_steps: int = 1  # few images repeat until an epoch has this many steps
     seed: int = 0
     stream: int = 0  # another number gives other views under the same seed
@@ -92,8 +94,9 @@ class TwoViews:
         # A row for each view says where its crop lies, and how its colours change.
         choices = draw(2 * order.numel(), self.min_crop, self.jitter, random, self.max_crop)
         choices = choices.view(steps, 2, order.shape[1], -1).to(images.device)
-        for index, choice in zip(order.to(images.home), choices, strict=True):
-            x1, x2 = self.augment(images[index], choice)  # lines 2 and 4
+        for step, index in enumerate(order.to(images.home)):
+            views = self.augment(images[index], choices[step])  # lines 2 and 4
+            x1, x2 = self.transformed(views, epoch, step)
             vars(x1)["n_folds"] = self.n_folds  # for ParaSiam to check
             yield x1, x2
 
@@ -102,7 +105,15 @@ class TwoViews:
         pixels = as_pixels(x).to(self.images.device)
         random = generator_for("pairs", self.seed, self.stream)
         require(pixels.shape[1:] == self.pixels.shape[1:], "images of the size that is trained on")
-        for _ in range(count):
+        for number in range(count):
             choices = draw(2 * len(pixels), self.min_crop, self.jitter, random, self.max_crop)
-            x1, x2 = self.augment(pixels, choices.view(2, len(pixels), -1).to(pixels.device))
+            views = self.augment(pixels, choices.view(2, len(pixels), -1).to(pixels.device))
+            x1, x2 = self.transformed(views, "pairs", number)
             yield x1, x2
+
+    def transformed(self, views: list[Tensor], *when: str | int) -> list[Tensor]:
+        """Each step seeds torch anew for it, so a transform draws the same when a run resumes."""
+        if self.transform is None:
+            return views
+        with seeded(self.images.device, "transform", self.seed, self.stream, *when):
+            return [self.augment.through(self.transform, batch) for batch in views]

@@ -30,7 +30,7 @@ from ssl_harness.work.jobs import Job, pretrainings
 from ssl_harness.work.plan import Plan
 from ssl_harness.work.specs import Pretraining, key
 
-WIRING = Wiring(evaluate.OBJECTIVES, evaluate.RULES)
+WIRING = Wiring(evaluate.OBJECTIVES, evaluate.RULES, evaluate.AUGMENTATIONS)
 ROOT = Path(__file__).resolve().parents[1]
 CPU = torch.device("cpu")
 TINY = (

@@ -13,9 +13,9 @@ from ..errors import UserError, unknown
 from ..files import as_csv, as_text, publish
 from ..options.cli import Parser, user_path
 from ..options.settings import Settings, flag
-from ..report import figures, sweep, tables
+from ..report import differences, figures, sweep, tables
 from ..report.sweep import Line, differs, in_order
-from ..report.tables import METRICS, Row, by_seed, select
+from ..report.tables import METRICS, by_seed, select
 from ..work.edits import PROGRAM, SHIPPED
 from ..work.results import rename_sources
 from ..work.specs import key
@@ -31,6 +31,7 @@ def build_parser() -> Parser:
     add = parser.add_argument
     add("folders", metavar="DIR", nargs="+", type=user_path, help="the --out of a run")
     add("--methods", metavar="NAME", nargs="+", help="only these, with their ensembles")
+    add("--baseline", metavar="NAME", help="also list each line's difference from this method")
     add("--metrics", metavar="NAME", nargs="+", help=f"({' '.join(SHOWN)}, and yours)")
     add("--out", metavar="DIR", type=user_path, default="runs/comparison", help="(%(default)s)")
     return parser
@@ -55,6 +56,11 @@ def main(argv: Sequence[str]) -> None:
     across = sweep.swept(lines, settings)
     plot = partial(sweep.plot, lines=lines, across=across, names=names, columns=columns)
     files: Payload = {"comparison.csv": as_csv(map(as_text, cells) for cells in table)}
+    if args.baseline:
+        table = against(args.baseline, lines, names, columns)
+        print("", *tables.align(table, text_columns=3), sep="\n")
+        print("Each difference is taken within the seeds that both have, with a 95% interval.")
+        files["differences.csv"] = as_csv(map(as_text, cells) for cells in table)
     for kind, content in figures.render(plot, sweep.title_of(lines, across)).items():
         files[f"comparison.{kind}"] = content
     publish(args.out, files)
@@ -74,14 +80,18 @@ def lines_in(folder: Path, codes_seen: dict[str, list]) -> Iterator[Line]:
             setup = {name: value for name, value in setup.items() if other.get(name) == value}
         jobs[outcome] = result, setup
 
-    rows_by_setup: dict[tuple, list[Row]] = defaultdict(list)
+    by_setup: dict[tuple, list[Payload]] = defaultdict(list)
     for result, setup in jobs.values():
         section = result["experiment"], result["data"], result["settings"]["samples"]
-        rows_by_setup[*section, ("run", str(folder)), *setup.items()] += result["rows"]
-    for (experiment, data, samples, *setup_items), rows in rows_by_setup.items():
+        by_setup[*section, ("run", str(folder)), *setup.items()].append(result)
+    for (experiment, data, samples, *setup_items), results in by_setup.items():
+        rows = [row for result in results for row in result["rows"]]
+        curves = [curve for result in results for curve in result["curves"]]
         for index, line in tables.lines_of(rows, samples).items():
             names = experiment, data, *tables.label(index, line)
-            yield Line(dict(zip(NAMES, names, strict=True)) | dict(setup_items), line)
+            cells = dict(zip(NAMES, names, strict=True)) | dict(setup_items)
+            own = select(curves, method=index.method, folds=index.folds)
+            yield Line(cells, line, own + select(curves, kind="twins"))
 
 
 def results_in(folder: Path) -> list[tuple[str, Payload]]:
@@ -169,7 +179,17 @@ def differing(lines: list[Line]) -> list[str]:
 def table_of(lines: list[Line], names: list[str], columns: list) -> list[list[str]]:
     headings = [name.removeprefix("--") for name in names]
     table = [[*headings, "seeds", *(tables.heading(column, columns) for column in columns)]]
-    for cells, rows in lines:
+    for cells, rows, _ in lines:
         texts = [sweep.text(cells.get(name)) for name in names]
         table.append([*texts, str(len(by_seed(rows))), *(tables.cell(rows, c) for c in columns)])
     return tables.without_empty_columns(table)
+
+
+def against(baseline: str, lines: list[Line], names: list[str], columns: list) -> list[list[str]]:
+    methods = [line.cells["method"] for line in lines]
+    if baseline not in methods:
+        raise unknown("--baseline", baseline, methods)
+    table = differences.table_of(lines, baseline, names, columns)
+    if len(table) < 2:
+        raise UserError(f"no other method has run on the images and the seeds of {baseline}.")
+    return table

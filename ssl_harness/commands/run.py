@@ -14,13 +14,13 @@ from ..options.cli import parse
 from ..options.methods import Wiring
 from ..report.tables import align
 from ..report.writer import write_report
-from ..views import epoch_of
 from ..work import reuse
 from ..work.choice import choose_export
 from ..work.edits import current_code
 from ..work.jobs import Job
 from ..work.migration import open_store
 from ..work.plan import Plan
+from ..work.rehearsal import rehearse
 from ..work.results import export_order, heading_of, run_and_save
 from ..work.specs import describe, key
 from ..work.store import read_json, write_json
@@ -65,7 +65,7 @@ def _list_jobs(plan: Plan) -> None:
     seen, retrains = [], plan.request.retrain or _stopped_retrain(plan)
     for job in plan.jobs:
         spec = reuse.find(job, "pretraining", describe(job.runs[0]))
-        state = f"{steps_of(job):,} steps" if job.runs[0].epochs else "none"
+        state = f"{job.steps:,} steps" if job.runs[0].epochs else "none"
         is_retrained = retrains and not _is_spared(plan, job)
         if spec in seen:
             state += ", shared"
@@ -79,15 +79,6 @@ def _list_jobs(plan: Plan) -> None:
         print(f"{download.filename} ({download.megabytes} MB): {state}")
 
 
-def steps_of(job: Job) -> int:
-    """Of its pre-trainings together."""
-    run, smallest_fold = job.runs[0], len(job.unlabelled) // job.folds
-    if not run.epochs:
-        return 0
-    steps, _ = epoch_of(smallest_fold, run.folds, run.batch_size, run.min_steps)
-    return len(job.runs) * run.epochs * steps
-
-
 def run_jobs(plan: Plan, run_paper: Callable) -> Job:
     """Call `run_paper` with each job, and save what it finds. Returns the job to export."""
     open_store(plan.store)
@@ -96,8 +87,10 @@ def run_jobs(plan: Plan, run_paper: Callable) -> Job:
     others = [job for job in plan.jobs if job is not exported]
     count = count_for(plan.request, plan.code, len(plan.jobs))
     if count > 1:  # the longest first, so that the processes finish together
-        others.sort(key=lambda job: -steps_of(job) * job.folds)
+        others.sort(key=lambda job: -job.steps * job.folds)
     jobs = [exported, *others]  # this process runs the first, and keeps its networks
+    if plan.code.fingerprint:  # it has been edited
+        rehearse(plan, jobs, run_paper)
     task = partial(_run_job, run_paper, jobs, time.time())
     share_out(task, len(jobs), count, plan.request.device, plan.code)
     return exported

@@ -46,6 +46,7 @@ class Request:
     pretrain_data: str | None
     ood: list[str]
     methods: list[str]
+    baseline: str | None  # for the last screen
     data_dir: Path
     imagenet: Path | None
     weights: Path | None
@@ -108,7 +109,9 @@ def build_parser() -> Parser:
     add("--out", metavar="DIR", type=user_path, help="where all is saved (default: runs/PRESET)")
     add("--device", help="cuda, cuda:N, mps or cpu (default: the best there is)")
     add("--dry-run", action="store_true", help="list the jobs and downloads; train nothing")
-    add("--methods", metavar="NAME", nargs="+", default=[], help="only these, or OBJECTIVE+RULE")
+    methods = "only these. A name may also be OBJECTIVE+RULE, and may end in +AUGMENTATION"
+    add("--methods", metavar="NAME", nargs="+", default=[], help=methods)
+    add("--baseline", metavar="NAME", help="what your methods are compared with (default: BBYOL)")
     add("--retrain", action="store_true", help="do the work again, even if it is stored")
     adopt = "reuse other code's work at the same settings: for these methods, or else for all"
     add("--adopt", metavar="NAME", nargs="*", help=adopt)
@@ -211,7 +214,7 @@ def parse(argv: Sequence[str], wiring: Wiring) -> Request:
     for name in request.methods:
         if not any(wiring.chosen(methods, [name]) for methods in tables):
             if "+" in name:
-                raise UserError(f"'{name}' belongs to the other paper's experiments.")
+                raise UserError(f"these experiments lack '{name}'. Is it for the other paper's?")
             raise unknown("method", name, [method.name for methods in tables for method in methods])
     known = [method.name for row in EXPERIMENTS.values() for method in row.methods]
     for name in request.adopt or ():

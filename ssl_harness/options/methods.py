@@ -1,12 +1,15 @@
-"""A method crosses an objective with an update rule. The tables of both are in evaluate.py."""
+"""A method crosses an objective with an update rule. It may add an augmentation of its own.
+
+The tables of all three are in evaluate.py.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from ..errors import unknown
+from ..errors import UserError, unknown
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,16 @@ class Method:
     dense: bool = False  # all the snapshots of each cycle are evaluated as well
     keeps_cycles: bool = False  # with folds, it has a sampler's cycles and snapshots, even as SGD
     reseeded: bool = False  # its last encoder also makes an ensemble, by fine-tuning's seeds alone
+    augmentation: str = ""  # a row of AUGMENTATIONS
 
 
 @dataclass(frozen=True)
 class Wiring:
-    """What evaluate.py hands to the command: its two tables."""
+    """What evaluate.py hands to the command: its tables."""
 
     objectives: dict[str, Objective]
     rules: dict[str, Rule]
+    augmentations: dict[str, Callable] = field(default_factory=dict)
 
     def has_folds(self, method: Method) -> bool:
         if method.objective == "Random":
@@ -58,12 +63,25 @@ class Wiring:
         return self.objectives[method.objective].cross_validated
 
     def chosen(self, methods: Sequence[Method], names: Sequence[str]) -> list[Method]:
-        """All of an experiment's methods, or the named ones with any OBJECTIVE+RULE that suits."""
-        own = [method for method in methods if not names or method.name in names]
-        for name in dict.fromkeys(names):
-            objective, _, rule = name.rpartition("+")
-            is_new = objective and name not in (method.name for method in methods)
-            crossed = Method(name, objective, rule)
-            if is_new and self.has_folds(crossed) == self.has_folds(methods[0]):
-                own.append(crossed)
-        return own
+        """All of an experiment's methods. With `names`, those among them that suit it."""
+        listed = [method for method in methods if not names or method.name in names]
+        named = (self.named(name, methods) for name in dict.fromkeys(names))
+        return listed + [method for method in named if method and method not in listed]
+
+    def named(self, name: str, methods: Sequence[Method]) -> Method | None:
+        """One of an experiment's `methods`, or an OBJECTIVE+RULE, or either +AUGMENTATION."""
+        for method in methods:
+            if method.name == name:
+                return method
+        first, _, last = name.rpartition("+")
+        if not first:
+            return None
+        if last in self.rules:
+            crossed = Method(name, first, last)
+            return crossed if self.has_folds(crossed) == self.has_folds(methods[0]) else None
+        if last not in self.augmentations:
+            raise unknown("update rule or augmentation", last, [*self.rules, *self.augmentations])
+        plain = self.named(first, methods)
+        if plain and plain.augmentation:
+            raise UserError(f"'{name}' has two augmentations. Write one function that does both.")
+        return plain and replace(plain, name=name, augmentation=last, reseeded=False)

@@ -5,6 +5,7 @@ A question yields comparisons, each of which names two scores. `difference` find
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..comparing import FEWEST_TO_JUDGE
+from ..options.experiments import EXPERIMENTS
 from ..work.evidence import from_text
 from ..work.familiar import MARKED
 from .figures import UNTRAINED, family
@@ -23,9 +25,11 @@ from .tables import Row, by_seed, distinct, mean_and_error, select, style_of, t_
 RowKeys = dict[str, Any]  # they select the rows of one score
 HEADING = ["", "score", "baseline", "difference", "verdict"]
 WORDS = {1: "better", 0: "no clear difference", -1: "worse"}
+NEUTRAL = {1: "higher", 0: "no clear difference", -1: "lower"}
 LEAKS = {1: "leaks", 0: "no clear leak", -1: "below the control"}
 MATCHED = "Step-matched SGD"
-PAPERS = {"BYOL", "SnapBYOL", "EnsembleBYOL", MATCHED, "SimCLR", "SnapSimCLR", "BSimCLR"}
+OURS = {*UNTRAINED, *(method.name for row in EXPERIMENTS.values() for method in row.methods)}
+COMPARED = {"linear_accuracy": "frozen", "accuracy": "fine-tuned", "nll": "NLL"}
 
 
 @dataclass(frozen=True)
@@ -126,8 +130,9 @@ class Comparison(NamedTuple):
 class Findings:
     """Those of one experiment, on one data set, at one k."""
 
-    def __init__(self, rows: list[Row], curves: list[Row]) -> None:
+    def __init__(self, rows: list[Row], curves: list[Row], baseline: str | None) -> None:
         self.rows, self.curves, self.has_folds = rows, curves, "folds" in rows[0]
+        self.baseline = baseline if select(rows, method=baseline) else None  # if one is chosen
         names = [
             name for name in dict.fromkeys(map(family, rows)) if not name.endswith(" reseeded")
         ]
@@ -140,8 +145,9 @@ class Findings:
 
     def keys_of(self, method: str, metric: str, **keys: Any) -> RowKeys:
         """The keys of a score: with the most labels, and for an ensemble with all its members."""
-        labels = None if metric == "linear_accuracy" else self.labels
-        score = {"method": method, "metric": metric, "labels": labels} | keys
+        score = {"method": method, "metric": metric, "labels": self.labels} | keys
+        if not select(self.rows, **score):  # a probe's row names no share, and yours may not
+            score["labels"] = None
         return score | {"members": max(distinct(select(self.rows, **score), "members"), default=0)}
 
     def line(
@@ -229,10 +235,27 @@ def crossing(f: Findings) -> Iterator[Comparison | str]:
                 )
 
 
-def others(f: Findings) -> Iterator[Comparison | str]:
-    for method in () if f.has_folds else f.methods[1:]:
-        if method not in PAPERS and not method.startswith("BBYOL "):
-            yield f.line(f"{method} vs {f.main}, frozen", method, f.main)
+def against_baseline(f: Findings) -> Iterator[Comparison | str]:
+    """Every name of the user's own. If there is none, --baseline compares all of ours."""
+    if f.has_folds and not f.baseline:  # `crossing` has set them against ParaSiam
+        return
+    baseline = f.baseline or f.main
+    names = [name for name in distinct(f.rows, "method") if name != baseline]
+    own = [name for name in names if re.sub(" (ENS|reseeded)$", "", name) not in OURS]
+    for name in own or (names if f.baseline else []):
+        rival = rival_of(name, baseline, names)
+        for metric, words in COMPARED.items():
+            yield f.line(f"{name} vs {rival}, {words}", name, rival, metric)
+    if not f.baseline:
+        yield "To compare with another row, pass --baseline NAME. That trains nothing."
+
+
+def rival_of(name: str, baseline: str, names: list[str]) -> str:
+    """Another method's ensemble is set against the baseline's ensemble, if that has one."""
+    ensemble = f"{baseline} ENS"
+    return (
+        ensemble if name.endswith(" ENS") and name != ensemble and ensemble in names else baseline
+    )
 
 
 QUESTIONS: dict[str, Callable[[Findings], Iterator[Comparison | str]]] = {
@@ -242,7 +265,7 @@ QUESTIONS: dict[str, Callable[[Findings], Iterator[Comparison | str]]] = {
     "Are the probabilities better? (Negative log likelihood: lower is better)": calibration,
     "Are foreign images noticed? (AUROC: 50 is guessing, and 100 is perfect)": foreign,
     "Do networks that teach each other (CrossSiam) beat separate ones (ParaSiam)?": crossing,
-    "How does your method do?": others,
+    "How do your methods compare with the baseline?": against_baseline,
 }
 
 
@@ -253,10 +276,12 @@ class Answer(NamedTuple):
     intervals_over: list[str]
 
 
-def answers(sections: list[tuple[list[Row], list[Row]]]) -> Iterator[Answer]:
+def answers(
+    sections: list[tuple[list[Row], list[Row]]], baseline: str | None = None
+) -> Iterator[Answer]:
     """`sections` are the rows and the curves of each experiment on each data set."""
     findings = [
-        Findings(select(rows, folds=k), select(curves, folds=k))
+        Findings(select(rows, folds=k), select(curves, folds=k), baseline)
         for rows, curves in sections
         for k in distinct(rows, "folds")
     ]
@@ -293,6 +318,8 @@ def cells_of(line: Comparison, found: Difference) -> list[str]:
     score, baseline, margin = factor * found.score, factor * found.baseline, factor * found.margin
     sign = -found.sign if metric.endswith("nll") else found.sign  # a lower NLL is better
     verdict = (LEAKS if metric == "membership_val" else WORDS)[sign]
+    if not re.search("accuracy$|nll$|^auroc|^membership_val", metric):  # which way is better?
+        verdict = NEUTRAL[sign]
     if found.barely_passes:
         verdict += ", narrowly"
     gap = f"{score - baseline:+{form}} ± {margin:{form}}"

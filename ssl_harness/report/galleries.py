@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 
-from ..augment import viewable
 from ..comparing import nearest
 from ..prediction import embed
 from ..randomness import generator_for
 from ..views import TwoViews
 from ..work.chain import view_settings
-from ..work.extras import varied
+from ..work.evidence import from_text
+from ..work.extras import example_pairs, varied
 from ..work.jobs import Job
 from .export import Verdict, labels_of
-from .tables import one_line
+from .tables import Row, one_line, select
 
 QUERIES, NEIGHBOURS, SEARCHED = 30, 5, 5000
 MATCH = torch.tensor([0, 200, 60], dtype=torch.uint8)  # green
@@ -41,14 +41,21 @@ def gallery(figure: Figure, strips: dict[str, list[tuple[Any, str]]], height: fl
     ax.set(xlim=(0, 1.15 * across), ylim=(height * len(strips), 0))
 
 
-def pairs(figure: Figure, job: Job) -> None:
-    pixels = job.unlabelled.x
-    pixels = pixels[torch.randperm(len(pixels), generator=generator_for("figure"))[:8]]
+def pairs(figure: Figure, job: Job, curves: list[Row]) -> None:
+    """The views that the job trained on, and those of each method with its own augmentation."""
     settings = view_settings(job.runs[0], torch.device("cpu"), epochs=1, batch_size=2)
-    views = TwoViews(pixels, **settings)
-    strips = {"image": [(image, "") for image in pixels]}
-    for i, view in enumerate(next(views.pairs(pixels)), 1):
-        strips[f"view {i}"] = [(image, "") for image in viewable(view)]
+    views = job.history.views or TwoViews(job.unlabelled.x, **settings)  # Random has had none
+    examples = {job.method_name: example_pairs(views)}
+    for curve in select(curves, kind="views"):
+        stored = [from_text(strip["text"]).view(strip["shape"]) for strip in curve["strips"]]
+        examples.setdefault(curve["method"], stored)
+
+    strips, shown = {}, torch.empty(0)
+    for method, (images, *both) in examples.items():
+        if images.shape != shown.shape or not images.float().allclose(shown):
+            strips[f"{method}\nimage"], shown = [(image, "") for image in images], images.float()
+        for number, view in enumerate(both, 1):
+            strips[f"{method}\nview {number}"] = [(image, "") for image in view]
     gallery(figure, strips, 1.15)
 
 

@@ -17,6 +17,7 @@ class Line(NamedTuple):
 
     cells: dict[str, Any]  # what it is of, and its settings, by their columns
     rows: list[Row]
+    curves: Sequence[Row] = ()  # each image's part in the rows, for the intervals
 
 
 def rows_of(lines: list[Line]) -> list[Row]:
@@ -115,7 +116,7 @@ def _style_of(line: Line, lines: list[Line], number: int | None) -> dict[str, An
 def _points_of(curve: list[Line], across: str, column: Column) -> list[tuple]:
     """For each line that has this metric: its x, its mean, and half of its 95% interval."""
     factor, points = tables.style_of(column[0]).factor, []
-    for cells, rows in curve:
+    for cells, rows, _ in curve:
         if seeds := by_seed(tables.in_column(rows, column)):
             mean, error = mean_and_error(seeds.values())
             margin = error * tables.t_95(len(seeds) - 1) if error else 0
@@ -158,7 +159,7 @@ def _measured_on(lines: list[Line], metric: str) -> str:
 
 
 def title_of(lines: list[Line], across: str) -> str:
-    places = dict.fromkeys(f"{cells['experiment']} on {cells['data']}" for cells, _ in lines)
+    places = dict.fromkeys(f"{cells['experiment']} on {cells['data']}" for cells, *_ in lines)
     counts = sorted({len(by_seed(line.rows)) for line in lines})
     seeds = f"means of {' or '.join(map(str, counts))} seeds, with 95% intervals"
     about = "one seed" if counts == [1] else seeds

@@ -13,6 +13,7 @@ import ood
 from ..data.downloads import NAMED
 from ..data.listing import figures_in
 from ..data.sources import is_local
+from ..errors import unknown
 from ..files import publish
 from ..options.experiments import EXPERIMENTS, QUICK
 from ..options.settings import flag
@@ -37,7 +38,11 @@ def write_report(plan: Plan, results: list[Payload], remarks: list[str], export:
     """`results` are the jobs'. `remarks` say what was adopted, and what was left out."""
     out, job, summary = plan.store.root, export.job, summary_of(plan, results)
     verdicts = [judge(export.members, images.x) for images in (job.test, *job.ood)]
-    report = Report(plan, results)
+    report, names = Report(plan, results), distinct(summary["rows"], "method")
+    baseline = plan.request.baseline
+    if baseline and baseline not in names:  # the names of your own rows are known only now
+        mistake = unknown("--baseline", baseline, names)
+        remarks = [*remarks, f"{mistake} The right name will train nothing."]
     report.write(summary, remarks, export, verdicts)
 
     files: Payload = report.page.files(report.shareable_figures())
@@ -109,7 +114,8 @@ class Report:
             curves = [curve for result in own for curve in result["curves"]]
             rows, curves = (figures.with_colours(each, all_rows) for each in (rows, curves))
             self.sections.append(Section(experiment, data, own, rows, curves))
-        self.answers = [*answers([(section.rows, section.curves) for section in self.sections])]
+        found = [(section.rows, section.curves) for section in self.sections]
+        self.answers = [*answers(found, plan.request.baseline)]
         is_paper = plan.request.row.papers_data and set(plan.request.overrides) <= {"seeds"}
         # A user's own file is known by a fingerprint, whatever it is called.
         self.at_paper_settings = is_paper and all(g["contents"] in NAMED for g in plan.given)
@@ -264,7 +270,8 @@ class Report:
         about += f" {what_is_exported(export, verdicts[0])} {export.reason}"
         self.page.paragraph(about.strip())
         title = f"Augmented pairs: {job.unlabelled.name}"
-        self.draw("pairs", partial(galleries.pairs, job=job), title)
+        curves = [curve for section in self.sections for curve in section.curves]
+        self.draw("pairs", partial(galleries.pairs, job=job, curves=curves), title)
         title = f"The most and least certain images: {who}"
         self.draw("certainty", partial(galleries.certainty, job=job, verdicts=verdicts), title)
 

@@ -94,6 +94,18 @@ def due_after(member: Member, sample_steps: Sequence[int], K: int) -> int:
     return sample_steps[-1 - age] - member.back * max(K // 50, 1)
 
 
+def take_one_cycle(job: Job, model: Any, sampler: Any, views: TwoViews, K: int) -> None:
+    """For a rehearsal, which keeps nothing."""
+    losses: list[Tensor] = []
+    try:
+        next(csghmc.sample(model.to(job.device), sampler, views, K, 0, losses.append))
+    except ValueError:  # if it has diverged, say so
+        check_health(
+            f"pre-training {job.name}", torch.tensor([*map(Tensor.item, losses)]), model, 0
+        )
+        raise
+
+
 class Chain:
     """One pre-training, which goes on from its checkpoint and saves the run's members."""
 

@@ -13,6 +13,7 @@ import crosssiam
 import csghmc
 import ood
 
+from ..augment import viewable
 from ..comparing import cka, weight_cosine
 from ..data.images import Images
 from ..finetuning import labelled_subset
@@ -21,7 +22,7 @@ from ..prediction import embed
 from ..randomness import generator_for
 from ..views import TwoViews
 from .chain import view_settings
-from .evidence import of_accuracy, of_auroc, of_nll
+from .evidence import of_accuracy, of_auroc, of_nll, to_text
 from .jobs import History, Job
 from .reuse import is_by_released_code
 from .stored import distances, finetune, measure, predict, probe
@@ -129,6 +130,9 @@ def study(job: Job, encoders: list[nn.Module]) -> None:
     x, y = job.train.x, job.train.y
     few = [share for share in job.settings.probe_labels if share < 1 and not job.method.restarts]
     trace(job, job.history)
+    if getattr(job.history.views, "transform", None):  # for the picture of pairs
+        strips = example_pairs(job.history.views)
+        job.curve("views", {"strips": [{"shape": x.shape, "text": to_text(x)} for x in strips]})
     if job.test.twins is not None:  # for the intervals
         job.curve("twins", {"test": job.test.twins.tolist()})
     if job.folds > 1:
@@ -198,6 +202,12 @@ def _compare_samples(job: Job, encoders: list[nn.Module]) -> None:
     }
     for share in job.settings.labels:
         job.report(scores, labels=share, members=len(encoders))
+
+
+def example_pairs(views: TwoViews) -> list[Tensor]:
+    """Eight of its images, and two views of each: three of [8, S, S, 3], from 0 to 1."""
+    images = views.pixels[torch.randperm(len(views.pixels), generator=generator_for("figure"))[:8]]
+    return [viewable(x.cpu()) for x in (images, *next(views.pairs(images)))]
 
 
 def varied(images: Images) -> Tensor:

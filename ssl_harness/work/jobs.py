@@ -16,6 +16,7 @@ from ..networks import takes_widths
 from ..options.methods import Method, Wiring
 from ..options.presets import table_2_lr
 from ..options.settings import Settings
+from ..views import epoch_of
 from .specs import Member, Pretraining
 from .store import Payload
 
@@ -70,6 +71,7 @@ def _values(s: Settings, *names: str, prefix: str = "") -> Payload:
 
 def _in_both_papers(method: Method, s: Settings, wiring: Wiring, usual_lr: str) -> Payload:
     used = {"objective": method.objective, "rule": method.rule}
+    used["augmentation"] = method.augmentation
     used |= _values(s, "momentum", "min_crop", "max_crop", "view_scale", "min_steps", "precision")
     used |= _values(s, *wiring.objectives[method.objective].settings)
     used["lr"] = getattr(s, method.lr or usual_lr) * method.scale
@@ -112,6 +114,7 @@ class History(NamedTuple):
     rate: list[float]
     samples: list[int]  # the steps that gave one
     readings: list[list[float]]  # in the last cycle: a step, and its two temperatures
+    views: Any = None  # the TwoViews that it was given
 
 
 @dataclass(eq=False, kw_only=True)
@@ -142,6 +145,7 @@ class Job:
     adopts: bool = False
     retrain_token: str = ""
     may_train: bool = True  # not if it is another command's job, which is only scored again
+    is_rehearsal: bool = False  # see rehearsal.py
     asked_for: list[Payload] = field(default_factory=list)  # the specs of its pre-trainings
 
     # What it finds. results.py saves these.
@@ -181,6 +185,15 @@ class Job:
     def name(self) -> str:
         folds = f", k = {self.folds}" if self.folds > 1 else ""
         return f"{self.method_name}{folds}, seed {self.seed}"
+
+    @property
+    def steps(self) -> int:
+        """Of its pre-trainings together."""
+        run, smallest_fold = self.runs[0], len(self.unlabelled) // self.folds
+        if not run.epochs:
+            return 0
+        steps, _ = epoch_of(smallest_fold, run.folds, run.batch_size, run.min_steps)
+        return len(self.runs) * run.epochs * steps
 
     @property
     def ensemble_sizes(self) -> list[int]:

@@ -64,8 +64,15 @@ def check_names(rows: list[Payload]) -> None:
             )
 
 
-def _save_result(job: Job) -> None:
+def path_of_result(job: Job) -> Path:
     """One file for each job and each code, so that the results of different code never mix."""
+    name = key([job.experiment, job.method.name, job.train.name, job.folds, job.seed])
+    if code := code_field(job.code):
+        name += f"-{key(code)}"
+    return folder_of(job.store, job.group) / f"{name}.json"
+
+
+def _save_result(job: Job) -> None:
     result, code = heading_of(job), code_field(job.code)
     result |= {
         "rank": report_order(result),
@@ -80,10 +87,7 @@ def _save_result(job: Job) -> None:
         "curves": job.curves,
         "warnings": job.warnings,
     }
-    name = key([job.experiment, job.method.name, job.train.name, job.folds, job.seed])
-    if code:
-        name += f"-{key(code)}"
-    with locked(path := folder_of(job.store, job.group) / f"{name}.json"):
+    with locked(path := path_of_result(job)):
         write_json(path, result)
 
 

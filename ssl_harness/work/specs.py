@@ -38,6 +38,7 @@ class Pretraining:
     max_crop: float = 1.0
     view_scale: float = 1.0
     jitter: float = 0.0
+    augmentation: str = ""  # a row of AUGMENTATIONS
 
     rule: str = "none"  # or a row of RULES
     lr: float = 0.0

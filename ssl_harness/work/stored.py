@@ -20,7 +20,7 @@ from ..inputs import as_labels, as_pixels, count_classes
 from ..networks import copy_to, each_encoder, new_classifier
 from ..randomness import seed_for
 from . import migration, reuse
-from .chain import VIEW_SETTINGS, Chain
+from .chain import VIEW_SETTINGS, Chain, take_one_cycle
 from .jobs import History, Job, current_job
 from .origins import mark, origin
 from .results import SCORING
@@ -62,6 +62,9 @@ def sample(
 
     With no sampler, `model` is an encoder, and is kept as it is.
     """
+    if job.is_rehearsal:
+        take_one_cycle(job, model, sampler, views, K)
+        raise NotStored
     run = _as_it_is_given(job, run, views)
     spec = reuse.claim(job, "pretraining", describe(run))
     run = replace(run, **spec)  # which gives it its tag
@@ -82,7 +85,7 @@ def sample(
         projector.load_state_dict(state)
     n, folds = (0, None) if views is None else (views.n, views.folds)
     steps = content["loss"], content["rate"], content["samples"], content.get("readings", [])
-    job.histories.append(History(run, untrained, K, n, folds, *steps))
+    job.histories.append(History(run, untrained, K, n, folds, *steps, views))
     torch.manual_seed(seed_for("later", run.seed))  # your code draws the same, trained or loaded
     kept = [member for member in run.members() if job.method.dense or not member.back]
     job.samples += kept

@@ -41,7 +41,9 @@ def test_names_commands_and_links(page):
         assert f"def {name}(" in TESTS
     for path in re.findall(rf"\b(?:tests/[\w/]+|{MODULES})\.py\b", text):
         assert (ROOT / path).exists()
-    for command in re.findall(r"evaluate\.py ([^`#&\n]*)", re.sub(r"--barlow\S* \S+", "", text)):
+    for command in re.findall(
+        r"evaluate\.py ([^`#&\n]*)", re.sub(r"--(barlow|speckle)\S* \S+", "", text)
+    ):
         words = [word for word in shlex.split(command) if word not in ("--help", "$@", "$deep")]
         words = ["0" if word == "$SLURM_ARRAY_TASK_ID" else word for word in words]
         if words and words[0] in TOOLS:

@@ -8,7 +8,6 @@ from helpers import Chain, make_job, plan_of
 from torch import nn
 
 from ssl_harness import build_encoder, load_encoder, networks
-from ssl_harness.commands.run import steps_of
 from ssl_harness.options.experiments import BBYOL, CROSSSIAM, EXPERIMENTS, ours
 from ssl_harness.options.presets import PRESETS, Preset, resolve_settings
 from ssl_harness.randomness import epoch_shape
@@ -130,8 +129,8 @@ def test_a_quick_gpu_tour_keeps_to_its_budget_of_steps():
         probed = sum(
             epoch_shape(1 + int(p * n), s.probe_batch_size, s.min_steps)[0] for p in shares
         )
-        total += steps_of(job) + members * tuned * s.finetune_epochs + k * probed * s.probe_epochs
-    assert max(map(steps_of, jobs)) <= 2500 and 15_000 < total <= 20_000
+        total += job.steps + members * tuned * s.finetune_epochs + k * probed * s.probe_epochs
+    assert max(job.steps for job in jobs) <= 2500 and 15_000 < total <= 20_000
 
 
 def test_a_quick_gpu_step_takes_few_operations():

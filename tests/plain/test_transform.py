@@ -1,0 +1,44 @@
+"""An augmentation of one's own, in `two_views`."""
+
+import pytest
+import torch
+from helpers import pictures
+
+from ssl_harness import two_views
+from ssl_harness.augment import viewable
+
+X = pictures(16)[0]
+
+
+def flat(pairs):
+    return torch.stack([torch.stack(pair) for pair in pairs])
+
+
+def test_it_takes_and_gives_pixels_from_0_to_1():
+    plain = flat(two_views(X, batch_size=8)).flatten(0, 2)
+    inverted = flat(two_views(X, batch_size=8, transform=lambda views: 1 - views)).flatten(0, 2)
+    torch.testing.assert_close(viewable(inverted), 1 - viewable(plain))
+
+
+def test_it_draws_anew_for_each_view_and_step_but_alike_for_one_seed():
+    views = two_views(X, 2, batch_size=8, transform=torch.rand_like)
+    before, first = torch.get_rng_state(), flat(views)
+    assert torch.get_rng_state().equal(before)  # so the sampler's noise is as without it
+    assert len(first.flatten(0, 1).unique(dim=0)) == 8
+    torch.manual_seed(1)
+    assert flat(views.epoch(1)).equal(first[2:])
+    assert not flat(two_views(X, 2, batch_size=8, transform=torch.rand_like, seed=1)).equal(first)
+
+
+def test_the_pairs_have_it_too_and_keep_their_layout():
+    views = two_views(X, transform=torch.zeros_like, layout=torch.channels_last)
+    for view in next(views.pairs(X)):
+        assert viewable(view).max() < 1e-6 and view.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda v: None, lambda v: v[0], lambda v: v[:, :1], lambda v: (255 * v).byte()]
+)
+def test_what_is_no_batch_of_views_is_refused(transform):
+    with pytest.raises(ValueError, match="an augmentation must return floats"):
+        next(iter(two_views(X, transform=transform)))
