@@ -2,13 +2,24 @@
 
 import json
 import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import permutations
 
-from course._sheets import WITHIN, plain
-from course._submissions import Entry, NotGraded, find
+from course._submissions import Entry, Missing, NotGraded, find
 
 POINTS = 4  # for each number
+WITHIN = 0.03  # of the key's value, for full marks
 Key = dict[str, dict[str, list[float]]]  # a student -> an assignment -> its three answers
+
+
+def plain(name: str) -> str:
+    """So that a roster may be saved again, with other spaces or capitals."""
+    letters = unicodedata.normalize("NFC", name).casefold()  # in many scripts, vowels are marks: M
+    return "-".join(
+        "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in letters).split()
+    )
 
 
 def on_roster(label: str, key: Key) -> str:
@@ -28,7 +39,9 @@ def entry(entries: list[Entry], label: str) -> str:
     wanted = label.replace(" ", "")
     found = {v.strip() for k, v in lines if plain(k).replace("-", "") == wanted} - {""}
     if len(found) != 1:
-        raise NotGraded(f"numbers.txt needs one line '{label}: ...', and has {len(found)}")
+        raise NotGraded(
+            f"numbers.txt needs one filled-in line '{label}: ...', and has {len(found)}"
+        )
     return found.pop()
 
 
@@ -63,3 +76,46 @@ def marks(entries: list[Entry], student: str, assignment: str, key: Key) -> list
         return 0, f"{given[-1]:g} is not the answer on the sheet of {student}."
 
     return [mark(question) for question in range(3)]
+
+
+def looks_copied(entries: list[Entry], student: str, assignment: str, key: Key) -> list[str]:
+    """The classmates whose answers fit too well for chance, and better than the student's own.
+
+    Two students' answers to one question often lie within 3% of each other. So all three numbers
+    must fit, or two must fit ten times as closely.
+    """
+    given: list[list[float]] = [[], [], []]
+    for question in range(3):
+        with suppress(NotGraded):
+            given[question] = readings(entry(entries, f"{assignment} {question + 1}"))
+
+    def fits(name: str, within: float) -> int:
+        pairs = zip(given, key[name][assignment], strict=True)
+        return sum(any(abs(x / answer - 1) <= within for x in found) for found, answer in pairs)
+
+    def fits_better(name: str, within: float, fewest: int) -> bool:
+        return fits(name, within) >= max(fewest, fits(student, within) + 1 if student else 0)
+
+    if student and fits(student, WITHIN) == 3:
+        return []
+    return [
+        name for name in key if fits_better(name, WITHIN, 3) or fits_better(name, WITHIN / 10, 2)
+    ]
+
+
+def as_it_is_read(entries: list[Entry], assignments: list[str]) -> Iterator[str]:
+    """For the student, who has no key: what each line is read as, or why it cannot be read."""
+    try:
+        find(entries, "numbers.txt")
+    except NotGraded as cause:
+        yield "There is no numbers.txt yet." if isinstance(cause, Missing) else f"{cause}."
+        return
+    yield "numbers.txt is read like this. Only your instructor can tell if the numbers are right."
+    for label in "name", *(f"{name} {i}" for name in assignments for i in (1, 2, 3)):
+        try:
+            text = entry(entries, label)
+            if label != "name":
+                text = " or ".join(f"{value:g}" for value in readings(text))
+        except NotGraded as cause:
+            text = f"WOULD NOT BE GRADED: {cause}"
+        yield f"    {label}: {text}"

@@ -6,23 +6,14 @@ import secrets
 import subprocess
 import sys
 import tempfile
-import unicodedata
 from pathlib import Path
 from random import Random
 
+from course._numbers import WITHIN, plain
 from course._puzzles import PUZZLES, Puzzle
 from course.grader.tasks import TASKS
 
 ROOT = Path(__file__).resolve().parents[1]
-WITHIN = 0.03  # of the key's value, for full marks
-
-
-def plain(name: str) -> str:
-    """So that a roster may be saved again, with other spaces or capitals."""
-    letters = unicodedata.normalize("NFC", name).casefold()  # in many scripts, vowels are marks: M
-    return "-".join(
-        "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in letters).split()
-    )
 
 
 def as_markdown(name: str) -> str:
@@ -94,6 +85,7 @@ def table_of(line: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         program = [sys.executable, "-X", "utf8", str(ROOT / script), *words]
         printed = subprocess.check_output(program, cwd=folder, encoding="utf-8")
+    printed = re.sub(r"Wrote \S+\.png", "", printed)  # it has gone with the folder
     return printed[re.search("^(Means and|== )", printed, re.MULTILINE).start() :].strip()  # type: ignore[union-attr]
 
 

@@ -22,11 +22,12 @@ from typing import Any
 
 sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
 
-from course import _submissions
+from course import _numbers, _submissions
 from course.grader import marking
 from course.grader.tasks import CHECKS, TASKS, _plain
 
-README = "# Bayesiam: your copy\n\nRead [how each week works](course/students.md), and then {}.\n"
+README = "# Bayesiam: your copy\n\nFirst read [how each week works](course/students.md).\n\n"
+WEEK = "- {0}: [the lesson](course/{0}-lesson.ipynb), and then [the hand-out](course/{0}.md)\n"
 TESTS = '''"""The grader's checks of {name}.py, for pytest and its debugger."""
 
 import pytest
@@ -60,13 +61,17 @@ def blank(source: str, tasks: list[str]) -> str:
 
 def build(out: Path, assignments: list[str]) -> None:
     """Only what is listed here is copied. Of the other idea files, earlier weeks' are complete."""
+    from course._lessons import lesson_of  # a student's copy lacks it
+
     weeks = [*TASKS]
     blanked = {*assignments, *weeks[max(map(weeks.index, assignments)) :]}
     patterns = [f"ssl_harness/**/*.{kind}" for kind in ("py", "json")]
     patterns += ["evaluate.py", "requirements.txt"]
-    patterns += ["course/assignments.py", "course/experiments.py", "course/_submissions.py"]
+    patterns += ["course/assignments.py", "course/_submissions.py", "course/_numbers.py"]
+    patterns += ["course/experiments.py", "course/plots.py"]
     patterns += ["course/grader/*.py", "course/students.md"]
     patterns += [] if {"byol", "ood", "csghmc"} & blanked else ["course/from_scratch.py"]
+    patterns += ["course/posterior.py"] if {*assignments} & {*weeks[3:]} else []  # for week 4
     patterns += [*(f"{name}.py" for name in TASKS), *(f"course/{name}.md" for name in assignments)]
     files = {
         path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
@@ -75,8 +80,9 @@ def build(out: Path, assignments: list[str]) -> None:
     }
     files |= {f"{name}.py": blank(files[f"{name}.py"], [*TASKS[name]]) for name in blanked}
     files |= {f"tests/test_{name}.py": TESTS.format(name=name) for name in assignments}
+    files |= {f"course/{name}-lesson.ipynb": lesson_of(name) for name in assignments}
     files["pytest.ini"] = "[pytest]\npythonpath = .\n"  # never a parent's
-    files["README.md"] = README.format(", ".join(f"[{n}](course/{n}.md)" for n in assignments))
+    files["README.md"] = README + "".join(WEEK.format(name) for name in assignments)
     answers = {
         check.__name__: marking.answers_of(name, check, marking.SEEDS[0])
         for name in assignments
@@ -108,6 +114,7 @@ def grade(submission: Path, assignments: list[str], seconds: float) -> dict[str,
             tests.append({"name": name, "score": score, "max_score": points} | result)
     total = {part: _plain(sum(test[part] for test in tests)) for part in ("score", "max_score")}
     say(f"{'total':<30}{total['score']}/{total['max_score']}")
+    say("\n".join(_numbers.as_it_is_read([(submission.name, submission)], assignments)))
     return total | {"tests": tests}
 
 
@@ -124,7 +131,6 @@ def grade_student(entries: list, assignment: str, seconds: float) -> list[tuple[
 
 def grade_class(folder: Path, weeks: list[str], seconds: float, table: Path, key: dict) -> None:
     """A line for each student in the folder or the zip, and for each other one in the key."""
-    from course import _numbers
     from ssl_harness.files import as_csv, as_text
 
     handed_in = _submissions.by_student(folder)
@@ -132,7 +138,8 @@ def grade_class(folder: Path, weeks: list[str], seconds: float, table: Path, key
     owners |= {name: name for name in key if name not in owners.values()}
     parts = [f"{part} {i}" for part in ("number", "working") for i in (1, 2, 3)] + ["experiment"]
     names = [f"{week}.{part}" for week in weeks for part in (*TASKS[week], *parts)]
-    lines: list[list[Any]] = [["student", "on the roster", "total", *names, "feedback"]]
+    lines: list[list[Any]] = [["student", "on the roster", "total", *names]]
+    lines[0] += ["copied from?", "feedback"]
     for label, owner in owners.items():
         entries, marks = handed_in.get(label, []), list[tuple[Any, str]]()
         if not _numbers.on_roster(label, key) and [*owners.values()].count(owner) > 1:
@@ -144,8 +151,13 @@ def grade_class(folder: Path, weeks: list[str], seconds: float, table: Path, key
         points = [score for score, _ in marks]
         said = [f"{name}: {fault}" for name, (_, fault) in zip(names, marks, strict=True) if fault]
         total = _plain(sum(filter(None, points)))
-        lines.append([as_text(label), as_text(owner), total, *points, "\n".join(said)])
+        sources = (name for w in weeks for name in _numbers.looks_copied(entries, owner, w, key))
+        copied = "; ".join(dict.fromkeys(sources))
+        cells = [as_text(label), as_text(owner), total, *points]
+        lines.append([*cells, as_text(copied), "\n".join(said)])
         problems = dict.fromkeys(fault for _, fault in marks if fault.startswith("NOT GRADED"))
+        if copied:
+            problems[f"the numbers fit the sheet of {copied}"] = None
         say(f"{label:<30}{total:>5}  {'; '.join(problems)}".rstrip())
     table.write_bytes(as_csv(lines))
     say(f"Wrote the marks of {len(lines) - 1} students to {table}")

@@ -2,7 +2,8 @@
 
     python course/experiments.py byol|simclr|ood|mixing|folds [--data SOURCE] [--seeds 0 1 2]
 
-Each needs none of the later weeks' functions, and takes a few minutes on a CPU.
+Each needs none of the later weeks' functions, and takes a few minutes on a CPU. It prints a table,
+and draws one figure.
 """
 
 import argparse
@@ -28,6 +29,8 @@ import csghmc
 import frechet
 import ood
 import simclr
+from course import plots
+from course.plots import Table, mean_and_error
 from ssl_harness import (
     build_encoder,
     embed,
@@ -47,7 +50,6 @@ from ssl_harness.networks import each_encoder
 from ssl_harness.report.tables import align
 
 Findings = Iterator[tuple[str, dict[str, float]]]  # a row's name, and its numbers
-Table = dict[str, dict[str, list[float]]]  # a row's name -> each number's name -> one for each seed
 DATA_WEIGHTS, TEMPERATURES = (1, 0.1, 0.025), (0.1, 0)
 FOLD_SHARES = 1 / 200, 1 / 50, 1 / 5  # of the training images, in each of two folds
 
@@ -218,35 +220,6 @@ def vary_folds(train: Any, test: Any, seed: int, epochs: int) -> Findings:
         yield f"{name}, {size}", {k: statistics.fmean(s[k] for s in each) for k in each[0]}
 
 
-def plot_mixing(table: Table, path: Path) -> None:
-    figure = Figure(figsize=(9, 4.2), layout="constrained")
-    ax = figure.subplots()
-    groups = {f"T = {T}": [f"T = {T}, weight {w}" for w in DATA_WEIGHTS] for T in TEMPERATURES}
-    for i, (label, names) in enumerate(
-        (groups | {"independent runs": ["independent runs"]}).items()
-    ):
-        x = [statistics.fmean(table[name]["disagreement %"]) for name in names]
-        for metric, style, fill in ("ensemble %", "o-", f"C{i}"), ("member %", "o:", "white"):
-            y, error = zip(*(mean_and_error(table[name][metric]) for name in names), strict=True)
-            shown = f"{label}: {metric[:-2]}"
-            ax.errorbar(x, y, error, fmt=style, color=f"C{i}", mfc=fill, label=shown)
-        for weight, at, name in zip(DATA_WEIGHTS, x, names, strict=False) if names[1:] else ():
-            top = at, statistics.fmean(table[name]["ensemble %"])
-            ax.annotate(f"{weight}", top, (4, 5), textcoords="offset points", color=f"C{i}")
-    ax.axhline(statistics.fmean(table["untrained"]["member %"]), color="0.5", label="untrained")
-    ax.set_title("The weight on the data stands beside each point")
-    ax.set_xlabel("% of the test images on which two members disagree")
-    ax.set_ylabel("test accuracy %, ± standard error")
-    ax.margins(0.1)
-    figure.legend(loc="outside right center", fontsize=8, frameon=False)
-    figure.savefig(path, dpi=110)
-
-
-def mean_and_error(values: list[float]) -> tuple[float, float]:
-    error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0
-    return statistics.fmean(values), error
-
-
 def show(table: Table) -> None:
     """Means ± standard errors, in columns."""
 
@@ -290,6 +263,45 @@ CONTROLS = {  # a row, and one that differs from it in a single thing
 }
 
 
+# Not byol_demo.png and the like, which the idea files' own demos write.
+FIGURES = {
+    "byol": "tau_demo.png",
+    "simclr": "temperature_demo.png",
+    "ood": "members_demo.png",
+    "mixing": "mixing_demo.png",
+    "folds": "folds_demo.png",
+}
+PANELS = {  # each panel's title, and its columns of the table
+    "byol": {
+        "How good is the encoder?": ["linear %"],
+        "How low is the loss?": ["loss"],
+        "Have the projections collapsed?": ["spread"],
+    },
+    "simclr": {"How good is the encoder?": ["linear %"], "How low is the loss?": ["loss"]},
+    "ood": {
+        "Accuracy: higher is better": ["accuracy %"],
+        "NLL: lower is better": ["NLL"],
+        "ECE: lower is better": ["ECE"],
+        "Finding foreign images": ["AUROC by H", "by I"],
+    },
+}
+
+
+def draw(experiment: str, table: Table, train: Any, test: Any) -> Figure:
+    if experiment == "mixing":
+        return plots.mixing(table, TEMPERATURES, DATA_WEIGHTS)
+    if experiment == "folds":
+        return plots.folds(table)
+    images = test.x[:: max(len(test) // 12, 1)][:12]
+    if experiment == "ood":
+        foreign = load_unlabelled("unseen-shapes", test.x.shape[1], ood=True)
+        strips = {"test images": images, "foreign images": foreign.x[:12]}
+    else:
+        view_1, view_2 = next(two_views(train.x).pairs(images))
+        strips = {"image": images, "view 1": view_1, "view 2": view_2}
+    return plots.rows_side_by_side(table, PANELS[experiment], strips)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=EXPERIMENTS)
@@ -297,7 +309,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--epochs", type=int, default=4, help="of a run, or in mixing of a cycle")
     parser.add_argument("--limit", type=int, default=5000, help="training images")
-    parser.add_argument("--figure", type=Path, default="mixing_demo.png", help="for mixing")
+    parser.add_argument("--figure", type=Path, help="the file to save the figure in")
     args = parser.parse_args(argv)
     args.seeds = [*dict.fromkeys(args.seeds)]  # a seed that is repeated is no new evidence
     train, test = load_images(args.data, size=32, limit=args.limit)
@@ -311,9 +323,9 @@ def main(argv: list[str] | None = None) -> None:
     show(table)
     print("\nDifferences within each seed:")
     show(differences(table))
-    if args.experiment == "mixing":
-        plot_mixing(table, args.figure)
-        print(f"Wrote {args.figure}")
+    path = args.figure or FIGURES[args.experiment]
+    draw(args.experiment, table, train, test).savefig(path, dpi=110)
+    print(f"Wrote {path}")
 
 
 if __name__ == "__main__":

@@ -153,7 +153,7 @@ def test_a_missing_file_earns_nothing(capsys, tmp_path):
 def test_a_weeks_copy_holds_no_solution_of_that_week_or_a_later_one(tmp_path, week):
     build(tmp_path, [week])
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert {path.suffix for path in files} == {".py", ".md", ".txt", ".ini", ".json"}
+    assert {path.suffix for path in files} == {".py", ".md", ".txt", ".ini", ".json", ".ipynb"}
     assert {path.stem for path in tmp_path.glob("course/*.md")} == {week, "students"}
     everything, weeks = "".join(path.read_text("utf-8") for path in files), [*TASKS]
     for name, tasks in TASKS.items():
@@ -168,7 +168,7 @@ def test_a_weeks_copy_holds_no_solution_of_that_week_or_a_later_one(tmp_path, we
 
     handout = (tmp_path / f"course/{week}.md").read_text("utf-8")
     assert all(f"`{task}`" in handout for task in TASKS[week])
-    for path in re.findall(r"[\w/]+\.(?:py|md|ipynb)\b", handout):
+    for path in re.findall(r"[\w/-]+\.(?:py|md|ipynb)\b", handout):
         assert path.startswith("runs/") or any(tmp_path.rglob(path)), path
     with pytest.raises(SystemExit, match="2"):
         assignments.main(["build", str(tmp_path)])
@@ -197,7 +197,10 @@ def test_a_weeks_experiment_needs_no_later_weeks_function(run, monkeypatch, week
         experiments.main(
             [*line.split(), "--data", str(run.data), "--epochs", "1", "--seeds", "0", "1"]
         )
-        assert ") - (" in run.capsys.readouterr().out
+        printed = run.capsys.readouterr().out
+        figure = re.search(r"Wrote (.*)", printed)[1]
+        assert ") - (" in printed and f"`{figure}`" in handout
+        assert (run.out.parent / figure).stat().st_size > 10_000
 
 
 @pytest.mark.slow
@@ -227,9 +230,17 @@ def test_the_sweep_of_folds_gives_each_network_its_own_images_for_as_many_steps(
 
     monkeypatch.setattr(experiments, "two_views", short_views)
     monkeypatch.setattr(experiments, "FOLD_SHARES", (0.1, 0.2))
+    monkeypatch.chdir(run.out.parent)
     experiments.main(f"folds --epochs 1 --seeds 0 1 --limit 40 --data {run.data}".split())
     assert seen == [(n, 40, 4) for n in (8, 4, 4, 16, 8, 8)] * 2
     assert "(CrossSiam, 8) - (ParaSiam, 8)" in run.capsys.readouterr().out
+
+
+def test_week_5s_figure_is_drawn_as_its_hand_out_says(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = re.search("```python\n(.*?)```", (ROOT / "course/frechet.md").read_text("utf-8"), re.S)
+    exec(code[1], {"prediction": 1, "draws": [0.9, 1.0, 1.2]})
+    assert (tmp_path / "ratios_demo.png").stat().st_size > 10_000
 
 
 def test_differences_are_taken_within_each_seed(capsys):

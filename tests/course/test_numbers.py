@@ -92,3 +92,50 @@ def test_a_number_as_people_write_it(tmp_path, line, value, encoding):
         pytest.raises(_submissions.NotGraded, read)
     else:
         assert read() == value
+
+
+@pytest.mark.parametrize(
+    "name, student",
+    [
+        ("LATE_anon_Qq7Tw_678902_simclr.py", "anon_Qq7Tw"),
+        ("anon_Qq7Tw_LATE_678902_simclr-1.py", "anon_Qq7Tw"),
+        ("team_1_4444_678904_simclr.py", "team_1_4444"),
+        ("team_1_LATE_4444_678904_week_2_simclr.py", "team_1_4444"),
+        ("platejohn_12_3456_2027_01_simclr (2).py", "platejohn_12"),
+        ("plate_john_12_3456_John Plate-simclr.py", "plate_john_12"),
+    ],
+)
+def test_a_file_is_known_by_how_its_name_ends(tmp_path, name, student):
+    (tmp_path / name).write_bytes(b"mine")
+    ((found, entries),) = _submissions.by_student(tmp_path).items()
+    assert (found, _submissions.find(entries, "simclr.py")) == (student, b"mine")
+
+
+def test_a_test_file_or_a_backup_never_stands_in_for_the_real_one(tmp_path):
+    for name in "test_ood.py", "flood.py":
+        (tmp_path / name).write_bytes(b"another")
+    pytest.raises(_submissions.NotGraded, _submissions.find, [("all", tmp_path)], "ood.py")
+    (tmp_path / "old_ood.py").write_bytes(b"old")
+    (tmp_path / "deeper").mkdir()
+    (tmp_path / "deeper/ood.py").write_bytes(b"mine")
+    assert _submissions.find([("all", tmp_path)], "ood.py") == b"mine"
+
+
+def test_another_students_numbers_are_flagged_and_honest_mistakes_are_not(command, tmp_path):
+    copied = numbers("Jane Doe", (1.01, 0.99, 1.02)).replace("Jane Doe", "राम")
+    files = {
+        "राम_1_9_numbers.txt": copied,
+        "रीमा_2_9_numbers.txt": numbers("रीमा", (2, 0.5, 1)),
+        "doejane_3_9_numbers.txt": numbers("Jane Doe"),
+    }
+    lines = marked(command, tmp_path, files)
+    flagged = {label: line["copied from?"] for label, line in lines.items() if line["copied from?"]}
+    assert flagged == {"राम_1": "Jane Doe"}
+
+
+def test_a_student_is_told_how_numbers_txt_is_read(command, tmp_path, capsys):
+    (tmp_path / "numbers.txt").write_bytes(b"name: Jane\nsimclr 1: 12,5 steps\nsimclr 2: 1/8\n")
+    assignments.main(["grade", ".", "simclr"])
+    printed = capsys.readouterr().out
+    assert "simclr 1: 12.5\n" in printed and printed.count("WOULD NOT BE GRADED") == 2
+    assert "'1/8' is not one plain number" in printed
