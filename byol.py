@@ -3,13 +3,13 @@
 Two networks see two augmented views of each image. The online network θ (encoder φ,
 projector g, predictor f) must predict what the target network ξ makes of the other view.
 No gradient reaches ξ: it follows θ as a moving average. With no negative pairs, all images could
-collapse onto one point. The predictor and the stopped gradient prevent that. The moving average
-only steadies the target: `python course/experiments.py byol` trains as well without it.
+collapse onto one point. The predictor, the stopped gradient and the moving average are meant to
+prevent that. `python course/experiments.py byol` tests which of them are needed.
 
 P1 (Bayesian self-supervised learning), section 3.1, Eq. 6, and lines 5-7 and 17 of
 Algorithm 1, which the comments below cite. For image i, yᵢ₁ = g(φ(view 1)) is the online
-projection, and y′ᵢ₁ is the target's projection of view 2. For yᵢ₂ and y′ᵢ₂ the views swap.
-A bar means "scaled to unit length":
+projection. The paper numbers the target y′ᵢ₁ after the prediction that it is compared with, so it
+is the projection of view 2. For yᵢ₂ and y′ᵢ₂ the views swap. A bar means "scaled to unit length":
 
     lᵢ(θ) = ‖f̄(yᵢ₁) − ȳ′ᵢ₁‖² + ‖f̄(yᵢ₂) − ȳ′ᵢ₂‖²          ξ ← τ ξ + (1 − τ) θ
 

@@ -39,9 +39,8 @@ def entry(entries: list[Entry], label: str) -> str:
     wanted = label.replace(" ", "")
     found = {v.strip() for k, v in lines if plain(k).replace("-", "") == wanted} - {""}
     if len(found) != 1:
-        raise NotGraded(
-            f"numbers.txt needs one filled-in line '{label}: ...', and has {len(found)}"
-        )
+        line = f"'{label}', a colon and a value"
+        raise NotGraded(f"numbers.txt needs one line with {line}, and has {len(found)}")
     return found.pop()
 
 

@@ -43,6 +43,7 @@ ENCODERS = {
     "quick-cpu": ("quick-cpu", 20, 15, {}),
     "resnet18": ("quick-gpu", 5, 5, RESNET),
     "quick-gpu": ("quick-gpu", 5, 5, {}),
+    "quick-small-gpu": ("quick-small-gpu", 5, 5, {}),
     "speedrun": ("speedrun", 5, 2, {}),
     "wide": ("quick-cpu", 20, 15, {"widths": (64, 128, 2048), "hidden": 64}),
     "long": ("long", 20, 15, {}),
@@ -241,12 +242,12 @@ def race(encoder, device, short, names, memory):
 
 def time_the_host():
     """The GPU's tour, and then the same command again. Each has a process of its own."""
-    print(f"{'':<14}{'host s':>8}{'card s':>8}{'host GB':>9}{'card GB':>9}")
+    print(f"{'':<14}{'host s':>8}{'card s':>8}{'host GB':>9}{'card GB':>9}{'images encoded':>16}")
     pool = multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1)
     with pool, tempfile.TemporaryDirectory() as out:
         for name in "the tour", "given again":
-            host, card, host_gb, card_gb = pool.apply(host_share.measure, [out]).values()
-            print(f"{name:<14}{host:>8.0f}{card:>8.0f}{host_gb:>9.1f}{card_gb:>9.1f}", flush=True)
+            found = pool.apply(host_share.measure, [out]).values()
+            print("{:<14}{:>8.0f}{:>8.0f}{:>9.1f}{:>9.1f}{:>16,}".format(name, *found), flush=True)
     print("'card s' is this CPU's time for the work that a card would get, without the networks.")
 
 

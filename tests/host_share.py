@@ -32,6 +32,7 @@ class TimedGpu(PretendGpu):
         super().__init__("rtx", patch)
         self.on_card = self.left_out = 0.0  # seconds; the second includes this bookkeeping
         self.card_bytes = self.card_peak = self.host_peak = 0
+        self.encoded = 0  # images, outside of training
         self.known, self.process = weakref.WeakSet(), psutil.Process()
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -100,6 +101,7 @@ def leave_out_the_networks(patch, gpu):
     mixing = torch.randn(32, 4096)
 
     def features(encoder, x):
+        gpu.encoded += len(x)
         return (x[:, 0, 0] @ mixing[: x.shape[3], : encoder.width].to(x.device)).relu_()
 
     def sample(model, sampler, views, K, done, watch):
@@ -145,4 +147,5 @@ def measure(out, *flags):
         "card_seconds": gpu.on_card,
         "host_gb": gpu.host_peak / 1e9,
         "card_gb": gpu.card_peak / 1e9,
+        "encoded": gpu.encoded,
     }

@@ -14,6 +14,7 @@ from ..files import as_csv, as_text, publish
 from ..options.cli import Parser, user_path
 from ..options.settings import Settings, flag
 from ..report import differences, figures, sweep, tables
+from ..report.answers import is_ours
 from ..report.sweep import Line, differs, in_order
 from ..report.tables import METRICS, by_seed, select
 from ..work.edits import PROGRAM, SHIPPED
@@ -60,7 +61,8 @@ def main(argv: Sequence[str]) -> None:
         table = against(args.baseline, lines, names, columns)
         print("", *tables.align(table, text_columns=3), sep="\n")
         print("Each difference is taken within the seeds that both have, with a 95% interval.")
-        files["differences.csv"] = as_csv(map(as_text, cells) for cells in table)
+        lines_of_file = ([*map(as_text, cells[:-5]), *cells[-5:]] for cells in table)  # or numbers
+        files["differences.csv"] = as_csv(lines_of_file)
     for kind, content in figures.render(plot, sweep.title_of(lines, across)).items():
         files[f"comparison.{kind}"] = content
     publish(args.out, files)
@@ -74,7 +76,10 @@ def lines_in(folder: Path, codes_seen: dict[str, list]) -> Iterator[Line]:
         setup = setup_of(result, group)
         setup["code"] = code_in_words(result, setup, codes_seen)
         # A job that had the same encoder and numbers under two settings has not used those.
-        outcome = key([result["encoder"], result["rows"], setup["code"]])
+        # Edited code trains one of our methods again for any setting, so there the numbers decide.
+        is_retrained = result.get("code") and is_ours(result["method"])
+        encoder = "" if is_retrained else result["encoder"]
+        outcome = key([encoder, result["rows"], setup["code"]])
         if outcome in jobs:
             _, other = jobs[outcome]
             setup = {name: value for name, value in setup.items() if other.get(name) == value}

@@ -241,13 +241,21 @@ def against_baseline(f: Findings) -> Iterator[Comparison | str]:
         return
     baseline = f.baseline or f.main
     names = [name for name in distinct(f.rows, "method") if name != baseline]
-    own = [name for name in names if re.sub(" (ENS|reseeded)$", "", name) not in OURS]
-    for name in own or (names if f.baseline else []):
+    compared = [name for name in names if not is_ours(name)]
+    if f.baseline:
+        compared = compared or names
+    else:  # `averaging` has the baseline's own ensembles
+        compared = [name for name in compared if name.removesuffix(" ENS") != baseline]
+    for name in compared:
         rival = rival_of(name, baseline, names)
         for metric, words in COMPARED.items():
             yield f.line(f"{name} vs {rival}, {words}", name, rival, metric)
     if not f.baseline:
-        yield "To compare with another row, pass --baseline NAME. That trains nothing."
+        yield "--baseline NAME chooses another row of this report to compare with."
+
+
+def is_ours(name: str) -> bool:
+    return re.sub(" (ENS|reseeded)$", "", name) in OURS
 
 
 def rival_of(name: str, baseline: str, names: list[str]) -> str:

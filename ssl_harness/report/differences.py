@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 
-from .answers import HEADING, Comparison, cells_of, difference, rival_of
+from .answers import Comparison, cells_of, difference, rival_of
 from .sweep import Line, name_of, text
 from .tables import Column, heading, in_column, without_empty_columns
 
 ALIKE = "experiment", "data", "k", "labels", "inputs"  # two lines are compared if these agree
+NUMBERS = "score", "baseline", "difference", "±", "verdict"
 
 
 def table_of(lines: list[Line], baseline: str, names: list[str], columns: list) -> list[list[str]]:
     """A row for each line and metric. `names` are the columns that tell the lines apart."""
-    table = [[*(name.removeprefix("--") for name in names), "against", "metric", *HEADING[1:]]]
+    table = [[*(name.removeprefix("--") for name in names), "against", "metric", *NUMBERS]]
     for line in lines:
         own = [text(line.cells.get(name)) for name in names]
         rivals = _rivals_of(line, lines, baseline, names)
@@ -49,4 +50,6 @@ def _compared(line: Line, rival: Line, column: Column) -> Iterator[list[str]]:
         scores.append({name: rows[0].get(name) for name in keys})
     found = difference([*line.rows, *rival.rows], [*line.curves, *rival.curves], *scores)
     if found:
-        yield cells_of(Comparison("", *scores), found)[1:]
+        _, score, baseline, gap, verdict = cells_of(Comparison("", *scores), found)
+        gap, _, margin = gap.partition(" ± ")
+        yield [score, baseline, gap, margin or "inf", verdict]

@@ -53,7 +53,7 @@ def pairs(figure: Figure, job: Job, curves: list[Row]) -> None:
     strips, shown = {}, torch.empty(0)
     for method, (images, *both) in examples.items():
         if images.shape != shown.shape or not images.float().allclose(shown):
-            strips[f"{method}\nimage"], shown = [(image, "") for image in images], images.float()
+            strips[f"{method}\noriginal"], shown = [(image, "") for image in images], images.float()
         for number, view in enumerate(both, 1):
             strips[f"{method}\nview {number}"] = [(image, "") for image in view]
     gallery(figure, strips, 1.15)

@@ -60,15 +60,15 @@ LOOK_FOR = {
     "pre-training never saw a class. Do the neighbours share only colours, or also the subject?",
     "probes": "On the left the encoder is frozen, and only a linear classifier learns from the "
     "labels. That is called a probe. On the right the whole network learns from them, and a star "
-    "is the average of a method's samples. The gray marks show the encoder before this run's pre- "
-    "training. Only the gain above them comes from pre-training.",
+    "is the average of a method's samples. The untrained baseline is gray, if it has run. Only "
+    "the gain above it comes from pre-training.",
     "diversity": "An ensemble gains only if its members differ. Each line runs from the members' "
     "mean accuracy up to their ensemble's, so its length is the gain. Further to the right, the "
     "members differ more. CKA is 1 if two encoders' features are alike, so the axis shows 1 − "
     "CKA.",
     "training": "A sampler's step size falls and restarts in cycles, and the ends of its last "
-    "cycles are the samples. It adds noise in the shaded parts. Does the loss jump at a restart, "
-    "and does the noise raise it?",
+    "cycles are the samples. Where it adds noise, the plot is shaded. Does the loss jump at a "
+    "restart, and does the noise raise it?",
     "thermometers": "The temperature T sets how much noise the sampler adds, in the shaded part. "
     "The two lines estimate T, one from the momentum and one from the weights. The first should "
     "soon reach it. The second tells you less: in a layer that is followed by BatchNorm, it only "

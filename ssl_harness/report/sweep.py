@@ -73,7 +73,13 @@ def plot(figure: Figure, lines: list[Line], across: str, names: list[str], colum
     curves: dict[str, list[Line]] = {name_of(line, in_legend): [] for line in lines}
     for line in ordered:
         curves[name_of(line, in_legend)].append(line)
-    values = [v for v in tables.distinct((line.cells for line in ordered), across) if v is not None]
+    levels = [  # these have run at one value only, and are drawn across the whole plot
+        curve[0]
+        for curve in curves.values()
+        if len(curve) == 1 and across != "method" and len(curves) < len(lines)
+    ]
+    varying = (line.cells for line in ordered if line not in levels)
+    values = [value for value in tables.distinct(varying, across) if value is not None]
     is_number = all(type(value) in (int, float) for value in values)
     places = {value: value if is_number else i for i, value in enumerate(values)}
 
@@ -81,16 +87,15 @@ def plot(figure: Figure, lines: list[Line], across: str, names: list[str], colum
     figure.set_size_inches(9, 0.8 + 2.8 * math.ceil(len(columns) / 2))
     handles = {}
     for ax, column in zip(axes, columns, strict=True):
-        if is_number and 0 < 10 * values[0] <= values[-1]:
+        if is_number and values and 0 < 10 * values[0] <= values[-1]:
             ax.set_xscale("log")
         for number, (name, curve) in enumerate(curves.items()):
             style = _style_of(curve[0], lines, None if in_legend == ["method"] else number)
             # The curves lie side by side, so that none is hidden.
             shift = ScaledTranslation((number - len(curves) / 2) / 25, 0, figure.dpi_scale_trans)
-            is_constant = len(curve) == 1 and across != "method" and len(curves) < len(lines)
             points = []
             for value, mean, margin in _points_of(curve, across, column):
-                if is_constant or value is None:
+                if curve[0] in levels or value is None:
                     handles[name] = _draw_level(ax, mean, margin, style, shift)
                 else:
                     points.append((places[value], mean, margin))

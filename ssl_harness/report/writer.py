@@ -13,7 +13,6 @@ import ood
 from ..data.downloads import NAMED
 from ..data.listing import figures_in
 from ..data.sources import is_local
-from ..errors import unknown
 from ..files import publish
 from ..options.experiments import EXPERIMENTS, QUICK
 from ..options.settings import flag
@@ -23,7 +22,7 @@ from ..work.results import all_of
 from ..work.specs import as_json, key
 from ..work.store import FORMAT, Payload
 from . import figures, galleries, tables
-from .answers import HEADING, answers, in_words
+from .answers import HEADING, answers, in_words, is_ours
 from .export import Verdict, exported_files, judge
 from .page import LOOK_FOR, Page
 from .tables import Row, Table, align, distinct, grouped, one_line, select, share_of
@@ -38,11 +37,8 @@ def write_report(plan: Plan, results: list[Payload], remarks: list[str], export:
     """`results` are the jobs'. `remarks` say what was adopted, and what was left out."""
     out, job, summary = plan.store.root, export.job, summary_of(plan, results)
     verdicts = [judge(export.members, images.x) for images in (job.test, *job.ood)]
-    report, names = Report(plan, results), distinct(summary["rows"], "method")
-    baseline = plan.request.baseline
-    if baseline and baseline not in names:  # the names of your own rows are known only now
-        mistake = unknown("--baseline", baseline, names)
-        remarks = [*remarks, f"{mistake} The right name will train nothing."]
+    remarks = [*remarks, *on_the_baseline(plan, distinct(summary["rows"], "method"))]
+    report = Report(plan, results)
     report.write(summary, remarks, export, verdicts)
 
     files: Payload = report.page.files(report.shareable_figures())
@@ -320,6 +316,16 @@ class Report:
             for name in "neighbours", "pairs", "certainty":
                 shared.pop(f"figures/{name}.png", None)
         return shared
+
+
+def on_the_baseline(plan: Plan, names: list[str]) -> Iterator[str]:
+    """A remark if it is missing. The names of the user's own rows are known only after the run."""
+    baseline = plan.request.baseline
+    advice = f"If it has run with other settings, use `compare {plan.store.root} --baseline NAME`."
+    if baseline and baseline not in names:
+        yield f"this report has no baseline '{baseline}', only {', '.join(names)}. {advice}"
+    elif not baseline and not any(map(is_ours, names)):
+        yield f"this report has no baseline, such as BBYOL, to compare your method with. {advice}"
 
 
 def what_is_exported(export: Export, on_test: Verdict) -> str:

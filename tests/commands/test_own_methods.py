@@ -71,7 +71,17 @@ def test_the_baseline_is_chosen_without_training(run):
     assert compared(run)[0] == "BBYOL+blur vs BYOL, frozen" and run.saved() == saved
     assert re.search(rf"blur vs BYOL, NLL +{nll[2]:.3f} +{nll[0]:.3f}", run.printed)
     run(f"{line} --baseline BYOLL")
-    assert "unknown --baseline 'BYOLL'. Did you mean 'BYOL'?" in run.printed
+    assert "no baseline 'BYOLL', only BYOL, " in run.printed
+
+
+def test_a_sweep_points_to_compare_which_lists_a_retrained_baseline_once(run, tmp_path, capsys):
+    with edited():
+        run("p1 --methods BBYOL+blur --snap-lr 0.3")
+        assert "--baseline NAME`" in run.printed and "with the baseline?" not in run.printed
+        run("p1 --methods BBYOL --snap-lr 0.1"), run("p1 --methods BBYOL --snap-lr 0.2")
+    words = ["compare", run.out, "--metrics", "linear_accuracy", "--out", tmp_path / "c"]
+    evaluate.main([*map(str, words), "--baseline", "BBYOL"])
+    assert len(re.findall("^p1 .* BBYOL  ", capsys.readouterr().out, re.M)) == 2  # one a table
 
 
 def test_with_no_method_of_ones_own_a_baseline_is_set_against_all_of_ours(run):
@@ -87,7 +97,7 @@ def test_compare_gives_the_interval_of_the_last_screen(run, tmp_path, capsys):
     words = ["compare", run.out, "--metrics", "nll", "--out", tmp_path / "c", "--baseline"]
     evaluate.main([*map(str, words), "BBYOL"])
     found = re.search(r"BBYOL\+blur .* 1 +BBYOL +NLL +(.*)", capsys.readouterr().out)
-    assert found[1].split() == cells and "±" in cells
+    assert found[1].split() == [cell for cell in cells if cell != "±"] != cells
     with pytest.raises(SystemExit, match="2"):
         evaluate.main([*map(str, words), "BYOL"])
 

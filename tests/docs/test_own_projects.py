@@ -37,7 +37,7 @@ def test_an_augmentation_is_swept_against_the_plain_views(clone):
         ("0.2", "BBYOL"),
         ("0.8", "BBYOL"),
     ]
-    assert all("±" in line["difference"] for line in lines)
+    assert all(abs(float(line["difference"])) <= 100 and float(line["±"]) >= 0 for line in lines)
     encoders = clone.folder.glob("runs/views/encoders/byol-*seed0*/cycle2.pt")
     assert len({path.read_bytes() for path in encoders}) == 3
 
