@@ -287,15 +287,20 @@ PANELS = {  # each panel's title, and its columns of the table
 }
 
 
+def a_dozen(x: torch.Tensor) -> torch.Tensor:
+    """Evenly spaced, since the images may be sorted by class."""
+    return x[:: max(len(x) // 12, 1)][:12]
+
+
 def draw(experiment: str, table: Table, train: Any, test: Any) -> Figure:
     if experiment == "mixing":
         return plots.mixing(table, TEMPERATURES, DATA_WEIGHTS)
     if experiment == "folds":
         return plots.folds(table)
-    images = test.x[:: max(len(test) // 12, 1)][:12]
+    images = a_dozen(test.x)
     if experiment == "ood":
         foreign = load_unlabelled("unseen-shapes", test.x.shape[1], ood=True)
-        strips = {"test images": images, "foreign images": foreign.x[:12]}
+        strips = {"test images": images, "foreign images": a_dozen(foreign.x)}
     else:
         view_1, view_2 = next(two_views(train.x).pairs(images))
         strips = {"image": images, "view 1": view_1, "view 2": view_2}

@@ -85,7 +85,7 @@ def mixing(table: Table, temperatures: Sequence[float], weights: Sequence[float]
     left.set_xlabel("% of the test images on which two members disagree")
     left.set_ylabel("test accuracy %, ± standard error")
     left.margins(0.1)
-    right.axhline(max(temperatures), color="black", linestyle="--", linewidth=1)
+    right.axhline(max(temperatures), color="black", linestyle="--", linewidth=1, label="T")
     right.set_xticks(range(len(weights)), [*map(str, weights)])
     right.set(title="The thermometers", xlabel="weight on the data", ylabel="temperature")
     for ax in left, right:

@@ -39,7 +39,7 @@ ANSWERS = {
         "T / (1 − ℓ / 4)": r"(ℓ|\\ell) ?/ ?4|\\frac\{\\ell\}\{4\}",
         "exp(−lr K / (4 n (1 − β)))": r"4\W*n\W*\(1|shrinks a weight",
         "The noise never pays": r"weight on the data|noise never",
-        "the weights never are": r"thermometer|temperatures\(",
+        "The weights never are": r"thermometer|temperatures\(",
     },
     "frechet": {
         "D (D + 1) / 4": r"D ?\+ ?1",
