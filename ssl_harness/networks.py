@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain, pairwise
 from typing import Any
 
@@ -284,7 +284,8 @@ def new_classifier(
     with evaluating(encoder):
         csghmc.check_copy(encoder, original, torch.zeros(2, 3, size, size, device=device))
     encoder = encoder if isinstance(encoder, Encoder) else Adapter(encoder, size)
-    encoder.precision, width = precision, feature_width(encoder, size)
+    encoder.precision = safe_precision(encoder, size, precision)
+    width = feature_width(encoder, size)
     with seeded(torch.device("cpu"), "head", seed):
         head = nn.Linear(width, classes)  # any module will do here
     classifier = _Classifier(encoder, head.to(device))
@@ -332,6 +333,27 @@ def feature_width(encoder: nn.Module, size: int) -> int:
     with evaluating(encoder):
         images = torch.zeros(2, 3, size, size, device=device_of(encoder))
         return as_rows(encoder(images), 2).shape[1]
+
+
+def safe_precision(encoder: nn.Module, size: int, wanted: torch.dtype) -> torch.dtype:
+    """The wanted type, unless it would give wrong gradients for images of this size.
+
+    In bfloat16 on a CPU, torch 2.14 returns garbage as the gradient of a convolution's weights, if
+    its input has shrunk to about the stride. Only a side of 2 at a stride of 2 is known to be safe.
+    """
+    if wanted != torch.bfloat16 or device_of(encoder).type != "cpu":
+        return wanted
+    shapes = []  # each convolution's side and stride
+
+    def note(conv: Any, inputs: tuple[Tensor, ...]) -> None:
+        shapes.append((min(inputs[0].shape[-2:]), max(conv.stride)))
+
+    with ExitStack() as hooks:
+        for conv in (layer for layer in encoder.modules() if isinstance(layer, nn.Conv2d)):
+            hooks.enter_context(conv.register_forward_pre_hook(note))
+        feature_width(encoder, size)
+    is_unsafe = any(side < stride or side == stride > 2 for side, stride in shapes)
+    return torch.float32 if is_unsafe else wanted
 
 
 def as_rows(outputs: Any, n: int) -> Tensor:

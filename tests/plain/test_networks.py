@@ -1,9 +1,10 @@
 import pytest
 import torch
 import torchvision
-from helpers import Chain, flat, make_job
+from helpers import CPU, Chain, flat, make_job
 
 from ssl_harness import build_encoder, load_encoder
+from ssl_harness.networks import new_classifier
 from ssl_harness.options.experiments import BBYOL, BSIMCLR, CROSSSIAM
 
 
@@ -43,3 +44,12 @@ def test_the_fast_pooled_encoder_is_the_pooled_one(size):
         gradients = torch.autograd.grad(z.square().sum(), [*encoder.parameters()])
         found.append((encoder.state_dict(), z, gradients))
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("size, dtype", [(16, torch.float32), (20, torch.bfloat16)])
+def test_a_cpu_leaves_bfloat16_where_a_map_is_smaller_than_a_stride(size, dtype):
+    """At 16 pixels, a ResNet's last stage halves a map that has only one position."""
+    options = {"encoder": "resnet18", "view_scale": 1.0, "precision": "bfloat16"}
+    chain = Chain(make_job(BBYOL, n=4, size=size, **options))
+    classifier = new_classifier(chain.encoder, size, 2, CPU, precision=torch.bfloat16)
+    assert chain.encoder.precision == classifier[0].precision == dtype
