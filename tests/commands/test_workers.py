@@ -21,7 +21,7 @@ from ssl_harness.work.edits import Code, read_code
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it sends signals")
 # An edit with which a worker meets a fault. The command's own process waits until one has.
 FAULT = """
-import multiprocessing, os, pathlib, time
+import os, pathlib, time
 from ssl_harness.errors import UserError
 
 begun = pathlib.Path(__file__).with_name("begun.%d" % 1)
@@ -32,7 +32,7 @@ def fail(*_):
     begun.touch()
     {fault}
 byol.BYOL.after_step = wait
-if multiprocessing.parent_process():  # or the rehearsal would find it first
+if __name__ != "__main__":  # in a worker only, or the rehearsal would find it first
     simclr.nt_xent = fail
 """
 
