@@ -120,7 +120,8 @@ def hash_of_start(script: Path) -> str:
     """Of `main`, and of the block under `if __name__ == "__main__"`. A worker runs neither."""
     statements = ast.parse(script.read_bytes()).body
     mains = [node for node in statements if getattr(node, "name", "") == "main"]
-    blocks = [node for node in statements if isinstance(node, ast.If)]
+    ifs = [node for node in statements if isinstance(node, ast.If)]
+    blocks = [node for node in ifs if "__name__" in ast.unparse(node.test)]
     return _hash(mains + blocks)
 
 

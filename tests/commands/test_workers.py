@@ -21,18 +21,20 @@ from ssl_harness.work.edits import Code, read_code
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it sends signals")
 # An edit with which a worker meets a fault. The command's own process waits until one has.
 FAULT = """
-import os, pathlib, time
+import multiprocessing, os, pathlib, time
 from ssl_harness.errors import UserError
 
 begun = pathlib.Path(__file__).with_name("begun.%d" % 1)
 def wait(model):
+    deadline = time.monotonic() + 60
     while not begun.exists():
+        assert time.monotonic() < deadline, "no worker has met the fault"
         time.sleep(0.1)
 def fail(*_):
     begun.touch()
     {fault}
 byol.BYOL.after_step = wait
-if __name__ != "__main__":  # in a worker only, or the rehearsal would find it first
+if multiprocessing.current_process().name != "MainProcess":  # or the rehearsal would find it
     simclr.nt_xent = fail
 """
 
