@@ -16,7 +16,8 @@ def test_the_regression_finds_the_minimum_that_scipy_finds():
 
     def energy(flat):
         w = torch.tensor(flat).view(3, 5)
-        return F.cross_entropy(scaled.double() @ w.T, y, reduction="sum") + w.square().sum() / 60
+        loss = F.cross_entropy(scaled.double() @ w.T, y, reduction="sum")
+        return float(loss + w.square().sum() / 60)
 
     best = torch.tensor(scipy.optimize.minimize(energy, np.zeros(15)).x).view(3, 5).float()
     found = F.linear(x, **logistic.fit(x.clone(), y, 3, 30))
