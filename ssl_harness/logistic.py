@@ -4,15 +4,19 @@ The papers' probe is trained by SGD with no prior. On a few images it fits them 
 sure of its mistakes too. A Gaussian prior on the weights keeps its doubt honest.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .randomness import generator_for, keep_together
+from .randomness import generator_for, keep_together, seeded
 
 # For features of length 1. Good encoders have done best near the last, and weak ones at the first.
 VARIANCES = 10.0, 30.0, 100.0, 300.0
-MOST_IMAGES, FOLDS = 2000, 4  # to choose among them
+FOLDS = 4  # to choose among them
+ENOUGH_IMAGES = 2000  # to judge a prior by, or to find the features' main axes
+MAIN_AXES, STEPS = 64, 50  # for the search of the minimum
 
 
 def fit(features: Tensor, y: Tensor, classes: int, variance: float) -> dict[str, Tensor]:
@@ -24,22 +28,45 @@ def fit(features: Tensor, y: Tensor, classes: int, variance: float) -> dict[str,
     n, y = len(features), y.to(features.device)
     mean, length = features.mean(dim=0), features.var(dim=0, correction=0).sum().sqrt() + 1e-12
     x, targets = features.sub_(mean).div_(length), F.one_hot(y, classes)
-    weight, bias = x.new_zeros(classes, x.shape[1]), x.new_zeros(classes)
+    rescale = _preconditioner(x, classes, variance)
+    raw_weight, bias = x.new_zeros(classes, x.shape[1]), x.new_zeros(classes)
 
     def loss_and_gradients() -> Tensor:
+        weight = rescale(raw_weight)
         log_probs = F.linear(x, weight, bias).log_softmax(dim=1)
         errors = log_probs.exp() - targets
-        weight.grad = (errors.T @ x + weight / variance) / n
+        raw_weight.grad = rescale(errors.T @ x + weight / variance) / n
         bias.grad = (errors.sum(dim=0) + bias / variance) / n
         prior = (weight.square().sum() + bias.square().sum()) / (2 * variance)
         return F.nll_loss(log_probs, y) + prior / n
 
     optimizer = torch.optim.LBFGS(
-        [weight, bias], max_iter=100, history_size=10, line_search_fn="strong_wolfe"
+        [raw_weight, bias], max_iter=STEPS, history_size=10, line_search_fn="strong_wolfe"
     )
     optimizer.step(loss_and_gradients)
-    folded = weight / length
+    folded = rescale(raw_weight) / length
     return {"weight": folded.cpu(), "bias": (bias - folded @ mean).cpu()}
+
+
+def _preconditioner(x: Tensor, classes: int, variance: float) -> Callable[[Tensor], Tensor]:
+    """A linear map of the weights, after which the loss is about equally steep in all directions.
+
+    An encoder's features vary far more along a few axes than along the rest. The loss is then a
+    narrow valley, which would take many hundreds of steps to follow. The map changes only the way
+    to the minimum. It is symmetric, so the chain rule applies the same map to a gradient.
+    """
+    some = x[:: 1 + len(x) // ENOUGH_IMAGES].cpu()
+    with seeded(some.device, "axes"):  # it finds the main axes by trying random ones
+        _, lengths, axes = torch.svd_lowrank(some, q=min(MAIN_AXES, *some.shape), niter=1)
+    curvatures = lengths.square() / len(some) / (2 * classes) + 1 / (variance * len(x))  # roughly
+    axes, scales = axes.to(x.device), curvatures.rsqrt().to(x.device)
+
+    def rescale(weight: Tensor) -> Tensor:
+        along = weight @ axes
+        across = weight - along @ axes.T  # these directions are scaled like the last axis
+        return (along * scales) @ axes.T + across * scales[-1]
+
+    return rescale
 
 
 def losses(head: dict[str, Tensor], features: Tensor, y: Tensor) -> Tensor:
@@ -49,18 +76,16 @@ def losses(head: dict[str, Tensor], features: Tensor, y: Tensor) -> Tensor:
 
 
 def choose_variance(features: Tensor, y: Tensor, classes: int, twins: Tensor | None) -> float:
-    """The one with the lowest NLL in a cross-validation."""
-    some = torch.randperm(len(y), generator=generator_for("prior"))[:MOST_IMAGES]
-    some = some[y[some].argsort(stable=True)]
-    features, y = features[some], y[some]
-    folds = keep_together(torch.arange(len(y)) % FOLDS, y, None if twins is None else twins[some])
-
-    def nll(variance: float) -> float:
-        total = 0.0
-        for fold in folds.unique():
-            held = folds == fold
+    """The one with the lowest NLL in a cross-validation. With many images, one fold is enough."""
+    order = torch.randperm(len(y), generator=generator_for("prior"))
+    order = order[y[order].argsort(stable=True)]  # class by class, so that each fold gets its share
+    folds = keep_together(order.argsort() % FOLDS, y, twins)
+    nll = dict.fromkeys(VARIANCES, 0.0)
+    for fold in folds.unique():
+        held = folds == fold
+        for variance in VARIANCES:
             head = fit(features[~held], y[~held], classes, variance)
-            total += losses(head, features[held], y[held]).sum().item()
-        return total
-
-    return min(VARIANCES, key=nll)
+            nll[variance] += losses(head, features[held], y[held]).sum().item()
+        if (folds <= fold).sum() >= ENOUGH_IMAGES:
+            break
+    return min(VARIANCES, key=nll.__getitem__)

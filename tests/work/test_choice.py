@@ -24,6 +24,27 @@ def test_the_regression_finds_the_minimum_that_scipy_finds():
     torch.testing.assert_close(found.softmax(1), (scaled @ best.T).softmax(1), atol=2e-3, rtol=0)
 
 
+def test_the_regression_reaches_its_minimum_where_a_few_axes_hold_most_of_the_variance():
+    """As with a real encoder. At the minimum, the prior's pull cancels that of the images."""
+    hidden = torch.randn(6000, 100)
+    y = (hidden @ torch.randn(100, 5) / 4 + torch.randn(6000, 5)).argmax(dim=1)
+    x = hidden / torch.arange(1, 101) ** 1.2 @ torch.linalg.qr(torch.randn(100, 100)).Q
+    x = (x - x.mean(dim=0)) / x.var(dim=0).sum().sqrt()
+    head = logistic.fit(x.clone(), y, 5, 300)
+    errors = F.linear(x, **head).softmax(dim=1) - F.one_hot(y)
+    assert (300 * errors.T @ x + head["weight"]).norm() < 0.05 * head["weight"].norm()
+
+
+def test_the_prior_is_chosen_for_as_many_images_as_there_are(monkeypatch):
+    """One that suits a part of them is too strong for them all."""
+    sizes, fit = [], logistic.fit
+    monkeypatch.setattr(logistic, "fit", lambda x, *rest: sizes.append(len(x)) or fit(x, *rest))
+    for n, folds in (400, 4), (12_000, 1):
+        sizes.clear()
+        logistic.choose_variance(torch.randn(n, 4), torch.arange(n) % 2, 2, None)
+        assert sizes == [n * 3 // 4] * folds * len(logistic.VARIANCES)
+
+
 @pytest.mark.parametrize("signal, variance", [(0.1, 10), (1, 300)])
 def test_a_weak_signal_gets_a_strong_prior_and_no_error_is_made_with_certainty(signal, variance):
     y = torch.arange(1000) % 5
