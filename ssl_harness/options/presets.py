@@ -114,8 +114,9 @@ PRESETS = {
         | ours("sized for ten minutes on an H100", encoder="resnet18-cifar", batch_size=1024)
         | ours("sized for ten minutes on an H100", epochs=320, cycle_epochs=40)
         | ours("sized for ten minutes on an H100", whiten=True, view_scale=0.75, max_crop=0.9)
-        | ours("for a long run; not tuned", lr=0.07, tau=0.99, min_crop=0.2, hidden=1024),
-        methods=("BBYOL",),
+        | ours("for a long run; not tuned", tau=0.99, min_crop=0.2, hidden=1024)
+        | ours(TUNED, output_norm=True),
+        methods=("Random", "BBYOL"),
         from_photos=FROM_PHOTOS,
     ),
     "quick-cpu": _QUICK(

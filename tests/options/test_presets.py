@@ -52,8 +52,8 @@ def test_one_papers_encoder_leaves_the_other_paper_alone(monkeypatch, line, flag
     assert before == after and after.whiten
 
 
-def test_speedrun_is_bbyol_alone_unless_more_is_asked_for():
-    for more, expected in ("", ["BBYOL"]), ("--methods Random", ["Random"]):
+def test_speedrun_is_bbyol_and_its_baseline_unless_others_are_asked_for():
+    for more, expected in ("", ["Random", "BBYOL"]), ("--methods BYOL", ["BYOL"]):
         jobs = plan(f"--preset speedrun --data shapes --train-limit 50 {more}").jobs
         assert [job.method.name for job in jobs] == expected
 

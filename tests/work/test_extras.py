@@ -62,7 +62,7 @@ def test_each_presets_share_of_the_papers_noise(preset, share):
 def test_the_scale_model_has_the_papers_noise_and_prior_in_every_preset(preset):
     s, _ = resolve_settings(PRESETS[preset], EXPERIMENTS["scale-model"], {})
     pull = s.lr * s.cycle_epochs / s.batch_size / (0.2 * 50 / 256)
-    assert pull == pytest.approx(0.35 if "speedrun" in preset else 1, rel=0.03)
+    assert pull == pytest.approx(1, rel=0.03)
     assert s.temperature == 0.1 and s.pretrain_limit // s.batch_size >= s.min_steps
 
 

@@ -218,12 +218,11 @@ def finetuning_spec(job, member, share):
 @pytest.mark.parametrize("release", ["1.3"])
 @pytest.mark.slow
 def test_every_preset_and_experiment_has_the_keys_of_1_3(released, monkeypatch):
-    """quick-gpu has changed, and is given the changelog's flags."""
-    flags = re.search(
-        r"\| 1.3 \| `quick-gpu` \| `(.*)`", (ROOT / "CHANGELOG.md").read_text("utf-8")
-    )
-    old, row = parse(["--quick", *flags[1].split()]).overrides, PRESETS["quick-gpu"]
-    monkeypatch.setitem(PRESETS, "quick-gpu", replace(row, changes=row.changes | ours("", **old)))
+    """A preset that has changed is given the changelog's flags."""
+    changelog = (ROOT / "CHANGELOG.md").read_text("utf-8")
+    for preset, flags in re.findall(r"\| 1\.3[^|]*\| `([\w-]+)` \| `(.*)`", changelog):
+        old, row = parse(["--quick", *flags.split()]).overrides, PRESETS[preset]
+        monkeypatch.setitem(PRESETS, preset, replace(row, changes=row.changes | ours("", **old)))
     for line, expected in read("keys.json").items():
         plan = plan_of(f"--preset {line} --device cpu --dry-run".split())
         found = [plan.group]
