@@ -15,6 +15,7 @@ from helpers import ROOT, edited, make_job, parse, steps_taken
 
 import byol
 from ssl_harness.commands import workers
+from ssl_harness.files import locked
 from ssl_harness.options.experiments import BBYOL
 from ssl_harness.work.edits import Code, read_code
 
@@ -115,6 +116,8 @@ def test_a_stopped_command_leaves_no_process_and_loses_nothing(
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background shell ignores it
     with subprocess.Popen(command, **pipes, start_new_session=True, preexec_fn=heed) as process:
         watched = run.out / "watch.csv"
+        with locked(watched):  # so the command's own process cannot get to the worker's job first
+            assert any("SnapBYOL, seed 0" in printed for printed in process.stdout)
         while not (watched.exists() and watched.read_bytes().count(b"SnapBYOL") > 4):
             assert process.poll() is None
             time.sleep(0.01)
