@@ -15,8 +15,11 @@ from .randomness import generator_for, keep_together, seeded
 # For features of length 1. Good encoders have done best near the last, and weak ones at the first.
 VARIANCES = 10.0, 30.0, 100.0, 300.0
 FOLDS = 4  # to choose among them
-ENOUGH_IMAGES = 2000  # to judge a prior by, or to find the features' main axes
-MAIN_AXES, STEPS = 64, 50  # for the search of the minimum
+IMAGES_TO_JUDGE = 2000  # once this many have been held out, the other folds are skipped
+
+STEPS = 50  # of the search for the minimum
+MAIN_AXES = 64  # of the features, along which that search is rescaled
+IMAGES_FOR_AXES = 2000  # the most that are used to find those axes
 
 
 def fit(features: Tensor, y: Tensor, classes: int, variance: float) -> dict[str, Tensor]:
@@ -55,11 +58,15 @@ def _preconditioner(x: Tensor, classes: int, variance: float) -> Callable[[Tenso
     narrow valley, which would take many hundreds of steps to follow. The map changes only the way
     to the minimum. It is symmetric, so the chain rule applies the same map to a gradient.
     """
-    some = x[:: 1 + len(x) // ENOUGH_IMAGES].cpu()
+    some = x[:: 1 + len(x) // IMAGES_FOR_AXES].cpu()
     with seeded(some.device, "axes"):  # it finds the main axes by trying random ones
         _, lengths, axes = torch.svd_lowrank(some, q=min(MAIN_AXES, *some.shape), niter=1)
-    curvatures = lengths.square() / len(some) / (2 * classes) + 1 / (variance * len(x))  # roughly
-    axes, scales = axes.to(x.device), curvatures.rsqrt().to(x.device)
+
+    # The loss's curvature along each axis has two parts. The first is only a rough guess.
+    from_images = lengths.square() / len(some) / (2 * classes)
+    from_prior = 1 / (variance * len(x))
+    scales = (from_images + from_prior).rsqrt().to(x.device)
+    axes = axes.to(x.device)
 
     def rescale(weight: Tensor) -> Tensor:
         along = weight @ axes
@@ -79,13 +86,16 @@ def choose_variance(features: Tensor, y: Tensor, classes: int, twins: Tensor | N
     """The one with the lowest NLL in a cross-validation. With many images, one fold is enough."""
     order = torch.randperm(len(y), generator=generator_for("prior"))
     order = order[y[order].argsort(stable=True)]  # class by class, so that each fold gets its share
-    folds = keep_together(order.argsort() % FOLDS, y, twins)
+    places = order.argsort()  # where each image stands in that order
+    folds = keep_together(places % FOLDS, y, twins)
+
     nll = dict.fromkeys(VARIANCES, 0.0)
     for fold in folds.unique():
         held = folds == fold
         for variance in VARIANCES:
             head = fit(features[~held], y[~held], classes, variance)
             nll[variance] += losses(head, features[held], y[held]).sum().item()
-        if (folds <= fold).sum() >= ENOUGH_IMAGES:
+        held_so_far = (folds <= fold).sum()
+        if held_so_far >= IMAGES_TO_JUDGE:
             break
-    return min(VARIANCES, key=nll.__getitem__)
+    return min(VARIANCES, key=lambda variance: nll[variance])

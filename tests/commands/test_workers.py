@@ -117,14 +117,17 @@ def test_a_stopped_command_leaves_no_process_and_loses_nothing(
     with subprocess.Popen(command, **pipes, start_new_session=True, preexec_fn=heed) as process:
         watched = run.out / "watch.csv"
         with locked(watched):  # so the command's own process cannot get to the worker's job first
-            assert any("SnapBYOL, seed 0" in printed for printed in process.stdout)
+            printed = ""
+            while "SnapBYOL, seed 0" not in printed:
+                assert process.poll() is None
+                printed += process.stdout.readline()
         while not (watched.exists() and watched.read_bytes().count(b"SnapBYOL") > 4):
             assert process.poll() is None
             time.sleep(0.01)
         (os.killpg if stop == "SIGINT" else os.kill)(process.pid, getattr(signal, stop))
-        rest = process.stdout.read()  # it ends once every process has closed it
+        printed += process.stdout.read()  # it ends once every process has closed it
     assert process.returncode == status
-    assert "Traceback" not in rest and run.saved("*.checkpoint.pt")
+    assert "Traceback" not in printed and run.saved("*.checkpoint.pt")
     steps = steps_taken(monkeypatch)
     resumed, taken = run(line), len(steps)
     assert resumed == run(line, out=tmp_path / "alone")
