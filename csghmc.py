@@ -7,10 +7,10 @@ steps and no noise, which can carry θ to another mode. Then it samples, with sm
 noise, and its last θ is kept.
 
 P1 (Bayesian self-supervised learning), Eq. 4 and 7. `sample` is the whole of Algorithm 1,
-whose lines the comments cite, and `CSGHMC.step` is its update. With n images, the prior N(0, I),
-the step size ℓ, the momentum m and its decay β:
+whose lines the comments cite, and `CSGHMC.step` is its update. With n images, the step size ℓ, the
+momentum m, its decay β, and the prior N(0, σ² I), where the paper has σ = 1:
 
-    U(θ) = n · (mean loss) + ½ ‖θ‖²
+    U(θ) = n · (mean loss) + ½ ‖θ‖² / σ²
     m ← β m − (ℓ / 2) ∇U + √(T (1 − β) ℓ) ε,   ε ~ N(0, I)
     θ ← θ + m
 
@@ -102,8 +102,9 @@ class CSGHMC(Optimizer):
     temperature  T: 1 is the posterior, less sharpens it, 0 removes the noise
     explore      the share of each cycle that has no noise. A very short cycle may never reach
                  its noise, so plain SGHMC is K = 1 with explore = 0.
+    prior_scale  σ, of the prior N(0, σ² I). The paper's is 1, and `math.inf` is no prior.
 
-    Each parameter group holds these six and "step", the number of steps done, so
+    Each parameter group holds these seven and "step", the number of steps done, so
     `state_dict()` resumes the chain. The noise comes from torch's global generator.
     """
 
@@ -116,12 +117,21 @@ class CSGHMC(Optimizer):
         beta: float = 0.9,
         temperature: float = 0.1,
         explore: float = 0.8,
+        prior_scale: float = 1.0,
     ) -> None:
         _require(lr > 0 and n >= 1 and cycle_steps >= 1, "need lr > 0, n >= 1, cycle_steps >= 1")
         _require(0 <= beta < 1 and temperature >= 0, "need 0 <= beta < 1 and temperature >= 0")
         _require(0 <= explore <= 1, "need 0 <= explore <= 1")
+        _require(prior_scale > 0, "need prior_scale > 0")
         schedule = {"lr": lr, "cycle_steps": cycle_steps, "explore": explore, "step": 0}
-        super().__init__(params, schedule | {"n": n, "beta": beta, "temperature": temperature})
+        posterior = {"n": n, "temperature": temperature, "prior_scale": prior_scale}
+        super().__init__(params, schedule | posterior | {"beta": beta})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A saved chain that names no scale for its prior has the paper's."""
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group.setdefault("prior_scale", 1.0)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Parameters that are added later join the cycle where it stands."""
@@ -144,6 +154,7 @@ class CSGHMC(Optimizer):
         for group in self.param_groups:
             k, K = group["step"], group["cycle_steps"]  # this k counts from 0, the paper's from 1
             n, beta, T = group["n"], group["beta"], group["temperature"]
+            sigma = group["prior_scale"]
             # `lr` is n ℓ₀. Read as ℓ₀ itself, the paper's rate of 0.2 would be n times too large.
             ell = cyclical_lr(k, K, group["lr"]) / n  # line 9
             for theta in group["params"]:
@@ -152,7 +163,7 @@ class CSGHMC(Optimizer):
                 m = self.momentum_of(theta)
                 # Algorithm 1 misprints this as ∇ log lᵢ and ∇ log p(θ), which would push θ away
                 # from 0. Eq. 7 has the loss itself and the negative log prior.
-                grad_U = n * theta.grad + theta
+                grad_U = n * theta.grad + theta / sigma**2
                 if T > 0 and is_noisy(k, K, group["explore"]):  # line 10
                     epsilon = torch.randn(m.shape, dtype=m.dtype, device=m.device)  # line 11
                     # The paper misprints ℓ outside the root. Only inside does it give T: see Eq. 4.
@@ -190,7 +201,8 @@ class CSGHMC(Optimizer):
                 m = self.momentum_of(weight)
                 theta, d = weight - m, d + weight.numel()  # θ as it was when it got this gradient
                 kinetic = (1 + beta) * m.square().sum() / ell
-                readings += [kinetic, (theta * (theta + group["n"] * weight.grad)).sum()]
+                grad_U = group["n"] * weight.grad + theta / group["prior_scale"] ** 2
+                readings += [kinetic, (theta * grad_U).sum()]
         _require(d, "read the temperatures after a step, and before zero_grad")
         return torch.stack(readings).view(-1, 2).sum(dim=0) / d
 

@@ -189,16 +189,17 @@ def new_crosssiam(nets: Any, run: Pretraining) -> nn.Module:
 
 
 def new_csghmc(theta: Any, run: Pretraining, n: int, K: int) -> torch.optim.Optimizer:
-    return csghmc.CSGHMC(theta, run.lr, n, K, run.momentum, run.temperature, run.explore)
+    beta, T = run.momentum, run.temperature
+    return csghmc.CSGHMC(theta, run.lr, n, K, beta, T, run.explore, run.prior_scale)
 
 
 def new_sgd(theta: Any, run: Pretraining, n: int, K: int) -> torch.optim.Optimizer:
-    decay = 1 / n if run.prior else run.weight_decay
+    decay = 1 / (n * run.prior_scale**2) if run.prior else run.weight_decay
     return SGD(theta, run.lr, momentum=run.momentum, weight_decay=decay)
 
 
 def new_cyclic_sgd(theta: Any, run: Pretraining, n: int, K: int) -> torch.optim.Optimizer:
-    decay = 1 / n if run.prior else run.weight_decay
+    decay = 1 / (n * run.prior_scale**2) if run.prior else run.weight_decay
     return csghmc.CyclicSGD(theta, run.lr, K, momentum=run.momentum, weight_decay=decay)
 
 

@@ -72,6 +72,26 @@ def test_step_samples_an_exact_gaussian_posterior(T, n):
     assert last.var().item() == pytest.approx(T / (n + 1), rel=0.08)
 
 
+@pytest.mark.parametrize("T, n, sigma", [(1, 1, 0.5), (0.1, 4, 0.25), (1, 1, 3), (1, 2, torch.inf)])
+def test_a_prior_of_any_scale_gives_its_exact_gaussian_posterior(T, n, sigma):
+    theta = torch.zeros(8000, requires_grad=True)  # as above
+    sampler = csghmc.CSGHMC([theta], 0.01, n, 1, temperature=T, explore=0, prior_scale=sigma)
+    last = advance(sampler, theta, 300, lambda theta: theta - 2)[-1]
+    precision = n + 1 / sigma**2
+    assert last.mean().item() == pytest.approx(2 * n / precision, abs=0.04)
+    assert last.var().item() == pytest.approx(T / precision, rel=0.08)
+    assert sampler.temperatures().tolist() == pytest.approx([T, T], rel=0.15)
+
+
+def test_a_chain_that_was_saved_with_no_scale_for_its_prior_has_the_papers():
+    theta = torch.ones(1, requires_grad=True)
+    sampler = csghmc.CSGHMC([theta], 0.1, n=1, cycle_steps=1, temperature=0, prior_scale=5)
+    saved = sampler.state_dict()
+    del saved["param_groups"][0]["prior_scale"]
+    sampler.load_state_dict(saved)
+    assert advance(sampler, theta, 1).item() == pytest.approx(0.95)
+
+
 @pytest.mark.parametrize("T, n, beta", [(0.3, 1, 0.9), (1, 50, 0.5)])
 def test_both_thermometers_read_T_on_a_gaussian_even_with_a_noisy_gradient(T, n, beta):
     theta = torch.zeros(20_000, requires_grad=True)
@@ -112,7 +132,9 @@ def test_a_closure_is_called_with_gradients_on():
     assert theta.item() == pytest.approx(1 - 0.05 * 3)
 
 
-@pytest.mark.parametrize("bad", [{"lr": 0}, {"n": 0}, {"beta": 1}, {"temperature": -1}])
+@pytest.mark.parametrize(
+    "bad", [{"lr": 0}, {"n": 0}, {"beta": 1}, {"temperature": -1}, {"prior_scale": 0}]
+)
 def test_arguments_out_of_range_are_refused(bad):
     with pytest.raises(ValueError):
         csghmc.CSGHMC([torch.ones(1)], **{"lr": 0.1, "n": 1, "cycle_steps": 2} | bad)

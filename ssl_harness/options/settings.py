@@ -59,6 +59,7 @@ class Settings:
     lr: float = setting(0.2, "P1 C.1", "cSGHMC's rate at the start of a cycle", POSITIVE)
     temperature: float = setting(0.1, "P1 C.1", "cSGHMC's T", NATURAL)
     explore: float = setting(0.8, "P1 C.1", "the noise-free share of a cycle", SHARE)
+    prior_scale: float = setting(1.0, "P1 C.1", "the prior's standard deviation", "[1e-6, 1e6]")
     sgd_lr: float = setting(0.003, "P1 C.1", "BYOL's and EnsembleBYOL's rate", POSITIVE)
     snap_lr: float = setting(0.01, "P1 C.1", "SnapBYOL's rate", POSITIVE)
     simclr_lr: float = setting(0.1, "P1 D.3", "the rate of all three SimCLR methods", POSITIVE)

@@ -77,7 +77,9 @@ def _in_both_papers(method: Method, s: Settings, wiring: Wiring, usual_lr: str) 
     used["lr"] = getattr(s, method.lr or usual_lr) * method.scale
     if wiring.rules[method.rule].sampler:
         temperature = s.temperature if method.temperature is None else method.temperature
-        return used | {"temperature": temperature, "explore": s.explore}
+        used |= {"temperature": temperature, "explore": s.explore}
+    if wiring.rules[method.rule].sampler or method.restarts:
+        used["prior_scale"] = s.prior_scale
     return used
 
 

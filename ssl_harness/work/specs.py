@@ -44,7 +44,8 @@ class Pretraining:
     lr: float = 0.0
     momentum: float = 0.0
     weight_decay: float = 0.0
-    prior: bool = False  # for SGD: a weight decay of 1/n
+    prior: bool = False  # for SGD: the prior as a weight decay
+    prior_scale: float = 1.0
     temperature: float = 0.0
     explore: float = 1.0
 

@@ -7,6 +7,7 @@ from helpers import Chain, flat, make_job, values
 from ssl_harness.options.experiments import BBYOL, BYOL, CROSSSIAM, ENSEMBLE, MATCHED, RANDOM, SNAP
 from ssl_harness.randomness import batches
 from ssl_harness.work.chain import due_after, new_networks
+from ssl_harness.work.specs import key
 
 
 def test_snapshots_are_saved_at_the_ends_of_the_last_cycles_and_differ(run):
@@ -35,6 +36,17 @@ def test_step_matched_sgd_takes_the_samplers_first_step_but_for_the_prior():
     for chain in (sampler, control):
         chain.train()
     torch.testing.assert_close(flat(sampler.encoder), flat(control.encoder) - 0.2 / 2 * start / 48)
+
+
+def test_the_priors_scale_reaches_the_methods_that_have_a_prior_and_only_their_keys():
+    start = flat(Chain(make_job(BBYOL, whiten=False)).encoder)
+    for method, step in (BBYOL, 0.2 / 2), (ENSEMBLE, 0.003), (BYOL, 0):
+        jobs = [make_job(method, whiten=False, prior_scale=scale) for scale in (1.0, 0.1)]
+        wide, narrow = map(Chain, jobs)
+        wide.train(), narrow.train()
+        pull = flat(wide.encoder) - flat(narrow.encoder)
+        torch.testing.assert_close(pull, step * (100 - 1) * start / 48)
+        assert (key(jobs[0].runs[0]) != key(jobs[1].runs[0])) == bool(step)
 
 
 def test_methods_share_their_start_their_views_and_their_budget():
