@@ -41,6 +41,11 @@ MATCHED = Method("Step-matched SGD", "BYOL", "cyclic", "lr", 0.5)  # cSGHMC move
 SIMCLR = Method("SimCLR", "SimCLR", "sgd", "simclr_lr")
 SNAP_SIMCLR = Method("SnapSimCLR", "SimCLR", "cyclic", "simclr_lr")
 BSIMCLR = Method("BSimCLR", "SimCLR", "csghmc", "simclr_lr")
+# The sampler as the authors' code has it, and its steps alone: see docs/departures.md.
+BBYOL_AS_CODED = replace(BBYOL, name="BBYOL as coded", loses_momentum=True)
+BSIMCLR_AS_CODED = replace(BSIMCLR, name="BSimCLR as coded", loses_momentum=True)
+SMALL_STEP_BYOL = replace(MATCHED, name="Small-step BYOL", loses_momentum=True)
+SMALL_STEP_SIMCLR = replace(SNAP_SIMCLR, name="Small-step SimCLR", scale=0.5, loses_momentum=True)
 PARASIAM = Method("ParaSiam", "ParaSiam", "cyclic", "fold_lr")
 CROSSSIAM = Method("CrossSiam", "CrossSiam", "cyclic", "fold_lr")
 BCROSSSIAM = Method("BCrossSiam", "CrossSiam", "csghmc", "fold_lr", 2.0)  # CrossSiam's own step
@@ -140,20 +145,29 @@ EXPERIMENTS = {
     ),
     "imagenet-init": Experiment(
         "P1 Table 3: BYOL methods, starting from supervised ImageNet weights",
-        (BYOL, SNAP, RESEEDED),
+        (RANDOM, BYOL, SNAP, RESEEDED, BBYOL_AS_CODED, SMALL_STEP_BYOL),
         ("accuracy",),
         ("ensemble-size",),
-        (("BBYOL", "BYOL"), ("BBYOL ENS", "BYOL ENS"), *AVERAGING),
+        (
+            ("BBYOL", "BYOL"),
+            ("BBYOL ENS", "BYOL ENS"),
+            *AVERAGING,
+            *(("BBYOL as coded", rival) for rival in ("BYOL", "Small-step BYOL", "Given weights")),
+        ),
         dict.fromkeys(("lr", "sgd_lr", "snap_lr"), (0.1, "P1 D.2")),
         data=FOUR_SETS,
         imagenet_weights=True,
     ),
     "simclr": Experiment(
         "P1 Table 4: SimCLR methods, starting from supervised ImageNet weights",
-        (SIMCLR, SNAP_SIMCLR, BSIMCLR),
+        (RANDOM, SIMCLR, SNAP_SIMCLR, BSIMCLR, BSIMCLR_AS_CODED, SMALL_STEP_SIMCLR),
         ("accuracy",),
         ("ensemble-size",),
-        (("BSimCLR", "SimCLR"), ("BSimCLR ENS", "SimCLR ENS")),
+        (
+            ("BSimCLR", "SimCLR"),
+            ("BSimCLR ENS", "SimCLR ENS"),
+            *(("BSimCLR as coded", b) for b in ("SimCLR", "Small-step SimCLR", "Given weights")),
+        ),
         data=FOUR_SETS,
         imagenet_weights=True,
     ),

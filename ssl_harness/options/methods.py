@@ -38,6 +38,7 @@ class Method:
     lr: str = ""  # the setting that holds its rate, if not `lr` (with folds, `fold_lr`) ...
     scale: float = 1.0  # ... and a factor on that
     temperature: float | None = None  # if not the setting's
+    loses_momentum: bool = False  # as the sampler does in the code of P1's authors
     restarts: bool = False  # members come from independent runs, which share the budget
     dense: bool = False  # all the snapshots of each cycle are evaluated as well
     keeps_cycles: bool = False  # with folds, it has a sampler's cycles and snapshots, even as SGD

@@ -56,6 +56,10 @@ SCORES = (
 )
 LINEAR = "'linear' scores a linear classifier on the frozen encoder, with all the labels."
 AGREEMENT = "Agreement is how often two members predict the same class."
+_AS_CODED = (
+    "'as coded' is the sampler of the authors' code, which has almost no momentum. "
+    "'Small-step' has its steps, but no noise and no prior."
+)
 _AUROCS, _NLLS = ("auroc", "auroc_distance"), ("nll", "calibrated_nll")
 _FOOTNOTES = {  # each for the tables that have this column, or this row
     "calibrated_nll": "'calibrated' is the NLL after a correction of the confidence.",
@@ -68,6 +72,8 @@ _FOOTNOTES = {  # each for the tables that have this column, or this row
     "  noise floor": "The noise floor is what chance alone gives sets of these sizes.",
     "EnsembleBYOL": "EnsembleBYOL's members are independent runs.",
     "Step-matched SGD": "Step-matched SGD has BBYOL's step, but no noise and no prior.",
+    "BBYOL as coded": _AS_CODED,
+    "BSimCLR as coded": _AS_CODED,
     "Step-matched CrossSiam": "Step-matched CrossSiam is BCrossSiam with no noise and no prior.",
 }
 TABLES = {  # the metrics, and how to read them

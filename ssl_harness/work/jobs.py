@@ -75,8 +75,12 @@ def _in_both_papers(method: Method, s: Settings, wiring: Wiring, usual_lr: str) 
     used |= _values(s, "momentum", "min_crop", "max_crop", "view_scale", "min_steps", "precision")
     used |= _values(s, *wiring.objectives[method.objective].settings)
     used["lr"] = getattr(s, method.lr or usual_lr) * method.scale
+    if method.loses_momentum:
+        used["momentum"] = 0.0
     if wiring.rules[method.rule].sampler:
         temperature = s.temperature if method.temperature is None else method.temperature
+        if method.loses_momentum:  # the noise keeps its factor of 1 − β
+            temperature *= 1 - s.momentum
         used |= {"temperature": temperature, "explore": s.explore}
     if wiring.rules[method.rule].sampler or method.restarts:
         used["prior_scale"] = s.prior_scale

@@ -35,14 +35,19 @@ EXPECTED = {  # its methods; and a key of its rows, with the values that it take
     "ood": (with_ensembles("BYOL", "SnapBYOL", "BBYOL"), ("members", {1, 2, 6})),
     "tiny-imagenet": (FIG_2, ("labels", {0.1, 0.25, 0.5, 1.0})),
     "imagenet-init": (
-        with_ensembles("BYOL", "SnapBYOL", "BBYOL") | {RESEEDED},
+        with_ensembles("BYOL", "SnapBYOL", "BBYOL", "BBYOL as coded", "Small-step BYOL")
+        | {"Given weights", RESEEDED},
         ("members", {1, 2}),
     ),
     "reseeding": (
         with_ensembles("Step-matched SGD", "BBYOL") | {"Random", "Random reseeded", RESEEDED},
         ("members", {1, 2}),
     ),
-    "simclr": (with_ensembles("SimCLR", "SnapSimCLR", "BSimCLR"), ("members", {1, 2})),
+    "simclr": (
+        with_ensembles("SimCLR", "SnapSimCLR", "BSimCLR", "BSimCLR as coded", "Small-step SimCLR")
+        | {"Given weights"},
+        ("members", {1, 2}),
+    ),
     "crosssiam": (with_ensembles("ParaSiam", "CrossSiam"), ("fold", {0, 1, 2, 3, 4})),
     "controls": (
         with_ensembles("Step-matched SGD", "BBYOL", "BBYOL T=0", "BBYOL T=0.01", "BBYOL T=1"),

@@ -1,9 +1,13 @@
 """Pre-training as evaluate.py sets it up, and the snapshots that are kept of it."""
 
+import math
+
 import pytest
 import torch
 from helpers import Chain, flat, make_job, values
 
+import evaluate
+from ssl_harness.options import experiments
 from ssl_harness.options.experiments import BBYOL, BYOL, CROSSSIAM, ENSEMBLE, MATCHED, RANDOM, SNAP
 from ssl_harness.randomness import batches
 from ssl_harness.work.chain import due_after, new_networks
@@ -36,6 +40,34 @@ def test_step_matched_sgd_takes_the_samplers_first_step_but_for_the_prior():
     for chain in (sampler, control):
         chain.train()
     torch.testing.assert_close(flat(sampler.encoder), flat(control.encoder) - 0.2 / 2 * start / 48)
+
+
+@pytest.mark.parametrize(
+    "method, has_noise_and_prior",
+    [
+        (experiments.BBYOL_AS_CODED, True),
+        (experiments.BSIMCLR_AS_CODED, True),
+        (experiments.SMALL_STEP_BYOL, False),
+        (experiments.SMALL_STEP_SIMCLR, False),
+    ],
+)
+def test_the_sampler_as_coded_takes_the_steps_of_the_authors_code(method, has_noise_and_prior):
+    """Theirs keeps β √(lr / n) of its momentum, and adds the noise to θ. The loss is ½ ‖θ − 2‖²."""
+    run, n, K = make_job(method, lr=0.1, simclr_lr=0.1).runs[0], 100_000, 10
+    theta, theirs, m = torch.ones(50, requires_grad=True), torch.ones(50), 0
+    sampler = evaluate.RULES[run.rule].build([theta], run, n, K)
+    for step in range(2 * K):
+        torch.manual_seed(step)
+        theta.grad = theta.detach() - 2
+        sampler.step()
+        torch.manual_seed(step)
+        lr = 0.1 * (1 + math.cos(math.pi * (step % K) / K)) / 2
+        m = 0.9 * (lr / n) ** 0.5 * m - lr / 2 * (theirs - 2 + has_noise_and_prior * theirs / n)
+        is_noisy = has_noise_and_prior and step % K >= 8
+        theirs = theirs + m + is_noisy * (0.1 * lr * (1 - 0.9) / n) ** 0.5 * torch.randn(50)
+    assert theta.mean().item() == pytest.approx(theirs.mean().item(), abs=3e-4)
+    noise = theta.detach() - theta[0].item(), theirs - theirs[0]
+    torch.testing.assert_close(*noise, atol=1e-6, rtol=0)
 
 
 def test_the_priors_scale_reaches_the_methods_that_have_a_prior_and_only_their_keys():

@@ -205,7 +205,13 @@ def test_each_experiment_gives_the_recorded_rows(released, name):
     shutil.rmtree("out")
     rows = released(name, flags + " --weights weights.pt" * EXPERIMENTS[name].imagenet_weights)
     assert_same(rows, expected := read("rows.json")[name])
+    rows = [row for row in rows if not was_added_in_2_2(name, row["method"])]
     assert len(rows) == len(expected)
+
+
+def was_added_in_2_2(experiment, method):
+    is_control = re.search("as coded|Small-step|Random|Given weights", method)
+    return EXPERIMENTS[experiment].imagenet_weights and is_control
 
 
 def finetuning_spec(job, member, share):
@@ -227,6 +233,8 @@ def test_every_preset_and_experiment_has_the_keys_of_1_3(released, monkeypatch):
         plan = plan_of(f"--preset {line} --device cpu --dry-run".split())
         found = [plan.group]
         for job in plan.jobs:
+            if was_added_in_2_2(job.experiment, job.method.name):
+                continue
             members = [m for r in job.runs for m in r.members() if job.method.dense or not m.back]
             shares = job.settings.labels if job.folds == 1 else ()
             tuned = [finetuning_spec(job, member, share) for share in shares for member in members]
