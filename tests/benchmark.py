@@ -5,7 +5,6 @@ all alike. A ratio is the median over the rounds of that round's ratio.
 """
 
 import argparse
-import copy
 import itertools
 import json
 import multiprocessing
@@ -18,7 +17,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -83,67 +81,26 @@ def ours(name, encoder, device):
     )
 
 
-class Pictures(torch.utils.data.Dataset):
-    """Images in memory, handed to a transform one by one, as torchvision's CIFAR10 does."""
-
-    def __init__(self, pixels, transform):
-        self.pixels, self.transform = pixels.numpy(), transform
-
-    def __len__(self):
-        return len(self.pixels)
-
-    def __getitem__(self, i):
-        return self.transform(Image.fromarray(self.pixels[i]))
-
-
-def peer(encoder, device, workers, threads):
-    """lightly's BYOL recipe, with our encoder, views and precision: no blur or solarising."""
-    os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # some versions would call home
-    from lightly.loss import NegativeCosineSimilarity
-    from lightly.models.modules import BYOLPredictionHead, BYOLProjectionHead
-    from lightly.models.utils import deactivate_requires_grad, update_momentum
-    from lightly.transforms import BYOLTransform, BYOLView1Transform, BYOLView2Transform
+def lightly(encoder, device, workers, threads):
+    """lightly's BYOL recipe, with our encoder, views and precision."""
+    import peer
 
     job = workload("lightly", encoder, device)
     run, pixels = job.runs[0], job.train.x
-    kinds = {"input_size": view_size(32, run.view_scale), "cj_strength": run.jitter}
-    kinds |= {"cj_bright": 0.8, "cj_contrast": 0.8, "cj_sat": 0.8, "cj_hue": 0.2}
-    kinds |= {"gaussian_blur": 0.0, "solarization_prob": 0.0}
-    views = BYOLView1Transform(**kinds), BYOLView2Transform(**kinds)
-    for view in views:  # lightly has no argument for the largest crop
-        view.transform.transforms[0].scale = run.min_crop, run.max_crop
-    transform = BYOLTransform(*views)
-    loader = torch.utils.data.DataLoader(
-        Pictures(pixels, transform),
-        run.batch_size,
-        shuffle=True,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-        pin_memory=device.type == "cuda",
-    )
+    views = view_size(32, run.view_scale), run.jitter, (run.min_crop, run.max_crop)
+    loader = peer.view_loader(pixels, run.batch_size, *views, workers, device.type == "cuda")
     backbone = build_encoder(run.encoder, run.widths)
     if run.whiten:
         whiten(backbone, pixels)
     backbone.pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())  # suits its layout
     dtype = autocast_dtype(device, run.precision)
-    online = nn.Sequential(backbone, BYOLProjectionHead(backbone.width, run.hidden, run.output))
-    predictor = BYOLPredictionHead(run.output, run.hidden, run.output).to(device)
-    target, criterion = copy.deepcopy(online.to(device)), NegativeCosineSimilarity()
-    deactivate_requires_grad(target)
-    optimizer = torch.optim.SGD([*online.parameters(), *predictor.parameters()], 0.06, 0.9)
+    model = peer.BYOL(backbone, run.hidden, run.output, run.tau).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.06, 0.9)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
     def train():
         torch.set_num_threads(threads)  # fewer leave its workers more room
-        for views in loader:
-            update_momentum(online, target, m=run.tau)
-            a, b = (view.to(device, non_blocking=True) for view in views)
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                pairs = [(predictor(online(x)), target(y).detach()) for x, y in ((a, b), (b, a))]
-            scaler.scale(sum(criterion(p.float(), z.float()) for p, z in pairs) / 2).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
+        peer.train_epoch(model, optimizer, loader, dtype=dtype, scaler=scaler)
         torch.set_num_threads(THREADS)
         return len(pixels)
 
@@ -165,11 +122,11 @@ def best_peer(encoder, device, short):
     threads = {1, max(THREADS // 2, 1), THREADS} if device.type == "cpu" else {1}
     speeds = {}
     for setting in itertools.product(workers, sorted(threads)):
-        train = peer(encoder, device, *setting)
+        train = lightly(encoder, device, *setting)
         speed(train, device)  # to warm up
         speeds[setting] = statistics.median(speed(train, device) for _ in range(1 if short else 3))
     best = max(speeds, key=speeds.get)
-    return peer(encoder, device, *best), dict(zip(("workers", "threads"), best, strict=True))
+    return lightly(encoder, device, *best), dict(zip(("workers", "threads"), best, strict=True))
 
 
 class Counter(TorchDispatchMode):
@@ -199,7 +156,9 @@ def operations(encoder, device):
 def peak_memory(name, encoder, device):
     """MB, in a process of its own: the card's on CUDA, else the process's. None on Windows."""
     device = choose_device(str(device))[0]
-    train = peer(encoder, device, 0, THREADS) if name == "lightly" else ours(name, encoder, device)
+    train = (
+        lightly(encoder, device, 0, THREADS) if name == "lightly" else ours(name, encoder, device)
+    )
     speed(train, device)
     if device.type == "cuda":
         return round(torch.cuda.max_memory_allocated() / 1e6)
