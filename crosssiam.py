@@ -26,6 +26,8 @@ from torch import Tensor, nn
 
 from byol import BYOL, regression_loss
 
+Folds = Sequence[Tensor] | Tensor  # a batch from each fold: a list of k, or one tensor [k, b, ...]
+
 
 def stratified_folds(labels: Tensor, k: int, generator: torch.Generator | None = None) -> Tensor:
     """A random fold, 0 to k − 1, for each image: [n] -> [n]. Section 4.3.
@@ -57,7 +59,7 @@ def four_pair_loss(p1: Tensor, p2: Tensor, z1: Tensor, z2: Tensor) -> Tensor:
     return -torch.stack(cosines).sum(dim=0).mean()
 
 
-def all_but(i: int, folds: Sequence[Tensor]) -> Tensor:
+def all_but(i: int, folds: Folds) -> Tensor:
     """Network i's training batch: k of [b, ...] -> [(k − 1) b, ...].
 
     Section 2.2 trains on one fold and validates on the rest; everything else says the reverse.
@@ -68,8 +70,8 @@ def all_but(i: int, folds: Sequence[Tensor]) -> Tensor:
 class ParaSiam(nn.Module):
     """k networks, each taught by its own target. Section 3.1.
 
-    A batch holds b images of fold 0, then b of fold 1, and so on, so each network sees
-    (k − 1) b of them. Minimise `loss`; call `after_step` after each update.
+    A view holds its folds apart: x[l] is a batch of b images from fold l. So each network sees
+    (k − 1) b images in a step. Minimise `loss`; call `after_step` after each update.
     """
 
     def __init__(self, networks: Sequence[BYOL]) -> None:
@@ -89,25 +91,23 @@ class ParaSiam(nn.Module):
         """The k online encoders, which are what `csghmc.sample` keeps of this model."""
         return nn.ModuleList(network.encoder for network in self.networks)
 
-    def targets(self, folds: Sequence[Tensor]) -> list[Tensor]:
+    def targets(self, folds: Folds) -> list[Tensor]:
         """z′ for each network's training batch: k of [b, ...] -> k of [(k − 1) b, D]."""
         return [network.target(all_but(i, folds)) for i, network in enumerate(self.networks)]
 
-    def loss(self, x1: Tensor, x2: Tensor) -> Tensor:
-        """The four-pair loss of two views, each [k b, ...], summed over the k networks.
+    def loss(self, x1: Folds, x2: Folds) -> Tensor:
+        """The four-pair loss of two views, each k of [b, ...], summed over the k networks.
 
         z′ comes from `self.targets`, which CrossSiam replaces. A mean would divide each network's
         learning rate by k. Fold i is dropped before network i's forward pass: masked afterwards,
         it would still leak in through BatchNorm.
         """
-        if len(x1) % self.k or getattr(x1, "n_folds", self.k) != self.k:  # two_views says how many
-            raise ValueError(f"this model needs views of {self.k} folds, of equal sizes")
-        folds1, folds2 = x1.chunk(self.k), x2.chunk(self.k)
-        z1, z2 = self.targets(folds1), self.targets(folds2)
+        self.check_folds(x1, x2)
+        z1, z2 = self.targets(x1), self.targets(x2)
         losses = []
         for i, network in enumerate(self.networks):
-            p1 = network.predict(all_but(i, folds1))  # [(k − 1) b, D]
-            p2 = network.predict(all_but(i, folds2))
+            p1 = network.predict(all_but(i, x1))  # [(k − 1) b, D]
+            p2 = network.predict(all_but(i, x2))
             losses.append(four_pair_loss(p1, p2, z1[i], z2[i]))
         return torch.stack(losses).sum()
 
@@ -116,17 +116,25 @@ class ParaSiam(nn.Module):
         for network in self.networks:
             network.after_step()
 
-    def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
+    def forward(self, x1: Folds, x2: Folds) -> Tensor:
         """Calling the model gives its loss, as wrappers such as DistributedDataParallel expect."""
         if self.networks[0] is not self.network0:  # a copy that nn.DataParallel has made
             raise ValueError("DataParallel would mix up the folds: use DistributedDataParallel")
         return self.loss(x1, x2)
 
+    def check_folds(self, *views: Folds) -> None:
+        """In an ordinary batch the folds are mixed, and a network would train on its own."""
+        if any(len(x) != self.k or min(fold.dim() for fold in x) < 2 for x in views):
+            raise ValueError(
+                f"this model needs views of {self.k} folds: pass folds= to two_views. Or draw a "
+                "batch from each fold, augment each by itself, and make each view a list of those"
+            )
+
 
 class CrossSiam(ParaSiam):
     """ParaSiam with one change: whose target an image gets. Section 3.2."""
 
-    def targets(self, folds: Sequence[Tensor]) -> list[Tensor]:
+    def targets(self, folds: Folds) -> list[Tensor]:
         """Target l encodes fold l alone, and the other networks learn from that.
 
         The shapes and the order of rows are ParaSiam's: k of [b, ...] -> k of [(k − 1) b, D].

@@ -303,8 +303,9 @@ def train_mode(model: nn.Module) -> None:
 def copy_of(encoder: nn.Module, x: Tensor) -> nn.Module:
     """A deep copy in eval mode, which is tried out on the images x."""
     copied = copy.deepcopy(encoder).eval()
-    for each in copied if isinstance(copied, nn.ModuleList) else [copied]:  # P2 has k encoders
-        check_copy(each, encoder, x)
+    pairs = zip(copied, x, strict=False) if isinstance(copied, nn.ModuleList) else [(copied, x)]
+    for each, images in pairs:  # P2 has k encoders, and k folds
+        check_copy(each, encoder, images)
     return copied
 
 

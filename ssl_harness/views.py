@@ -33,6 +33,7 @@ def epoch_of(smallest: int, k: int, batch_size: int, min_steps: int) -> tuple[in
 class TwoViews:
     """Iterate over it to get each step's (x1, x2), two normalised batches [B, 3, S, S].
 
+    With k `folds`, each is [k, b, 3, S, S]: a batch from each fold, which P2's networks keep apart.
     `len(views)` is the number of steps, `views.epoch_steps` the number in an epoch, and `views.n`
     the number of images that a network trains on. One seed always gives the same views.
     """
@@ -41,7 +42,7 @@ class TwoViews:
     epochs: int = 1
     _: KW_ONLY
     batch_size: int = 128  # for each network
-    folds: Any = None  # each image's fold, for P2: a batch then draws equally from each in turn
+    folds: Any = None  # each image's fold, for P2
     min_crop: float = 0.3  # a crop's least share of the area
     max_crop: float = 1.0  # and its largest
     view_scale: float = 1.0  # a view's side over the image's. Half costs a quarter as much.
@@ -96,8 +97,9 @@ class TwoViews:
         choices = choices.view(steps, 2, order.shape[1], -1).to(images.device)
         for step, index in enumerate(order.to(images.home)):
             views = self.augment(images[index], choices[step])  # lines 2 and 4
+            if self.n_folds > 1:
+                views = [view.unflatten(0, (self.n_folds, self.share)) for view in views]
             x1, x2 = self.transformed(views, epoch, step)
-            vars(x1)["n_folds"] = self.n_folds  # for ParaSiam to check
             yield x1, x2
 
     def pairs(self, x: Any, count: int = 16) -> Iterator[tuple[Tensor, Tensor]]:
@@ -116,4 +118,11 @@ class TwoViews:
         if self.transform is None:
             return views
         with seeded(self.images.device, "transform", self.seed, self.stream, *when):
-            return [self.augment.through(self.transform, batch) for batch in views]
+            return [self.through(self.transform, view) for view in views]
+
+    def through(self, transform: Callable[[Tensor], Tensor], view: Tensor) -> Tensor:
+        """It sees one fold at a time, so that even one that mixes images cannot mix the folds."""
+        if view.dim() == 4:
+            return self.augment.through(transform, view)
+        folds = [self.augment.through(transform, fold) for fold in view]
+        return torch.cat(folds).unflatten(0, view.shape[:2])  # unlike stack, it keeps the layout

@@ -61,8 +61,8 @@ MISTAKES = {  # name -> the task, and how the reference is spoiled
     "a mean of networks": ("crosssiam.ParaSiam.loss", "(losses).sum()", "(losses).mean()"),
     "a leak through BatchNorm": (
         "crosssiam.ParaSiam.loss",
-        "network.predict(all_but(i, folds1))",
-        "all_but(i, network.predict(x1).chunk(self.k))",
+        "network.predict(all_but(i, x1))",
+        "all_but(i, network.predict(torch.cat([*x1])).chunk(self.k))",
     ),
     "the wrong fold's target": (
         "crosssiam.CrossSiam.targets",
@@ -112,8 +112,8 @@ MISTAKES = {  # name -> the task, and how the reference is spoiled
     ),
     "both targets from one view": (
         "crosssiam.ParaSiam.loss",
-        "self.targets(folds2)",
-        "self.targets(folds1)",
+        "self.targets(x2)",
+        "self.targets(x1)",
     ),
     "the cosine of columns": (
         "crosssiam.four_pair_loss",

@@ -81,12 +81,11 @@ def four_pair_loss(p1, p2, z1, z2):
 
 
 def ParaSiam_loss(self, x1, x2):
-    z1, z2 = (self.targets(x.split(len(x) // self.k)) for x in (x1, x2))
-    fold, total = torch.arange(len(x1)) // (len(x1) // self.k), 0
+    z1, z2, total = self.targets(x1), self.targets(x2), 0
     for i, net in enumerate(self.networks):
-        total += four_pair_loss(
-            net.predict(x1[fold != i]), net.predict(x2[fold != i]), z1[i], z2[i]
-        )
+        others = [j for j in range(self.k) if j != i]
+        p1, p2 = (net.predict(torch.vstack([x[j] for j in others])) for x in (x1, x2))
+        total += four_pair_loss(p1, p2, z1[i], z2[i])
     return total
 
 

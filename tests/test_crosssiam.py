@@ -60,7 +60,7 @@ def test_four_pair_loss_sends_no_gradient_to_the_targets():
 @pytest.mark.parametrize("k", [2, 3, 5])
 def test_parasiam_loss_is_summed_over_the_networks(k):
     model = crosssiam.ParaSiam([BYOL(nn.Identity(), nn.Identity(), nn.Identity())] * k)
-    x = torch.randn(3 * k, 4)
+    x = torch.randn(k, 3, 4)
     assert model.loss(x, x).item() == pytest.approx(-4 * k, abs=1e-4)
 
 
@@ -71,6 +71,7 @@ def test_parasiam_loss_uses_both_views_and_the_targets_of_its_class(method, expe
     mirror.weight.copy_(-torch.eye(2))
     pair[1].target.append(mirror)  # target 0 agrees with each prediction, and target 1 opposes it
     x1, x2 = torch.tensor([[1.0, 0], [1, 0]]), torch.tensor([[0.0, 1], [0.5, 0.75**0.5]])
+    x1, x2 = x1.chunk(2), x2.chunk(2)
     assert getattr(crosssiam, method)(pair).loss(x1, x2).item() == pytest.approx(expected, abs=1e-5)
 
 
@@ -86,14 +87,28 @@ def what_each_network_learns(model, x1, x2):
 @pytest.mark.parametrize("method", ["ParaSiam", "CrossSiam"])
 @pytest.mark.parametrize("k", [2, 3])
 def test_parasiam_loss_never_exposes_a_network_to_its_own_fold(method, k):
-    model, x = getattr(crosssiam, method)(networks(k)), torch.randn(2, 4 * k, 4)
+    model, x = getattr(crosssiam, method)(networks(k)), torch.randn(2, k, 4, 4)
     before = what_each_network_learns(model, *x)
     for i in range(k):
         changed = x.clone()
-        changed[:, 4 * i : 4 * i + 4] = torch.randn(2, 4, 4)
+        changed[:, i] = torch.randn(2, 4, 4)
         after = what_each_network_learns(model, *changed)
         same = [torch.equal(a, b) for a, b in zip(before, after, strict=True)]
         assert same == [j == i for j in range(k)], f"fold {i} must reach all networks but {i}"
+
+
+@pytest.mark.parametrize("shape", [(8, 4), (2, 4), (8, 3, 4), (3, 4, 4)])
+def test_a_batch_whose_folds_are_not_held_apart_is_refused(shape):
+    model, folds = crosssiam.ParaSiam(networks(2)), torch.randn(2, 4, 4)
+    for views in (torch.randn(shape), folds), (folds, torch.randn(shape)):
+        with pytest.raises(ValueError, match="a batch from each fold"):
+            model.loss(*views)
+
+
+def test_folds_may_be_a_list_and_differ_in_size():
+    model, x = crosssiam.CrossSiam(networks(2)), torch.randn(2, 2, 4, 4)
+    assert model.loss([*x[0]], [*x[1]]) == model.loss(*x)
+    assert model.loss([x[0, 0], x[0, 1, :3]], [x[1, 0], x[1, 1, :3]]).isfinite()
 
 
 def test_crosssiam_targets_come_from_the_network_that_holds_the_fold_out():
@@ -153,5 +168,5 @@ def test_parasiam_loss_against_a_loop_over_images(method, k):
         if (fold := image // 2) != i:
             teacher = nets[fold if method == "CrossSiam" else i]
             total -= cos(nets[i].predict(x[a, image]), teacher.target(x[b, image])) / (2 * k - 2)
-    fast = getattr(crosssiam, method)(nets).loss(*x)
+    fast = getattr(crosssiam, method)(nets).loss(*x.view(2, k, 2, 4))
     assert_same_value_and_gradient(fast, total, [net.encoder.weight for net in nets])

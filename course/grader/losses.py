@@ -71,16 +71,16 @@ def _image_byol(exam: Exam, byol: Any) -> Any:
     return exam.scrambled(byol.BYOL(_image_network(6), network(6, 3), nn.Linear(3, 3), 0.9))
 
 
-def _check_elsewhere(exam: Exam, model: Any, n: int) -> None:
+def _check_elsewhere(exam: Exam, model: Any, *batch: int) -> None:
     """The loss of a model whose encoders take images, on the CPU and on a GPU."""
-    x1, x2 = exam.randn(2, n, 2, 3, 3)
+    x1, x2 = exam.randn(2, *batch, 2, 3, 3)
     exam._on_images("the loss", lambda: model.loss(x1, x2))
     exam._on_a_gpu(type(model).loss, model, x1, x2)
 
 
-def check_loss(exam: Exam, model: Any, n: int, what: str) -> None:
+def check_loss(exam: Exam, model: Any, what: str, *batch: int) -> None:
     """The value and the gradients of a model's loss, which must change nothing else."""
-    x1, x2 = exam.randn(2, n, 4)
+    x1, x2 = exam.randn(2, *batch, 4)
     exam.same(what, loss := exam.call(model.loss, x1, x2))
     exam.same_gradients("the loss", loss, model.named_parameters())
     exam.same("the weights, which computing a loss must not move", weights_of(model))
@@ -94,14 +94,14 @@ def byol_loss(byol: Any, exam: Exam) -> None:
         "view. Add the two directions, and average over the batch."
     )
     for n in 5, 2, 1:
-        check_loss(exam, small_byol(exam, byol), n, f"the loss of a batch of {n}")
+        check_loss(exam, small_byol(exam, byol), f"the loss of a batch of {n}", n)
     check_batch_norm(exam, small_byol(exam, byol, batch_norm=True), 6)
     exam._edge_cases()
     _check_elsewhere(exam, _image_byol(exam, byol), 4)
 
 
-def check_batch_norm(exam: Exam, model: Any, n: int) -> None:
-    model.loss(*exam.randn(2, n, 4))
+def check_batch_norm(exam: Exam, model: Any, *batch: int) -> None:
+    model.loss(*exam.randn(2, *batch, 4))
     for name, layer in model.named_modules():
         if isinstance(layer, nn.BatchNorm1d):
             expected = f"{name} to run in training mode, and gather statistics"
@@ -143,7 +143,7 @@ def simclr_loss(simclr: Any, exam: Exam) -> None:
     exam.hint = "Both views pass through the encoder and the projector, at the model's own t."
     for n, t in (5, 0.5), (2, 0.07):
         model = exam.scrambled(simclr.SimCLR(network(4, 6), network(6, 3), t))
-        check_loss(exam, model, n, f"the loss of a batch of {n} at t = {t}")
+        check_loss(exam, model, f"the loss of a batch of {n} at t = {t}", n)
     exam._edge_cases()
     _check_elsewhere(exam, exam.scrambled(simclr.SimCLR(_image_network(6), network(6, 3), 0.5)), 4)
 
@@ -224,22 +224,24 @@ def parasiam_loss(crosssiam: Any, exam: Exam) -> None:
             "self.targets gives for each view. Sum the four-pair loss over the k networks."
         )
         what = f"{k} folds of {b} images" + (", in a subclass" if method is OtherTeachers else "")
-        check_loss(exam, method([small_byol(exam, crosssiam) for _ in range(k)]), k * b, what)
+        check_loss(exam, method([small_byol(exam, crosssiam) for _ in range(k)]), what, k, b)
 
         exam.hint = "BatchNorm mixes the rows of a batch, so drop fold i before the forward pass."
         model = method([small_byol(exam, crosssiam, batch_norm=True) for _ in range(k)])
-        x = exam.randn(2, k * b, 4)
+        x = exam.randn(2, k, b, 4)
         for i in range(k):
             other = x.clone()
-            other[:, i * b : (i + 1) * b] = exam.randn(2, b, 4)
+            other[:, i] = exam.randn(2, b, 4)
             is_same = not exam.counts or what_it_learns(model, i, x).allclose(
                 what_it_learns(model, i, other)
             )
             came = "its gradients or its statistics changed with that fold's images"
             exam.expect(is_same, f"network {i} to learn nothing from fold {i}", came)
-        check_batch_norm(exam, model, k * b)
+        check_batch_norm(exam, model, k, b)
     exam._edge_cases()
-    _check_elsewhere(exam, crosssiam.ParaSiam([_image_byol(exam, crosssiam) for _ in range(3)]), 6)
+    _check_elsewhere(
+        exam, crosssiam.ParaSiam([_image_byol(exam, crosssiam) for _ in range(3)]), 3, 2
+    )
 
 
 def what_it_learns(model: Any, i: int, views: Tensor) -> Tensor:

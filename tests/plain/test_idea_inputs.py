@@ -68,6 +68,7 @@ def test_feature_maps_are_refused(shape):
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_an_objective_trains_inside_distributed_data_parallel(name, tmp_path, monkeypatch):
     model, x, synced = OBJECTIVES[name](), torch.randn(2, 8, 4), []
+    x = x.view(2, 2, 4, 4) if name == "CrossSiam" else x
 
     def note_the_sync(_, bucket):
         synced.append(bucket.buffer().numel())

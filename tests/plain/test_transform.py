@@ -42,3 +42,17 @@ def test_the_pairs_have_it_too_and_keep_their_layout():
 def test_what_is_no_batch_of_views_is_refused(transform):
     with pytest.raises(ValueError, match="an augmentation must return floats"):
         next(iter(two_views(X, transform=transform)))
+
+
+def test_one_that_mixes_the_images_of_a_batch_mixes_no_folds():
+    def first_views(x):
+        folds, mixup = torch.arange(16) % 2, lambda views: (views + views.flip(0)) / 2
+        layout = torch.channels_last
+        return next(iter(two_views(x, folds=folds, transform=mixup, layout=layout)))[0]
+
+    darker = X.copy()
+    darker[::2] //= 2
+    before, after = first_views(X), first_views(darker)
+    assert before.shape == (2, 8, 3, 8, 8)
+    assert before[1].equal(after[1]) and not before[0].equal(after[0])
+    assert before[1].is_contiguous(memory_format=torch.channels_last)

@@ -80,9 +80,8 @@ def test_memorised_points_are_found_and_parasiams_validation_fold_is_not():
     x, unseen = torch.randn(60, 32), torch.randn(300, 32)  # the first 30 are fold 0
     networks = [BYOL(mlp(32, 128, 32), nn.Identity(), mlp(32, 32, 32), 0.9) for _ in range(2)]
     model = crosssiam.ParaSiam(networks)
-    ((encoder, _),) = sample(
-        model, CyclicSGD(model.parameters(), 0.3, 200, momentum=0.9), views(x, 200)
-    )
+    sgd = CyclicSGD(model.parameters(), 0.3, 200, momentum=0.9)
+    ((encoder, _),) = sample(model, sgd, views(x.view(2, 30, 32), 200))
     val, train, others = (
         crosssiam.membership_score(encoder, views(part, 16)) for part in (*x.chunk(2), unseen)
     )
