@@ -53,24 +53,19 @@ def sample(
     """
     K = cycle_steps or sampler.param_groups[0].get("cycle_steps", 0)
     done = sampler.param_groups[0].get("step", 0) if steps_done is None else steps_done
-    check_cycle(sampler, views, K)
-    train_mode(model)
+    watch = watch or (lambda loss: None)
+    views = guarded(views, model, sampler, K, done)  # the same views: see the end of this file
 
     for k, (x1, x2) in enumerate(views, done + 1):  # lines 1-4: a batch, and two views of it
         loss = model.loss(x1, x2)  # lines 5-8: the mean of lᵢ(θ)
-        if watch:
-            watch(loss)
+        watch(loss)
         sampler.zero_grad()
         loss.backward()  # the gradient that lines 12 and 14 need
-        if k == done + 1:
-            check_gradients(model, sampler)
         sampler.step()  # lines 9-16: ℓ ← C(k) ℓ₀;  m ← β m − (ℓ / 2) ∇U + noise;  θ ← θ + m
         model.after_step()  # line 17: ξ ← τ ξ + (1 − τ) θ
         torch.clear_autocast_cache()  # or a caller's autocast would go on with the old θ
         if is_sample(k, K):  # line 18: k mod K = 0
-            _require(all(w.isfinite().all() for w in model.parameters()), "the chain has diverged")
             yield copy_of(model.encoder, x1)  # line 19; only the encoder is used later
-            train_mode(model)  # in case the caller has evaluated it meanwhile
 
 
 def cyclical_lr(step: int, cycle_steps: int, lr0: float) -> float:
@@ -286,6 +281,18 @@ def demo() -> None:
 # A reader of the paper can stop here. The rest guards against mistakes.
 
 
+def guarded(views: Iterable, model: Any, sampler: Optimizer, K: int, done: int) -> Iterator:
+    """The views, with the checks that belong before a step and after it."""
+    check_cycle(sampler, views, K)
+    train_mode(model)
+    for k, pair in enumerate(views, done + 1):
+        yield pair  # and `sample` takes its step
+        if k == done + 1:
+            check_gradients(model, sampler)
+        if is_sample(k, K):
+            train_mode(model)  # in case the caller has evaluated it meanwhile
+
+
 def train_mode(model: nn.Module) -> None:
     """`model.train()`, except that the parts with frozen weights keep the modes that they have."""
     twins = dict(pair for m in model.modules() for pair in getattr(m, "twins", ()))  # see byol.py
@@ -302,6 +309,7 @@ def train_mode(model: nn.Module) -> None:
 
 def copy_of(encoder: nn.Module, x: Tensor) -> nn.Module:
     """A deep copy in eval mode, which is tried out on the images x."""
+    _require(all(w.isfinite().all() for w in encoder.parameters()), "the chain has diverged")
     copied = copy.deepcopy(encoder).eval()
     pairs = zip(copied, x, strict=False) if isinstance(copied, nn.ModuleList) else [(copied, x)]
     for each, images in pairs:  # P2 has k encoders, and k folds
@@ -331,17 +339,17 @@ def check_gradients(model: Any, sampler: Optimizer) -> None:
     _require(not lost, "some weights would never train: give the sampler model.parameters()")
     if all(theta.grad is None for theta in model.encoder.parameters()):
         warnings.warn(
-            "the encoder has no gradient: every sample has the same weights", stacklevel=4
+            "the encoder has no gradient: every sample has the same weights", stacklevel=5
         )
 
 
 def check_cycle(sampler: Optimizer, views: Any, K: int) -> None:
     _require(K and int(K) == K, f"a cycle is a whole number of steps, not {K}: pass cycle_steps")
     if isinstance(views, Sized) and len(views) < K:
-        warnings.warn(f"{len(views)} steps are less than a cycle of {K}", stacklevel=4)
+        warnings.warn(f"{len(views)} steps are less than a cycle of {K}", stacklevel=5)
     group = sampler.param_groups[0]
     if group.get("temperature") and (K - 1) / K < group.get("explore", 0) < 1:
-        warnings.warn(f"a cycle of {K} steps ends before its noise begins", stacklevel=4)
+        warnings.warn(f"a cycle of {K} steps ends before its noise begins", stacklevel=5)
 
 
 def _require(condition: Any, otherwise: str) -> None:
