@@ -32,6 +32,13 @@ def marginalize(logits: Tensor) -> Tensor:
     return logits.log_softmax(dim=-1).logsumexp(dim=0) - math.log(len(logits))
 
 
+def entropy(log_probs: Tensor) -> Tensor:
+    """H for each image: [..., C] -> [...]. A class of probability 0 adds 0."""
+    log_probs = as_log_probs(log_probs)
+    p = log_probs.exp()
+    return -(p * log_probs.masked_fill(p == 0, 0)).sum(dim=-1)
+
+
 def accuracy(log_probs: Tensor, y: Tensor) -> float:
     """The share of images whose likeliest class is their label: [N, C], [N] -> 0 to 1."""
     log_probs = as_floats(log_probs)
@@ -45,6 +52,68 @@ def nll(log_probs: Tensor, y: Tensor) -> float:
     log_probs = as_log_probs(log_probs)
     y = as_labels(y, log_probs)
     return -log_probs[torch.arange(len(y)), y].mean().item()
+
+
+def auroc(score_in: Tensor, score_out: Tensor) -> float:
+    """The chance that an OOD image outscores an in-distribution one; a tie counts half.
+
+    That is the area under the ROC curve: 0.5 is guessing. An empty side is a ValueError.
+    """
+    ranked = as_scores(score_in).sort().values
+    out = as_scores(score_out)
+    below = torch.searchsorted(ranked, out, side="left")  # how many each OOD image outscores
+    below_or_tied = torch.searchsorted(ranked, out, side="right")
+    return (below + below_or_tied).sum().item() / (2 * len(ranked) * len(out))
+
+
+# That is all that the paper uses. Our additions follow.
+
+
+def mutual_information(logits: Tensor) -> Tensor:
+    """The entropy of the average less the average entropy: [S, N, C] -> [N], never negative."""
+    logits = as_logits(logits)
+    shared = entropy(logits.log_softmax(dim=-1)).mean(dim=0)
+    return (entropy(marginalize(logits)) - shared).clamp(min=0)
+
+
+def agreement(logits: Tensor) -> float:
+    """How often two different members predict one class: [S, N, C] -> 0 to 1, for S ≥ 2."""
+    votes = as_logits(logits).argmax(dim=-1)  # [S, N]
+    i, j = torch.triu_indices(len(votes), len(votes), offset=1)  # every pair of members, once
+    return (votes[i] == votes[j]).float().mean().item()
+
+
+def kl_from_uniform(log_probs: Tensor) -> float:
+    """The mean KL(uniform ‖ p): 0 for a model that admits to knowing nothing.
+
+    It stands in for Table 1's NLL on OOD images, whose labels mean nothing to the classifier.
+    It is the NLL that random labels would get, less log C.
+    """
+    log_probs = as_log_probs(log_probs)
+    return -log_probs.mean().item() - math.log(log_probs.shape[-1])
+
+
+def reliability(log_probs: Tensor, y: Tensor, bins: int = 15) -> tuple[Tensor, Tensor, Tensor]:
+    """For each occupied confidence bin: its share of the images, mean confidence and accuracy.
+
+    Confidence is the largest probability. Bin b covers (b / bins, (b + 1) / bins], so a
+    confidence of exactly 1 belongs to the last bin, and not to one of its own.
+    """
+    log_probs = as_log_probs(log_probs)
+    y = as_labels(y, log_probs)
+    top, predicted = log_probs.max(dim=-1)
+    confidence = top.exp()  # [N]
+    correct = (predicted == y).to(top.dtype)  # [N]
+    bin_of = ((confidence * bins).ceil() - 1).clamp(0, bins - 1)  # [N]
+    inside = (bin_of == bin_of.unique()[:, None]).to(top.dtype)  # [occupied bins, N], 0 or 1
+    count = inside.sum(dim=1)
+    return count / len(y), inside @ confidence / count, inside @ correct / count
+
+
+def ece(log_probs: Tensor, y: Tensor, bins: int = 15) -> float:
+    """Expected calibration error: the bins' gaps |confidence − accuracy|, weighted by share."""
+    share, confidence, correct = reliability(log_probs, y, bins)
+    return (share * (confidence - correct).abs()).sum().item()
 
 
 def calibrate(log_probs: Tensor, y: Tensor) -> Tensor:
@@ -72,43 +141,6 @@ def calibrated_nll(log_probs: Tensor, y: Tensor) -> float:
     return nll(calibrate(log_probs, y), y)
 
 
-def reliability(log_probs: Tensor, y: Tensor, bins: int = 15) -> tuple[Tensor, Tensor, Tensor]:
-    """For each occupied confidence bin: its share of the images, mean confidence and accuracy.
-
-    Confidence is the largest probability. Bin b covers (b / bins, (b + 1) / bins], so a
-    confidence of exactly 1 belongs to the last bin, and not to one of its own.
-    """
-    log_probs = as_log_probs(log_probs)
-    y = as_labels(y, log_probs)
-    top, predicted = log_probs.max(dim=-1)
-    confidence = top.exp()  # [N]
-    correct = (predicted == y).to(top.dtype)  # [N]
-    bin_of = ((confidence * bins).ceil() - 1).clamp(0, bins - 1)  # [N]
-    inside = (bin_of == bin_of.unique()[:, None]).to(top.dtype)  # [occupied bins, N], 0 or 1
-    count = inside.sum(dim=1)
-    return count / len(y), inside @ confidence / count, inside @ correct / count
-
-
-def ece(log_probs: Tensor, y: Tensor, bins: int = 15) -> float:
-    """Expected calibration error: the bins' gaps |confidence − accuracy|, weighted by share."""
-    share, confidence, correct = reliability(log_probs, y, bins)
-    return (share * (confidence - correct).abs()).sum().item()
-
-
-def entropy(log_probs: Tensor) -> Tensor:
-    """H for each image: [..., C] -> [...]. A class of probability 0 adds 0."""
-    log_probs = as_log_probs(log_probs)
-    p = log_probs.exp()
-    return -(p * log_probs.masked_fill(p == 0, 0)).sum(dim=-1)
-
-
-def mutual_information(logits: Tensor) -> Tensor:
-    """The entropy of the average less the average entropy: [S, N, C] -> [N], never negative."""
-    logits = as_logits(logits)
-    shared = entropy(logits.log_softmax(dim=-1)).mean(dim=0)
-    return (entropy(marginalize(logits)) - shared).clamp(min=0)
-
-
 def knn_distance(features: Tensor, known: Tensor, k: int = 5, power: float = 0.5) -> Tensor:
     """How far is each image from its k-th nearest training image? [N, D], [M, D] -> [N]
 
@@ -127,35 +159,6 @@ def knn_distance(features: Tensor, known: Tensor, k: int = 5, power: float = 0.5
     distances = torch.cdist(new, u(as_floats(known)).to(new))  # [N, M]
     nearest = distances.topk(min(k, len(known)), dim=1, largest=False).values  # [N, k], rising
     return nearest[:, -1]
-
-
-def kl_from_uniform(log_probs: Tensor) -> float:
-    """The mean KL(uniform ‖ p): 0 for a model that admits to knowing nothing.
-
-    It stands in for Table 1's NLL on OOD images, whose labels mean nothing to the classifier.
-    It is the NLL that random labels would get, less log C.
-    """
-    log_probs = as_log_probs(log_probs)
-    return -log_probs.mean().item() - math.log(log_probs.shape[-1])
-
-
-def agreement(logits: Tensor) -> float:
-    """How often two different members predict one class: [S, N, C] -> 0 to 1, for S ≥ 2."""
-    votes = as_logits(logits).argmax(dim=-1)  # [S, N]
-    i, j = torch.triu_indices(len(votes), len(votes), offset=1)  # every pair of members, once
-    return (votes[i] == votes[j]).float().mean().item()
-
-
-def auroc(score_in: Tensor, score_out: Tensor) -> float:
-    """The chance that an OOD image outscores an in-distribution one; a tie counts half.
-
-    That is the area under the ROC curve: 0.5 is guessing. An empty side is a ValueError.
-    """
-    ranked = as_scores(score_in).sort().values
-    out = as_scores(score_out)
-    below = torch.searchsorted(ranked, out, side="left")  # how many each OOD image outscores
-    below_or_tied = torch.searchsorted(ranked, out, side="right")
-    return (below + below_or_tied).sum().item() / (2 * len(ranked) * len(out))
 
 
 def toy_ensemble(x: Tensor, y: Tensor, points: Tensor) -> Tensor:
@@ -210,7 +213,7 @@ def _plot(scores: dict[str, Tensor], x: Tensor, y: Tensor) -> None:
     plt.savefig("ood_demo.png")
 
 
-# A reader of the paper can stop here. The rest converts arguments, and refuses wrong ones.
+# The rest converts arguments, and refuses wrong ones.
 
 
 def as_floats(x: Any) -> Tensor:
