@@ -17,7 +17,6 @@ import csghmc
 
 from .device import device_of, memory_format
 from .errors import Refused, unknown
-from .first_block import once_for_both
 from .randomness import seeded
 
 SMALL_WIDTHS = (32, 64, 128, 256)
@@ -48,12 +47,9 @@ class Mixed(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         if self.precision == torch.float32 or not self.training:
-            return self.through_layers(input)
+            return super().forward(input)
         with torch.autocast(input.device.type, self.precision):
-            return self.through_layers(input).float()
-
-    def through_layers(self, x: Tensor) -> Tensor:
-        return nn.Sequential.forward(self, x)
+            return super().forward(input).float()
 
 
 class Encoder(Mixed):
@@ -117,15 +113,6 @@ def small_encoder(widths: tuple[int, ...], most_halvings: int | None = None) -> 
     return Encoder(layers, widths[-1])
 
 
-class _PooledEncoder(Encoder):
-    def through_layers(self, x: Tensor) -> Tensor:
-        layers = [*self]
-        x = once_for_both(layers[:3], x)
-        for layer in layers[3:]:
-            x = layer(x)
-        return x
-
-
 def pooled_encoder(widths: tuple[int, ...]) -> Encoder:
     """The small encoder, with a first block that suits whitening: overlapping patches, averaged.
 
@@ -141,7 +128,7 @@ def pooled_encoder(widths: tuple[int, ...]) -> Encoder:
         relu0=nn.ReLU(inplace=True),
         pool0=nn.AvgPool2d(2),
     )
-    return _PooledEncoder(first | rest, widths[-1])
+    return Encoder(first | rest, widths[-1])
 
 
 class _MatmulConv(nn.Conv2d):

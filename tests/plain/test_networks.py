@@ -3,7 +3,7 @@ import torch
 import torchvision
 from helpers import CPU, Chain, flat, make_job
 
-from ssl_harness import build_encoder, load_encoder
+from ssl_harness import build_encoder, load_encoder, load_samples
 from ssl_harness.networks import new_classifier
 from ssl_harness.options.experiments import BBYOL, BSIMCLR, CROSSSIAM
 
@@ -53,3 +53,12 @@ def test_a_cpu_leaves_bfloat16_where_a_map_is_smaller_than_a_stride(size, dtype)
     chain = Chain(make_job(BBYOL, n=4, size=size, **options))
     classifier = new_classifier(chain.encoder, size, 2, CPU, precision=torch.bfloat16)
     assert chain.encoder.precision == classifier[0].precision == dtype
+
+
+@pytest.mark.filterwarnings("ignore")  # of jit's age
+def test_a_traced_sample_gives_what_its_plain_layers_give():
+    encoder, (x, other) = load_samples()[-1], torch.randn(2, 4, 3, 32, 32)
+    encoder(x)
+    assert not vars(x)
+    traced = torch.jit.trace(encoder, x)
+    torch.testing.assert_close(traced(other), torch.nn.Sequential(*encoder)(other))
