@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ConstantLR, CosineAnnealingLR, LRScheduler
 
 import csghmc
 
@@ -81,12 +82,13 @@ def finetune(
     model = new_classifier(encoder, pixels.shape[1], count_classes(y, classes), device, seed, dtype)
     optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9, nesterov=True)
     scaler = LossScaler(optimizer, device, dtype)  # only float16 needs it
-    parts: State = {"model": model, "optimizer": optimizer, "scaler": scaler}
+    is_cosine = schedule == "cosine"
+    rates = CosineAnnealingLR(optimizer, epochs * steps) if is_cosine else ConstantLR(optimizer, 1)
+    parts: State = {"model": model, "optimizer": optimizer, "scaler": scaler, "rates": rates}
     done, best = restore(parts, state)
 
     for epoch in progress(range(done, epochs), name, epochs, done):
         order = batches(len(fit), steps, size, generator_for("fit", seed, epoch))
-        rates = learning_rates(lr, schedule, epochs * steps)[epoch * steps : (epoch + 1) * steps]
         with seeded(device, "dropout", seed, epoch):
             losses = train_epoch(model, optimizer, scaler, images, y[fit], order, rates)
         scaler.check(name, finished=epoch + 1 == epochs)
@@ -109,19 +111,19 @@ def train_epoch(
     images: DeviceImages,
     y: Tensor,
     order: Tensor,
-    rates: Iterable[float],
+    rates: LRScheduler,
 ) -> Tensor:
     """One step for each row of `order`, which holds a batch's indices. Returns their losses."""
     normalise = Augmenter(images.pixels.shape[1], images.device, torch.contiguous_format).plain
-    losses, steps = [], zip(order.to(images.home), y[order].to(images.device), rates, strict=True)
+    losses = []
     csghmc.train_mode(model)
-    for index, labels, rate in steps:
-        optimizer.param_groups[0]["lr"] = rate
+    for index, labels in zip(order.to(images.home), y[order].to(images.device), strict=True):
         loss = F.cross_entropy(model(normalise(images[index])), labels)
         scaler.attach(loss)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        rates.step()
         torch.clear_autocast_cache()  # or a caller's autocast would go on with the old weights
         losses.append(loss.detach())
     return torch.stack(losses)
@@ -180,11 +182,3 @@ def labelled_subset(
     is_held = torch.isin(torch.arange(len(chosen)), held)
     is_held = keep_together(is_held, y[chosen], None if twins is None else twins[chosen], seed)
     return chosen[~is_held], chosen[is_held]
-
-
-def cosine(step: int, steps: int) -> float:
-    return (1 + math.cos(math.pi * step / steps)) / 2
-
-
-def learning_rates(lr: float, schedule: str, steps: int) -> list[float]:
-    return [lr * cosine(step, steps) if schedule == "cosine" else lr for step in range(steps)]

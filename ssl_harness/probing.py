@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .device import device_of
 from .errors import UserError
-from .finetuning import State, cosine, labelled_subset
+from .finetuning import State, labelled_subset
 from .health import spread
 from .inputs import as_labels, as_pixels, count_classes, require
 from .networks import new_classifier, with_linear_head
@@ -87,17 +87,18 @@ def fit_head(
     bias = x.new_zeros(classes, requires_grad=True)
     optimizer = torch.optim.SGD([weight, bias], lr, momentum=0.9)
     steps, size = epoch_shape(len(x), batch_size, min_steps)
+    rates = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * steps)
     random = generator_for("probe", seed)
     for epoch in progress(range(epochs), "linear probe", epochs):
         order = batches(len(x), steps, size, random).to(x.device)
-        for step, index in enumerate(order, epoch * steps):
+        for index in order:
             torch.clear_autocast_cache()  # as in fine-tuning
-            optimizer.param_groups[0]["lr"] = lr * cosine(step, epochs * steps)
             loss = F.cross_entropy(F.linear(x[index], weight, bias), y[index])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            rates.step()
         if not weight.isfinite().all():
-            raise UserError(f"a linear probe diverged by step {step + 1}. Lower the probe's lr.")
+            raise UserError(f"a linear probe diverged in epoch {epoch + 1}. Lower the probe's lr.")
     folded = weight.detach() / scale
     return {"weight": folded.cpu(), "bias": (bias.detach() - folded @ mean).cpu()}
