@@ -80,7 +80,7 @@ class BYOL(nn.Module):
         ema_update(self.target, nn.Sequential(self.encoder, self.projector), self.tau)
 
     @property
-    def twins(self) -> list[tuple[nn.Module, nn.Module]]:
+    def paired_layers(self) -> list[tuple[nn.Module, nn.Module]]:
         """Each layer of the target with its online layer, so that both can be frozen together."""
         online = nn.Sequential(self.encoder, self.projector)
         return list(zip(self.target.modules(), online.modules(), strict=False))

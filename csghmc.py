@@ -295,13 +295,15 @@ def guarded(views: Iterable, model: Any, sampler: Optimizer, K: int, done: int) 
 
 def train_mode(model: nn.Module) -> None:
     """`model.train()`, except that the parts with frozen weights keep the modes that they have."""
-    twins = dict(pair for m in model.modules() for pair in getattr(m, "twins", ()))  # see byol.py
-    parts = [m for m in model.modules() if m not in twins]
+    pairs = (pair for m in model.modules() for pair in getattr(m, "paired_layers", ()))
+    online_of = dict(pairs)  # for each layer of a target: see byol.py
+    parts = [m for m in model.modules() if m not in online_of]
     frozen = [m for m in parts if {p.requires_grad for p in m.parameters()} == {False}]
     modes = {m: m.training for part in frozen for m in part.modules()}
-    for twin in (twin for twin in twins if twins[twin] in modes):  # it stays a copy of that part
-        twin.load_state_dict(twins[twin].state_dict())
-        modes[twin] = modes[twins[twin]]
+    for target, online in online_of.items():
+        if online in modes:  # the target stays a copy of a frozen layer
+            target.load_state_dict(online.state_dict())
+            modes[target] = modes[online]
     model.train()
     for part, mode in modes.items():
         part.training = mode

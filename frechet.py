@@ -73,7 +73,7 @@ def as_float64(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return x.to(device).double(), y.to(device).double()
 
 
-def distance_between_twins(n: int) -> float:
+def distance_by_chance(n: int) -> float:
     """The mean FD between two samples of n points from one Gaussian. The true distance is 0."""
     pairs = torch.randn(20, 2, n, 16)
     return sum(frechet_distance(x, y) for x, y in pairs) / len(pairs)
@@ -85,7 +85,7 @@ def demo() -> None:
 
     torch.manual_seed(0)
     sizes = [50, 200, 800, 3200, 12800]
-    distances = [distance_between_twins(n) for n in sizes]
+    distances = [distance_by_chance(n) for n in sizes]
     for n, distance in zip(sizes, distances, strict=True):
         print(f"n = {n:>5}: FD {distance:.4f}, n * FD {n * distance:.0f}")
     c = sizes[-1] * distances[-1]

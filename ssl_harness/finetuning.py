@@ -64,7 +64,7 @@ def finetune(
     twins    the images' `twins`, if they have any, so that no held-out image has one in training
     seed     fixes the labelled images, the new head and the batches. With one seed, the members
              of an ensemble differ through their encoders alone.
-    member   another number draws another head and other batches, of the same labelled images
+    member   its number in an ensemble. Each has its own head and batches, of the same images.
     save     is given the state after each epoch. Pass that back as `state` to go on from there.
     """
     pixels = as_pixels(x)

@@ -76,8 +76,8 @@ def split_by_class(
     order = torch.randperm(len(labels), generator=generator)
     chosen = torch.zeros(len(labels), dtype=torch.bool)
     for label in labels.unique():
-        members = order[labels[order] == label]
-        chosen[members[: max(1, round(share * len(members)))]] = True
+        own = order[labels[order] == label]
+        chosen[own[: max(1, round(share * len(own)))]] = True
     return chosen.nonzero()[:, 0], (~chosen).nonzero()[:, 0]
 
 

@@ -114,10 +114,10 @@ def test_step_resumes_from_its_state_dict():
     theta = torch.ones(3, requires_grad=True)
     sampler = csghmc.CSGHMC([theta], 0.1, n=2, cycle_steps=5, temperature=0)
     advance(sampler, theta, 3)
-    twin = theta.detach().clone().requires_grad_()
-    resumed = csghmc.CSGHMC([twin], 0.1, n=2, cycle_steps=5, temperature=0)
+    other = theta.detach().clone().requires_grad_()
+    resumed = csghmc.CSGHMC([other], 0.1, n=2, cycle_steps=5, temperature=0)
     resumed.load_state_dict(copy.deepcopy(sampler.state_dict()))
-    assert torch.equal(advance(resumed, twin, 4), advance(sampler, theta, 4))
+    assert torch.equal(advance(resumed, other, 4), advance(sampler, theta, 4))
 
 
 def test_a_closure_is_called_with_gradients_on():
@@ -177,15 +177,15 @@ def test_a_group_that_is_added_in_mid_cycle_joins_that_cycle(rule):
 
 def test_sample_yields_a_copy_at_each_cycles_end_and_can_go_on_later():
     model, views = normed_byol().eval(), torch.randn(9, 2, 8, 4)
-    twin, losses = copy.deepcopy(model), []
-    whole, parts = (csghmc.CSGHMC(m.parameters(), 0.1, 8, 4, temperature=0) for m in (model, twin))
+    other, losses = copy.deepcopy(model), []
+    whole, parts = (csghmc.CSGHMC(m.parameters(), 0.1, 8, 4, temperature=0) for m in (model, other))
     samples = []
     for encoder in csghmc.sample(model, whole, views, watch=losses.append):
         samples.append(encoder)
         model.eval()  # as a caller who evaluates it would
     assert [int(encoder[1].num_batches_tracked) for encoder in samples] == [8, 16]
     assert len(losses) == 9 and not samples[0].training
-    again = [*csghmc.sample(twin, parts, views[:3]), *csghmc.sample(twin, parts, views[3:])]
+    again = [*csghmc.sample(other, parts, views[:3]), *csghmc.sample(other, parts, views[3:])]
     torch.testing.assert_close(*([e.state_dict() for e in found] for found in (samples, again)))
 
 

@@ -145,19 +145,19 @@ def step_state(csghmc: Any, exam: Exam) -> None:
     came = f"got {sampler.param_groups[0]['step']}"
     exam.expect(sampler.param_groups[0]["step"] == 7, "a step with no gradients to count too", came)
 
-    twin = a_alone.detach().clone().requires_grad_()
-    resumed = csghmc.CSGHMC([twin], **settings[0])
+    other = a_alone.detach().clone().requires_grad_()
+    resumed = csghmc.CSGHMC([other], **settings[0])
     resumed.load_state_dict(copy.deepcopy(alone[0].state_dict()))
     take_step(alone[0], {a_alone: g})
-    take_step(resumed, {twin: g})
-    exam.expect(twin.allclose(a_alone), "state_dict() to resume the chain", "it went another way")
+    take_step(resumed, {other: g})
+    exam.expect(other.allclose(a_alone), "state_dict() to resume the chain", "it went another way")
 
 
 def step_closure(csghmc: Any, exam: Exam) -> None:
     exam.hint = (
         "A closure is called once, before the update and with gradients on. Return its loss."
     )
-    theta, twin = (torch.ones(2, requires_grad=True) for _ in range(2))
+    theta, other = (torch.ones(2, requires_grad=True) for _ in range(2))
     calls = []
 
     def closure() -> Tensor:
@@ -169,8 +169,8 @@ def step_closure(csghmc: Any, exam: Exam) -> None:
     loss = csghmc.CSGHMC([theta], 0.1, n=5, cycle_steps=5).step(closure)
     exam.expect(len(calls) == 1, "one call of the closure", f"got {len(calls)}")
     exam.expect(loss is not None and loss == 2, "its loss of 2 to be returned", f"got {loss}")
-    take_step(csghmc.CSGHMC([twin], 0.1, n=5, cycle_steps=5), {twin: torch.full((2,), 2.0)})
-    exam.expect(theta.allclose(twin), "the update to use the closure's gradient", "it did not")
+    take_step(csghmc.CSGHMC([other], 0.1, n=5, cycle_steps=5), {other: torch.full((2,), 2.0)})
+    exam.expect(theta.allclose(other), "the update to use the closure's gradient", "it did not")
 
 
 class Toy(nn.Module):

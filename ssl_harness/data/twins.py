@@ -22,8 +22,8 @@ def find_twins(x: Tensor, y: Tensor) -> Tensor:
     """A number for each image, which it shares with its twins, their twins, and so on."""
     pairs = [torch.stack([torch.arange(len(x)), _first_copy(x)], dim=1)]
     for label in y.unique():
-        members = (y == label).nonzero()[:, 0]
-        pairs.append(members[_pairs_in_a_class(x[members])])
+        own = (y == label).nonzero()[:, 0]
+        pairs.append(own[_pairs_in_a_class(x[own])])
     a, b = torch.cat(pairs).T.numpy()
     _, groups = connected_components(coo_array((a >= 0, (a, b)), (len(x), len(x))), directed=False)
     return torch.from_numpy(groups).long()

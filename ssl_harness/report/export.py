@@ -60,7 +60,7 @@ def exported_files(export: Export, verdicts: list[Verdict]) -> dict[str, bytes]:
     for images, verdict in zip((job.test, *job.ood), verdicts, strict=True):
         sets = ["test" if images is job.test else f"ood: {images.name}"] * len(images)
         lines += lines_of(sets, images.files, labels_of(images), verdict, job.train.classes)
-    encoder = job.store.root / job.samples[0].file
+    encoder = job.store.root / job.snapshots[0].file
     files = {"predictions.csv": as_csv(lines), "encoder.pt": encoder.read_bytes()}
 
     run, train = job.runs[0], job.train

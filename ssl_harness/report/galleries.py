@@ -108,7 +108,10 @@ def neighbours(figure: Figure, job: Job) -> None:
     top.tick_params(labeltop=True, labelbottom=False, length=0)
 
     names = "before pre-training", f"after {one_line(job.method.name)}"
-    encoders = job.history.untrained, job.store.load_encoder(job.samples[0], job.history.untrained)
+    encoders = (
+        job.history.untrained,
+        job.store.load_encoder(job.snapshots[0], job.history.untrained),
+    )
     for ax, name, encoder in zip(axes, names, encoders, strict=True):
         z, z_bank = (embed(encoder, x, job.device) for x in (test.x[queries], train.x[bank]))
         found = bank[nearest(z, z_bank, NEIGHBOURS)].T  # [neighbours, queries]

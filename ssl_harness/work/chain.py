@@ -20,7 +20,7 @@ from ..views import TwoViews, view_size
 from ..whitening import freeze_if_whitened, whiten
 from .jobs import Job
 from .migration import upgrade_checkpoint
-from .specs import Member, Pretraining
+from .specs import Pretraining, Snapshot
 from .store import Checkpoint, Payload
 from .watch import Watch
 
@@ -83,18 +83,18 @@ def _freeze_norms(encoder: nn.Module) -> None:
                 norm.weight[norm.running_var < norm.eps] = 0
 
 
-def due_after(member: Member, sample_steps: Sequence[int], K: int) -> int:
-    """After how many steps a member is saved. `sample_steps` are the cycles' ends.
+def due_after(snapshot: Snapshot, sample_steps: Sequence[int], K: int) -> int:
+    """After how many steps a snapshot is saved. `sample_steps` are the cycles' ends.
 
     The extra snapshots lie a fiftieth of a cycle apart: the epoch ends of the paper's 50-epoch
     cycle, and still inside the sampling stage of a short one.
     """
-    age = member.run.cycles - member.cycle
+    age = snapshot.run.cycles - snapshot.cycle
     if age >= len(sample_steps):
         raise UserError(
             f"csghmc.is_sample marks {len(sample_steps)} samples: fewer than --samples."
         )
-    return sample_steps[-1 - age] - member.back * max(K // 50, 1)
+    return sample_steps[-1 - age] - snapshot.back * max(K // 50, 1)
 
 
 def take_one_cycle(job: Job, model: Any, sampler: Any, views: TwoViews, K: int) -> None:
@@ -110,7 +110,7 @@ def take_one_cycle(job: Job, model: Any, sampler: Any, views: TwoViews, K: int) 
 
 
 class Chain:
-    """One pre-training, which goes on from its checkpoint and saves the run's members."""
+    """One pre-training, which goes on from its checkpoint and saves the run's snapshots."""
 
     def __init__(
         self,
@@ -125,7 +125,9 @@ class Chain:
         self.job, self.run, self.model, self.sampler, self.views = job, run, model, sampler, views
         self.K, self.checkpoint, self.name = K, checkpoint, f"pre-training {job.name}"
         self.sample_steps = [k for k in range(run.cycles * K + 1) if csghmc.is_sample(k, K)]
-        self.due = {member: due_after(member, self.sample_steps, K) for member in run.members()}
+        self.due = {
+            snapshot: due_after(snapshot, self.sample_steps, K) for snapshot in run.snapshots()
+        }
         self.scaler = LossScaler(sampler, job.device, autocast_dtype(job.device, run.precision))
         self.parts: Payload = {"model": model, "optimizer": sampler, "scaler": self.scaler}
         self.saved_losses = torch.empty(0)  # of each step, up to the last checkpoint
@@ -140,8 +142,8 @@ class Chain:
 
     def resume(self, saved: Payload) -> None:
         """Unless one of its earlier encoders has been deleted. Then it starts again."""
-        earlier = [member for member, step in self.due.items() if step <= len(saved["loss"])]
-        if all((self.job.store.root / member.file).exists() for member in earlier):
+        earlier = [snapshot for snapshot, step in self.due.items() if step <= len(saved["loss"])]
+        if all((self.job.store.root / snapshot.file).exists() for snapshot in earlier):
             upgrade_checkpoint(saved, self.sampler)
             self.saved_losses, self.readings = saved["loss"], dict(saved.get("readings", {}))
             for name, part in self.parts.items():
@@ -155,7 +157,7 @@ class Chain:
         try:
             for encoder in csghmc.sample(self.model, self.sampler, views, self.K, start, self.note):
                 yielded_at.append(self.steps_done)
-                self.save_members(encoder, at_a_cycles_end=True)
+                self.save_snapshots(encoder, at_a_cycles_end=True)
         except ValueError:  # if it has diverged, say where
             losses = torch.tensor([*map(float, self.new_losses)])
             check_health(self.name, losses, self.model, len(self.saved_losses))
@@ -167,7 +169,7 @@ class Chain:
         return {
             "loss": self.saved_losses.tolist(),
             "rate": [csghmc.cyclical_lr(step, period, run.lr) for step in range(self.steps_done)],
-            "samples": sorted({step for member, step in self.due.items() if not member.back}),
+            "samples": sorted({step for snapshot, step in self.due.items() if not snapshot.back}),
             "readings": [[step, *both.tolist()] for step, both in self.readings.items()],
             "projectors": [copy_to(g, torch.device("cpu")).state_dict() for g in projectors],
         }
@@ -187,7 +189,7 @@ class Chain:
             yield next(pairs)
 
             done = step + 1
-            self.save_members(self.model.encoder, at_a_cycles_end=False)
+            self.save_snapshots(self.model.encoder, at_a_cycles_end=False)
             self.read_thermometers(step)
             if watch.is_due(done):
                 watch.look(self.model, done, self.recent_loss(), self.readings)
@@ -220,11 +222,13 @@ class Chain:
         if has_thermometers and steps_left % max(self.K // 40, 1) == 0:
             self.readings[step + 1] = self.sampler.temperatures().nan_to_num()
 
-    def save_members(self, encoder: nn.Module, at_a_cycles_end: bool) -> None:
+    def save_snapshots(self, encoder: nn.Module, at_a_cycles_end: bool) -> None:
         """Algorithm 1 yields only a cycle's end. Earlier snapshots are of the live model."""
-        for member, step in self.due.items():
-            if step == self.steps_done and (member.back == 0) == at_a_cycles_end:
-                self.job.store.save_encoder(member, each_encoder(encoder)[member.fold].state_dict())
+        for snapshot, step in self.due.items():
+            if step == self.steps_done and (snapshot.back == 0) == at_a_cycles_end:
+                self.job.store.save_encoder(
+                    snapshot, each_encoder(encoder)[snapshot.fold].state_dict()
+                )
 
     def hold_checkpoint(self) -> None:
         losses = torch.stack(self.new_losses).cpu()

@@ -16,7 +16,7 @@ from ..prediction import embed_on, predict
 from .familiar import what_is_familiar
 from .jobs import Job, set_current_job
 from .origins import mark, origin
-from .specs import Member
+from .specs import Snapshot
 from .store import Checkpoint, Payload
 from .stored import CPU, remember, spec_for
 
@@ -33,7 +33,7 @@ class Export(NamedTuple):
 def choose_export(job: Job) -> Export:
     set_current_job(job)
     ensemble = job.row_keys(members=len(job.members))["method"]
-    encoders = [_load(job, member) for member in job.samples if not member.back]
+    encoders = [_load(job, member) for member in job.snapshots if not member.back]
     frozen, tuned = f"{ensemble}, frozen", f"{ensemble}, fine-tuned"
 
     kinds = {frozen: encoders}  # the usual one comes first
@@ -48,7 +48,7 @@ def choose_export(job: Job) -> Export:
     return Export(job, members, name, reason, *what_is_familiar(job, members))
 
 
-def _load(job: Job, member: Member) -> nn.Module:
+def _load(job: Job, member: Snapshot) -> nn.Module:
     return mark(job.store.load_encoder(member, job.history.untrained), member)
 
 

@@ -17,7 +17,7 @@ from ..options.methods import Method, Wiring
 from ..options.presets import table_2_lr
 from ..options.settings import Settings
 from ..views import epoch_of
-from .specs import Member, Pretraining
+from .specs import Pretraining, Snapshot
 from .store import Payload
 
 GIVEN_WEIGHTS = "Given weights"  # what Random is called, with --weights
@@ -164,7 +164,7 @@ class Job:
     labels_used: dict[float, float] = field(default_factory=dict)  # if far from the share asked for
 
     # What its stages leave for later ones.
-    samples: list[Member] = field(default_factory=list)  # its stored encoders, the latest first
+    snapshots: list[Snapshot] = field(default_factory=list)  # its stored encoders, the latest first
     histories: list[History] = field(default_factory=list)  # of its pre-trainings
     projectors: list[nn.Module] = field(default_factory=list)
     members: list[nn.Sequential] = field(default_factory=list)  # the ensemble that is exported
@@ -204,8 +204,8 @@ class Job:
     @property
     def ensemble_sizes(self) -> list[int]:
         """The ensemble sizes to report."""
-        members = [member for run in self.runs for member in run.members()]
-        count = sum(self.method.dense or not member.back for member in members)
+        snapshots = [snapshot for run in self.runs for snapshot in run.snapshots()]
+        count = sum(self.method.dense or not snapshot.back for snapshot in snapshots)
         if self.method.restarts:
             return [count]
         if self.folds > 1:

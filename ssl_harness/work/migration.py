@@ -174,7 +174,7 @@ def refile_results_of_1_0(
         names = result["settings"].keys() - {"seeds", "labels"}
         if all(settings[name] == result["settings"][name] for name in names):
             job = score_again(result)
-            is_the_same = job and job.samples[0].file == result["encoder"] and not job.adopted
+            is_the_same = job and job.snapshots[0].file == result["encoder"] and not job.adopted
             if is_the_same and path.parent != folder:
                 path.unlink()
 

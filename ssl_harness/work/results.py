@@ -81,7 +81,7 @@ def _save_result(job: Job) -> None:
         "edited": [PROGRAM] if job.code.is_program else [Path(f).name for f in job.code.edited],
         "adopted": [*dict.fromkeys(job.adopted)],
         "pretrain_data": job.unlabelled.name,
-        "encoder": job.samples[0].file,
+        "encoder": job.snapshots[0].file,
         "environment": all_of(job.environments or [environment(job.device)]),
         "rows": sorted(job.rows, key=lambda row: (row.get("labels", 0), row.get("members", 1))),
         "curves": job.curves,

@@ -74,10 +74,10 @@ class Pretraining:
         """Is its rule a sampler? Only those have the temperature in their key."""
         return "temperature" not in self.not_in_key
 
-    def members(self) -> list["Member"]:
+    def snapshots(self) -> list["Snapshot"]:
         """Every encoder that it leaves: cycle ends, latest first, then the earlier snapshots."""
         return [
-            Member(self, self.cycles - age, back, fold)
+            Snapshot(self, self.cycles - age, back, fold)
             for back in range(self.per_cycle)
             for age in range(self.samples)
             for fold in range(self.folds)
@@ -85,7 +85,7 @@ class Pretraining:
 
 
 @dataclass(frozen=True)
-class Member:
+class Snapshot:
     """One saved encoder: that of network `fold`, `back` snapshots before the end of `cycle`."""
 
     run: Pretraining

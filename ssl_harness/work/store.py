@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..errors import UserError, blamed_on
 from ..files import DELETE_IT, as_bytes, locked, read_tensors, write_atomically
 from ..networks import copy_to
-from .specs import Member, Pretraining, describe, key
+from .specs import Pretraining, Snapshot, describe, key
 
 FORMAT = 1  # of each file
 CHECKPOINT_SECONDS = 120.0  # between two writes of a checkpoint
@@ -83,8 +83,8 @@ class Store:
         return self.path(kind, spec).with_suffix(".checkpoint.pt")
 
     def encoder_paths(self, kind: str, spec: Payload) -> list[Path]:
-        members = Pretraining(**spec).members() if kind == "pretraining" else []
-        return [self.root / member.file for member in members]
+        snapshots = Pretraining(**spec).snapshots() if kind == "pretraining" else []
+        return [self.root / snapshot.file for snapshot in snapshots]
 
     def versions_path(self, kind: str, spec: Payload) -> Path:
         """A fine-tuning's further draws share the file of its first."""
@@ -132,13 +132,13 @@ class Store:
             if source.exists():
                 write_atomically(target, source.read_bytes())
 
-    def save_encoder(self, member: Member, state: dict[str, Tensor]) -> None:
+    def save_encoder(self, snapshot: Snapshot, state: dict[str, Tensor]) -> None:
         """A plain state dict, for others to load. Its format and spec are in the file beside it."""
-        path = self.root / member.file
-        write_json(path.with_name("run.json"), {"spec": describe(member.run)})
+        path = self.root / snapshot.file
+        write_json(path.with_name("run.json"), {"spec": describe(snapshot.run)})
         write_atomically(path, as_bytes({name: v.cpu().contiguous() for name, v in state.items()}))
 
-    def load_encoder(self, member: Member, like: nn.Module) -> nn.Module:
+    def load_encoder(self, snapshot: Snapshot, like: nn.Module) -> nn.Module:
         encoder = copy_to(like, torch.device("cpu")).eval()
-        encoder.load_state_dict(read_tensors(self.root / member.file))
+        encoder.load_state_dict(read_tensors(self.root / snapshot.file))
         return encoder

@@ -24,7 +24,7 @@ from .chain import VIEW_SETTINGS, Chain, take_one_cycle
 from .jobs import History, Job, current_job
 from .origins import mark, origin
 from .results import SCORING
-from .specs import Member, Pretraining, describe
+from .specs import Pretraining, Snapshot, describe
 from .store import TRAINING, Checkpoint, Payload
 
 CPU = torch.device("cpu")  # where the networks that are returned wait
@@ -50,7 +50,7 @@ def spec_for(job: Job, kind: str, source: Any, **arguments: Any) -> Payload:
     role = "member" if kind in ("finetuning", "probe") else "classifier"
     spec = {role: describe(source)} | arguments
     spec.pop("device", None)
-    if isinstance(source, Member) and spec.get("seed") == source.run.seed:
+    if isinstance(source, Snapshot) and spec.get("seed") == source.run.seed:
         del spec["seed"]
     return reuse.claim(job, kind, json.loads(json.dumps(spec, default=repr)))
 
@@ -72,12 +72,12 @@ def sample(
     untrained = copy_to(starts[0], CPU).eval()
     if run.weights:  # it is the encoder of the method "Given weights", and shares that one's probe
         names = "seed", "encoder", "widths", "weights", "keep_norms"
-        mark(untrained, Member(Pretraining(**{name: getattr(run, name) for name in names}), 0))
+        mark(untrained, Snapshot(Pretraining(**{name: getattr(run, name) for name in names}), 0))
 
     def compute(checkpoint: Checkpoint) -> Payload:
         if views is not None:
             return Chain(job, run, model, sampler, views, K, checkpoint).train()
-        job.store.save_encoder(run.members()[0], model.state_dict())
+        job.store.save_encoder(run.snapshots()[0], model.state_dict())
         return {"loss": [], "rate": [], "samples": []}
 
     content = remember(job, "pretraining", spec, compute)
@@ -87,8 +87,8 @@ def sample(
     steps = content["loss"], content["rate"], content["samples"], content.get("readings", [])
     job.histories.append(History(run, untrained, K, n, folds, *steps, views))
     torch.manual_seed(seed_for("later", run.seed))  # your code draws the same, trained or loaded
-    kept = [member for member in run.members() if job.method.dense or not member.back]
-    job.samples += kept
+    kept = [member for member in run.snapshots() if job.method.dense or not member.back]
+    job.snapshots += kept
     return [mark(job.store.load_encoder(member, starts[member.fold]), member) for member in kept]
 
 
@@ -124,7 +124,7 @@ def finetune(
 
     share = options.get("labels", 1)
     job.check_labels(y, share, options.get("holdout"))
-    number = job.samples.index(source) + 1 if source in job.samples else "of your own"
+    number = job.snapshots.index(source) + 1 if source in job.snapshots else "of your own"
     options["name"] = f"fine-tuning {job.name}, member {number}"
     if draw:
         options["name"] += f", draw {draw}"
@@ -150,7 +150,7 @@ def _chosen_rate(
 ) -> float:
     """The rate that suits the last sample of the encoder's run. `spec` is the fine-tuning's."""
     source = origin(encoder)
-    last = source.run.members()[source.fold] if isinstance(source, Member) else source
+    last = source.run.snapshots()[source.fold] if isinstance(source, Snapshot) else source
 
     def choose(_: Checkpoint) -> Payload:
         judged = encoder if last == source else job.store.load_encoder(last, encoder)

@@ -19,7 +19,7 @@ def plan(line, *paths):
 
 @pytest.mark.parametrize("preset", [name for name in PRESETS if name != "paper"])
 def test_the_first_half_of_a_chain_is_discarded(preset):
-    members = make_job(BBYOL, preset=preset).runs[0].members()
+    members = make_job(BBYOL, preset=preset).runs[0].snapshots()
     assert min(member.cycle for member in members) > members[0].run.cycles / 2
 
 

@@ -29,7 +29,7 @@ def test_the_twelve_members_of_the_paper_preset_are_epoch_ends():
     job = make_job(BBYOL, n=1024, preset="paper", encoder="small")
     chain = Chain(job)
     ends = range(chain.K, len(chain.views) + 1, chain.K)
-    steps = sorted(due_after(member, ends, chain.K) for member in job.runs[0].members())
+    steps = sorted(due_after(member, ends, chain.K) for member in job.runs[0].snapshots())
     epochs = [step / chain.views.epoch_steps for step in steps]
     assert epochs == [end - back for end in (850, 900, 950, 1000) for back in (2, 1, 0)]
 

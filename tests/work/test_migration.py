@@ -235,7 +235,7 @@ def test_every_preset_and_experiment_has_the_keys_of_1_3(released, monkeypatch):
         for job in plan.jobs:
             if was_added_in_2_2(job.experiment, job.method.name):
                 continue
-            members = [m for r in job.runs for m in r.members() if job.method.dense or not m.back]
+            members = [m for r in job.runs for m in r.snapshots() if job.method.dense or not m.back]
             shares = job.settings.labels if job.folds == 1 else ()
             tuned = [finetuning_spec(job, member, share) for share in shares for member in members]
             found += map(key, [*job.runs, *members, *tuned])
@@ -247,4 +247,4 @@ def test_keys_stay_as_released():
     job, pixels = make_job(BBYOL, preset="paper"), torch.arange(48).byte().view(1, 4, 4, 3)
     assert fingerprint(pixels, torch.tensor([1])) == "4b8990eb1713d234e8f9f3af"
     assert key(job.runs[0]) == "9367c7787e76c6e0"
-    assert key(finetuning_spec(job, job.runs[0].members()[0], 1.0)) == "8299498a57ef5598"
+    assert key(finetuning_spec(job, job.runs[0].snapshots()[0], 1.0)) == "8299498a57ef5598"
