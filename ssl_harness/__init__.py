@@ -5,16 +5,17 @@
 docs/python.md runs both papers with these. The files beside this one hold them. The folders hold
 the command's plumbing, which docs/architecture.md describes:
 
-    data/      from a name or a path to images; weights; model.pt
+    data/      from a name or a path to images; weights
     options/   flags, settings, presets and experiments
     work/      jobs, and the plain functions remembered under --out
     report/    tables, answers and figures
-    commands/  the run, `predict` and `compare`
+    export/    the classifier that a run exports, and `predict`
+    commands/  the run, and `compare`
 """
 
-from .data.model import load_model
 from .data.sources import load_images, load_unlabelled
 from .data.weights import load_encoder, load_samples
+from .export.model import load_model
 from .finetuning import choose_rate, finetune
 from .networks import build_encoder, mlp
 from .prediction import embed, predict

@@ -122,7 +122,7 @@ def leave_out_the_networks(patch, gpu):
         (csghmc.CSGHMC, "temperatures", lambda _: torch.ones(2)),
         (finetuning, "train_epoch", lambda *_: torch.ones(1)),
         (probing, "fit_head", head),
-        ("ssl_harness.logistic", "fit", head),
+        ("ssl_harness.export.logistic", "fit", head),
     ]
     for owner, name, function in stand_ins:
         target = [f"{owner}.{name}"] if isinstance(owner, str) else [owner, name]

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ..export import predict
+from ..export.choice import choose_export
 from ..files import locked
 from ..options.cli import parse
 from ..options.methods import Wiring
 from ..report.tables import align
 from ..report.writer import write_report
 from ..work import reuse
-from ..work.choice import choose_export
 from ..work.edits import current_code
 from ..work.jobs import Job
 from ..work.migration import open_store
@@ -24,7 +25,7 @@ from ..work.rehearsal import rehearse
 from ..work.results import export_order, heading_of, run_and_save
 from ..work.specs import describe, key
 from ..work.store import read_json, write_json
-from . import compare, predict
+from . import compare
 from .joining import join_other_commands
 from .workers import count_for, share_out
 

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from ..comparing import FEWEST_TO_JUDGE
+from ..export.familiar import MARKED
 from ..options.experiments import EXPERIMENTS
 from ..work.evidence import from_text
-from ..work.familiar import MARKED
 from .figures import UNTRAINED, family
 from .tables import Row, by_seed, distinct, mean_and_error, select, style_of, t_95
 

@@ -7,6 +7,7 @@ import torch
 from matplotlib.figure import Figure
 
 from ..comparing import nearest
+from ..export.files import Verdict, labels_of
 from ..prediction import embed
 from ..randomness import generator_for
 from ..views import TwoViews
@@ -14,7 +15,6 @@ from ..work.chain import view_settings
 from ..work.evidence import from_text
 from ..work.extras import example_pairs, varied
 from ..work.jobs import Job
-from .export import Verdict, labels_of
 from .tables import Row, one_line, select
 
 QUERIES, NEIGHBOURS, SEARCHED = 30, 5, 5000

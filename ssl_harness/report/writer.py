@@ -13,17 +13,17 @@ import ood
 from ..data.downloads import NAMED
 from ..data.listing import figures_in
 from ..data.sources import is_local
+from ..export.choice import Export
+from ..export.files import Verdict, exported_files, judge
 from ..files import publish
 from ..options.experiments import EXPERIMENTS, QUICK
 from ..options.settings import flag
-from ..work.choice import Export
 from ..work.plan import Plan
 from ..work.results import all_of
 from ..work.specs import as_json, key
 from ..work.store import FORMAT, Payload
 from . import figures, galleries, tables
 from .answers import HEADING, answers, in_words, is_ours
-from .export import Verdict, exported_files, judge
 from .page import LOOK_FOR, Page
 from .tables import Row, Table, align, distinct, grouped, one_line, select, share_of
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import finetuning, prediction, probing
-from ..data.model import known_features, logits_and_distances
 from ..device import environment
+from ..export.model import known_features, logits_and_distances
 from ..inputs import as_labels, as_pixels, count_classes
 from ..networks import copy_to, each_encoder, new_classifier
 from ..randomness import seed_for

@@ -9,7 +9,7 @@ from helpers import TINY, edited, scaled, values
 
 import frechet
 from ssl_harness import prediction
-from ssl_harness.data.model import summary_of
+from ssl_harness.export.model import summary_of
 from ssl_harness.work import jobs
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import ood
 
 from ..augment import MEAN, STD
+from ..data.batches import BATCH, Batch, batches_of
 from ..device import device_of
 from ..errors import UserError, blamed_on
 from ..files import read_tensors
@@ -22,7 +23,6 @@ from ..inputs import as_pixels
 from ..networks import LARGEST_IMAGE, build_encoder, copy_to, new_classifier, with_linear_head
 from ..prediction import embed, embed_on, predict
 from ..randomness import generator_for, seeded
-from .batches import BATCH, Batch, batches_of
 
 KIND, FORMAT = "bayesiam model", 3
 KNOWN = 2000  # training images, at most, stand for what is familiar
@@ -99,7 +99,7 @@ class Model:
     members: list[nn.Sequential]  # each an encoder and a linear head
     classes: list[str]
     image_size: int
-    unfamiliar: dict[str, Any]  # the threshold, and what it marks: see work/familiar.py
+    unfamiliar: dict[str, Any]  # the threshold, and what it marks: see familiar.py
     method: str
     known: Sequence[Any] = ()  # each member's summary; in format 2 its features, and in 1 nothing
     values: Sequence[Any] = ()  # each class's label in the .npz that it was trained on, if any

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .randomness import generator_for, keep_together, seeded
+from ..randomness import generator_for, keep_together, seeded
 
 # For features of length 1. Good encoders have done best near the last, and weak ones at the first.
 VARIANCES = 10.0, 30.0, 100.0, 300.0

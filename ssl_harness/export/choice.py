@@ -9,16 +9,17 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import finetuning, logistic
+from .. import finetuning
 from ..comparing import FEWEST_TO_JUDGE
 from ..networks import new_classifier, with_linear_head
 from ..prediction import embed_on, predict
+from ..work.jobs import Job, set_current_job
+from ..work.origins import mark, origin
+from ..work.specs import Snapshot
+from ..work.store import Checkpoint, Payload
+from ..work.stored import CPU, remember, spec_for
+from . import logistic
 from .familiar import what_is_familiar
-from .jobs import Job, set_current_job
-from .origins import mark, origin
-from .specs import Snapshot
-from .store import Checkpoint, Payload
-from .stored import CPU, remember, spec_for
 
 
 class Export(NamedTuple):

@@ -15,10 +15,10 @@ from PIL import Image
 import evaluate
 import ood
 from ssl_harness import build_encoder, embed, load_model, networks, prediction
-from ssl_harness.commands import predict as command
 from ssl_harness.data import batches
 from ssl_harness.data import model as stored_model
 from ssl_harness.errors import UserError
+from ssl_harness.export import predict as command
 
 CLASSES = ["=1+1", "train", "猫"]
 NUMBERS = "confidence", "entropy", "mutual_information"

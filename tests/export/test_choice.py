@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from helpers import pictures, steps_taken, write_npz
 
-from ssl_harness import build_encoder, load_model, logistic
+from ssl_harness import build_encoder, load_model
+from ssl_harness.export import logistic
 
 
 def test_the_regression_finds_the_minimum_that_scipy_finds():

@@ -11,16 +11,16 @@ import numpy as np
 from torch import Tensor
 
 from ..data.batches import Batch
-from ..data.model import Model, Predictions, load_model
 from ..device import choose_device
 from ..errors import UserError, some
 from ..files import as_csv, publish, scratch_folder
 from ..inputs import NEARLY_BLACK
 from ..options.cli import Parser, user_path
 from ..report import figures
-from ..report.export import COLUMNS, lines_of
 from ..report.galleries import caption, gallery
 from ..report.tables import one_line
+from .files import COLUMNS, lines_of
+from .model import Model, Predictions, load_model
 
 HEADING, SHOWN = (*COLUMNS, "unfamiliar"), 8
 

@@ -9,18 +9,18 @@ from torch import Tensor
 import ood
 
 from ..data.images import Images
-from ..data.model import (
-    Model,
-    as_content,
-    from_content,
-)
 from ..errors import UserError
 from ..files import as_bytes, as_csv, as_text
 from ..prediction import chunks, predict
 from ..work import stored
-from ..work.choice import Export
 from ..work.extras import in_parts
 from ..work.jobs import Job
+from .choice import Export
+from .model import (
+    Model,
+    as_content,
+    from_content,
+)
 
 Names = Sequence[str]
 COLUMNS = ("set", "file", "label", "prediction", "confidence", "entropy", "mutual_information")

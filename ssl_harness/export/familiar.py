@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ..comparing import FEWEST_TO_JUDGE
-from ..data.model import known_features, summary_of
-from .jobs import Job
-from .origins import origin
-from .store import Checkpoint, Payload
-from .stored import distances_from, remember, spec_for
+from ..work.jobs import Job
+from ..work.origins import origin
+from ..work.store import Checkpoint, Payload
+from ..work.stored import distances_from, remember, spec_for
+from .model import known_features, summary_of
 
 MARKED = 0.05  # the share of ordinary images that the threshold is set to mark
 
