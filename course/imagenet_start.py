@@ -7,7 +7,7 @@ steps with no noise and no prior. We do not know whether that code made the tabl
 
 The plan was fixed before the first run. The main comparisons are the authors' sampler against SGD,
 and against the same steps without noise, by fine-tuned accuracy within each of three seeds. Every
-method is fine-tuned at one rate, as in P1. With --bfloat16 it takes under two hours on one core.
+method is fine-tuned at one rate, as in P1. With --bfloat16 it takes 80 minutes on one core.
 """
 
 import argparse
@@ -43,7 +43,7 @@ from ssl_harness import (
 from ssl_harness.comparing import weight_cosine
 from ssl_harness.errors import clear_failures
 
-SIZE, BATCH, STEPS, CYCLES, LABELS, TEST_IMAGES = 64, 64, 256, 4, 5000, 2000
+SIZE, BATCH, STEPS, CYCLES, LABELS, TEST_IMAGES = 64, 64, 160, 4, 5000, 2000
 LR, N = 0.1, 100_000  # with P1's number of images, each step has P1's noise and prior
 AUTHORS = "the authors' sampler"
 RULES: dict[str, Callable[[Any, int], Optimizer]] = {  # from the weights, and a cycle's steps K
