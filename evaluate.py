@@ -3,9 +3,15 @@
 `sample_and_average` is the method of P1 (Bayesian self-supervised learning), and `cross_validate`
 that of P2 (CrossSiam). A `job` is one method at one seed, with its images and its settings.
 
-`sample`, `finetune`, `probe` and `predict` are versions of the plain functions that keep their
-results under --out, for the job in hand. `measure` does that for any slow score. So a stopped run
-goes on, and a finished one trains nothing. Edit freely: edited code gets results of its own.
+Two things are kept under --out: each pre-training, and each finished job's numbers.
+
+- With this code unedited, a command skips the jobs that have finished with the same flags. With
+  other flags for fine-tuning or scoring, a job loads its pre-training, and does the rest again.
+- After any edit to the code, a command trains afresh all the --methods that it names, each time.
+  With --resume, it reuses the work of the same statements and flags, as unedited code does.
+- --adopt pre-trains nothing. It fine-tunes and scores each method's latest encoders again.
+
+The report also shows what earlier commands found with the same flags, whatever their --methods.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +28,7 @@ import csghmc
 import frechet
 import ood
 import simclr
-from ssl_harness import two_views
+from ssl_harness import finetune, predict, probe, two_views
 from ssl_harness.commands.run import plan_jobs, report, run_jobs, run_tool
 from ssl_harness.errors import clear_failures
 from ssl_harness.options.methods import Objective, Rule, Wiring
@@ -31,7 +37,7 @@ from ssl_harness.randomness import generator_for, keep_together
 from ssl_harness.work import extras
 from ssl_harness.work.chain import new_networks, view_settings
 from ssl_harness.work.jobs import Job, Pretraining
-from ssl_harness.work.stored import finetune, measure, predict, probe, sample
+from ssl_harness.work.stored import sample_or_load
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,8 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         wiring = Wiring(OBJECTIVES, RULES, AUGMENTATIONS)  # the tables at the end of this file
         plan = plan_jobs(argv, wiring, __file__)  # from the flags to the jobs
         if not plan.request.dry_run:
-            job_to_export = run_jobs(plan, run_paper)  # run_paper(job), for each method and seed
-            report(plan, run_paper, job_to_export)  # it may score earlier commands' jobs again
+            run_jobs(plan, run_paper)  # run_paper(job), for each method and seed
+            report(plan)  # from the stored results
     return 0
 
 
@@ -63,11 +69,13 @@ def sample_and_average(job: Job) -> list[nn.Sequential]:
     # Section 5.2: with a share of the labels, each encoder becomes one member of an ensemble.
     x, y = job.train.x, job.train.y
     for share in job.settings.labels:
-        options = job.finetune_options(share) | {"labels": share}
+        options = job.finetune_options(share)
+        rates = extras.fair_rates(job, encoders, options)  # one for each encoder
         members = []
         for i, encoder in enumerate(encoders):
-            draw = i if job.settings.own_seeds else 0  # it seeds the new head, and the batches
-            members.append(finetune(encoder, x, y, member=draw, **options))
+            options["lr"] = rates[i]
+            number = i if job.settings.own_seeds else 0  # it seeds the new head, and the batches
+            members.append(finetune(encoder, x, y, member=number, **options, **job.checkpoint()))
         score(job, members, job.ensemble_sizes, "accuracy", labels=share)
         extras.reseed(job, encoders[0], members[0], options, score)  # our control for averaging
 
@@ -82,7 +90,7 @@ def pretrain(job: Job, run: Pretraining) -> list[nn.Module]:
     nets = new_networks(job, run, x, folds)  # one, or k in P2
     if run.objective == "Random":  # the baseline that is not pre-trained
         encoder, _, _ = nets[0]
-        return sample(job, run, encoder)
+        return sample_or_load(job, run, encoder)
 
     model = OBJECTIVES[run.objective].build(nets, run)  # for BBYOL, a byol.BYOL
     options = view_settings(run, job.device, transform=own_augmentation(run))
@@ -90,7 +98,7 @@ def pretrain(job: Job, run: Pretraining) -> list[nn.Module]:
     K = len(views) // run.cycles  # the steps in a cycle
     theta = [weight for weight in model.parameters() if weight.requires_grad]  # not the target's
     sampler = RULES[run.rule].build(theta, run, views.n, K)  # for BBYOL, a csghmc.CSGHMC
-    return sample(job, run, model, sampler, views, K)  # csghmc.sample, with checkpoints
+    return sample_or_load(job, run, model, sampler, views, K)  # csghmc.sample, with checkpoints
 
 
 def score(job: Job, members: list, sizes: list[int], metric: str, **keys: Any) -> None:
@@ -98,11 +106,11 @@ def score(job: Job, members: list, sizes: list[int], metric: str, **keys: Any) -
 
     `metric` is what the accuracy is called in the results.
     """
-    extras.measure_distances(job, members)  # our addition. It comes first, to share one pass.
     y = job.test.y
     logits = []  # for the test images, and then for each foreign set: [members, N, C]
-    for images in job.test, *job.ood:
-        logits.append(torch.stack([predict(member, images.x) for member in members]))
+    with extras.noting_distances(job, members) as distances:  # our addition
+        for images in job.test, *job.ood:
+            logits.append(torch.stack([predict(member, images.x) for member in members]))
 
     for S in sizes:  # 1 is "BBYOL", and more are "BBYOL ENS"
         first_S = [each[:S] for each in logits]
@@ -116,7 +124,7 @@ def score(job: Job, members: list, sizes: list[int], metric: str, **keys: Any) -
             auroc = ood.auroc(ood.entropy(inside), ood.entropy(outside))
             job.report({"auroc": auroc}, ood=images.name, **row)
 
-        extras.score(job, members[:S], first_S, averages, metric, row)  # our additions, such as ECE
+        extras.score(job, first_S, averages, distances, metric, row)  # our additions, such as ECE
 
 
 def cross_validate(job: Job) -> list[nn.Sequential]:
@@ -129,13 +137,13 @@ def cross_validate(job: Job) -> list[nn.Sequential]:
     members = []
     for number, encoder in enumerate(encoders):
         seen = folds != number % k
-        members.append(probe(encoder, x[seen], y[seen], **job.probe_options()))
+        members.append(probe(encoder, x[seen], y[seen], **job.probe_options(), **job.checkpoint()))
 
     for i in range(k):
         score(job, [members[i]], [1], "linear_accuracy", fold=i)
         if "distances" in job.measures:  # section 4.2: has its validation fold leaked into it?
             sets = {"train": x[folds != i], "val": x[folds == i], "test": job.test.x}
-            job.report(measure(fold_distances, encoders[i], sets), members=1, fold=i)
+            job.report(fold_distances(job, encoders[i], sets), members=1, fold=i)
 
     score(job, members, job.ensemble_sizes, "linear_accuracy")  # section 6.2: all k together
     extras.study(job, encoders)  # our addition: the membership test, a sharper test for a leak

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .inputs import as_labels
 
 FEWEST_TO_JUDGE = 20  # on fewer different images, nothing is compared and no verdict is given
+MARKED = 0.05  # the share of ordinary images that an alarm for foreign ones may mark
 
 
 def weight_cosine(a: nn.Module, b: nn.Module) -> float:

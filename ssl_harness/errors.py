@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-KEPT = "Finished work is kept, and the same command continues from the last epoch."
+KEPT = "Finished work is kept. The same command goes on, with --resume if the code is edited."
 OUT_OF_MEMORY = (
     "out of memory. Lower --batch-size (--fold-batch-size for ParaSiam and CrossSiam, "
     "--finetune-batch-size in fine-tuning), --image-size or --train-limit. Finished work is kept."

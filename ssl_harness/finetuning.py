@@ -177,6 +177,7 @@ def labelled_subset(
     y: Tensor, labels: float, holdout: float, seed: int, twins: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Which images train, and which validate. It does not depend on the encoder."""
+    require(twins is None or len(twins) == len(y), "twins with one entry for each image")
     chosen, _ = split_by_class(y, labels, generator_for("labels", seed))
     _, held = split_by_class(y[chosen], 1 - holdout, generator_for("holdout", seed))
     is_held = torch.isin(torch.arange(len(chosen)), held)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from .device import device_of
 from .errors import UserError
 from .finetuning import State, labelled_subset
-from .health import spread
 from .inputs import as_labels, as_pixels, count_classes, require
 from .networks import new_classifier, with_linear_head
 from .prediction import embed_on
@@ -39,7 +38,7 @@ def probe(
     """A copy of the encoder, untouched, with a linear head that is fitted to its features.
 
     `labels` is the share of each class's images to use: those that `finetune` takes at this seed.
-    `save` is given the fitted head and the features' spread. Pass that back as `state` to get
+    `save` is given the fitted head. Pass that back as `state` to get
     the same classifier without fitting it again.
     """
     pixels = as_pixels(x)
@@ -54,11 +53,10 @@ def probe(
     model = new_classifier(encoder, pixels.shape[1], classes, device)
     if state is None:
         features = embed_on(device, model[0], pixels)
-        state = {"spread": spread(features[:: 1 + len(features) // 20_000])}  # it copies them
         settings = lr, epochs, batch_size, min_steps, standardise, seed
-        state["head"] = fit_head(features, y, classes, *settings)
-    if save:
-        save(state)
+        state = {"head": fit_head(features, y, classes, *settings)}
+        if save:
+            save(state)
     return with_linear_head(model, state["head"])
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import socket
+import time
 
 import pytest
 import torch
@@ -36,6 +37,7 @@ def seeded_and_offline(monkeypatch):
 def as_the_command(monkeypatch):
     """A test is a program, which would reuse nothing. Here it counts as `python evaluate.py`."""
     monkeypatch.setattr(edits, "is_program", lambda *_: False)
+    monkeypatch.setattr(edits, "_start", time.time)
 
 
 def pytest_runtest_setup(item):
@@ -87,7 +89,7 @@ class Command:
         return json.loads((self.out / "results.json").read_bytes())["rows"]
 
     def saved(self, pattern="*.pt"):
-        """When each file of finished work was written."""
+        """When each file of a pre-training was written."""
         files = [*self.out.glob(f"work/{pattern}"), *self.out.glob(f"encoders/*/{pattern}")]
         assert files or pattern != "*.pt", "nothing is stored where it is looked for"
         return {file: file.stat().st_mtime_ns for file in files}

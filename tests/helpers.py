@@ -73,7 +73,7 @@ def parse(words):
 
 
 def plan_of(words):
-    return Plan(parse(words), Code(ROOT / "evaluate.py", ""))
+    return Plan(parse(words), Code(ROOT / "evaluate.py", "", {}))
 
 
 def make_job(method, n=48, size=8, folds=2, preset=None, **changes):
@@ -94,7 +94,7 @@ class Chain:
 
     def __init__(self, job, device=CPU):
         self.device, folds = device, torch.arange(len(job.train)) % job.folds
-        with patch.multiple(evaluate, sample=self.sample, deal=lambda _: folds):
+        with patch.multiple(evaluate, sample_or_load=self.sample, deal=lambda _: folds):
             evaluate.pretrain(replace(job, device=device), job.runs[0])
 
     def sample(self, job, run, model, sampler, views, K):
@@ -142,6 +142,18 @@ def steps_taken(monkeypatch, stop_at=None, stop=ctrl_c):
     return steps
 
 
+def fine_tunings(monkeypatch):
+    """A list that gets each classifier that evaluate.py fine-tunes."""
+    found, finetune = [], evaluate.finetune
+
+    def noted(*given, **named):
+        found.append(finetune(*given, **named))
+        return found[-1]
+
+    monkeypatch.setattr(evaluate, "finetune", noted)
+    return found
+
+
 def linear_byol():
     """Its target differs from its online network."""
     model = byol.BYOL(nn.Linear(4, 6), nn.Linear(6, 3), nn.Linear(3, 3))
@@ -173,11 +185,11 @@ def imports(path):
 
 
 @contextmanager
-def edited(*change, name="an edit", file="byol.py", **more):
+def edited(*change, name="an edit", file="byol.py"):
     """A patch, which counts as the edit `name` of a file. That is far quicker than a real one."""
     with pytest.MonkeyPatch.context() as patches:
-        code = Code(ROOT / "evaluate.py", key(name)[:8], {file: key(name)} | more)
-        patches.setattr(edits, "read_code", lambda _: code)
+        code = Code(ROOT / "evaluate.py", key(name)[:8], {file: name.encode()}, (file,))
+        patches.setattr(edits, "read_code", lambda *_: code)
         if change:
             patches.setattr(*change)
         yield

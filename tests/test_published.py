@@ -25,7 +25,7 @@ def test_a_recipe_goes_on_after_a_stop_and_a_finished_one_starts_afresh(
         expected = published.main(words)
     assert "untrained" in capsys.readouterr().out and not [*tmp_path.glob("*.pt")]
 
-    steps = steps_taken(monkeypatch, stop_at=whole.index(max(whole)) + 2)
+    steps = steps_taken(monkeypatch, stop_at=len(whole) // 2 + 1)  # in the last epoch
     with pytest.raises(KeyboardInterrupt):
         published.main(words)
     steps.clear()

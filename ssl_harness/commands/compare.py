@@ -15,12 +15,14 @@ from ..options.cli import Parser, user_path
 from ..options.settings import Settings, flag
 from ..report import differences, figures, sweep, tables
 from ..report.answers import is_ours
+from ..report.joining import in_words
 from ..report.sweep import Line, differs, in_order
 from ..report.tables import METRICS, by_seed, select
-from ..work.edits import PROGRAM, SHIPPED
-from ..work.results import rename_sources
+from ..work import migration
+from ..work.edits import SHIPPED
+from ..work.results import labelled_rows, latest_of_each, read_results
 from ..work.specs import key
-from ..work.store import Payload, read_json
+from ..work.store import Payload
 
 SHOWN = ("accuracy", "nll", "auroc", "linear_accuracy", "membership_val")
 NAMES = ("experiment", "data", "method", "k", "labels", "members")  # what a line is of
@@ -41,8 +43,8 @@ def build_parser() -> Parser:
 def main(argv: Sequence[str]) -> None:
     args = build_parser().parse_intermixed_args(argv)
     folders = {folder.resolve(): folder for folder in args.folders}.values()
-    codes_seen: dict[str, list] = defaultdict(list)
-    lines = [line for folder in folders for line in lines_in(folder, codes_seen)]
+    versions: dict[str, str] | None = {} if len(folders) > 1 else None
+    lines = [line for folder in folders for line in lines_in(folder, versions)]
     lines, metrics = chosen(lines, args.methods, args.metrics)
 
     settings = differing(lines)
@@ -69,15 +71,20 @@ def main(argv: Sequence[str]) -> None:
     print(f"Wrote {', '.join(files)} to {args.out}")
 
 
-def lines_in(folder: Path, codes_seen: dict[str, list]) -> Iterator[Line]:
-    """Jobs that differ only in their seeds make one line."""
+def lines_in(folder: Path, versions: dict[str, str] | None) -> Iterator[Line]:
+    """Jobs that differ only in their seeds make one line.
+
+    Each folder numbers its own versions of the code. With several, `versions` gathers their names.
+    """
     jobs: dict[str, tuple[Payload, Payload]] = {}
-    for group, result in results_in(folder):
-        setup = setup_of(result, group)
-        setup["code"] = code_in_words(result, setup, codes_seen)
+    for result in results_in(folder):
+        if result["code"] and versions is not None:
+            name = versions.setdefault(key(result["code"]), f"{result['version']} in {folder}")
+            result["label"] = result["label"].replace(result["version"], name, 1)
+        setup = setup_of(result) | {"code": in_words(result)}
         # A job that had the same encoder and numbers under two settings has not used those.
         # Edited code trains one of our methods again for any setting, so there the numbers decide.
-        is_retrained = result.get("code") and is_ours(result["method"])
+        is_retrained = result["code"] and is_ours(result["method"])
         encoder = "" if is_retrained else result["encoder"]
         outcome = key([encoder, result["rows"], setup["code"]])
         if outcome in jobs:
@@ -90,7 +97,7 @@ def lines_in(folder: Path, codes_seen: dict[str, list]) -> Iterator[Line]:
         section = result["experiment"], result["data"], result["settings"]["samples"]
         by_setup[*section, ("run", str(folder)), *setup.items()].append(result)
     for (experiment, data, samples, *setup_items), results in by_setup.items():
-        rows = [row for result in results for row in result["rows"]]
+        rows = [row for result in results for row in labelled_rows(result)]
         curves = [curve for result in results for curve in result["curves"]]
         for index, line in tables.lines_of(rows, samples).items():
             names = experiment, data, *tables.label(index, line)
@@ -99,24 +106,19 @@ def lines_in(folder: Path, codes_seen: dict[str, list]) -> Iterator[Line]:
             yield Line(cells, line, own + select(curves, kind="twins"))
 
 
-def results_in(folder: Path) -> list[tuple[str, Payload]]:
-    """Each job's result, with its group."""
-    paths = sorted(folder.glob("work/results-*/*.json"))
-    if not paths:
+def results_in(folder: Path) -> list[Payload]:
+    groups = sorted(folder.glob("work/results-*"))
+    results = [result for group in groups for result in latest_of_each(read_results(group))]
+    if not results:
         raise UserError(
             f"{folder} is not the --out of a run, or no job has finished there. Name each run's "
             "own folder, such as runs/quick-cpu."
         )
-    found = [(path.parent.name, read_json(path)) for path in paths]
-    found.sort(key=lambda pair: pair[1]["rank"])
-    sources: dict[str, list] = {}  # one that was renamed between two seeds gets its first name
-    for group, result in found:
-        if "given" in result:
-            rename_sources(result, sources.setdefault(group, result["given"]))
-    return found
+    results = [result for result in results if not migration.is_scored_again(result, results)]
+    return sorted(results, key=lambda result: result["rank"])
 
 
-def setup_of(result: Payload, group: str) -> dict[str, Any]:
+def setup_of(result: Payload) -> dict[str, Any]:
     """All that a job's numbers may depend on, apart from its seed and what names its lines."""
     has_folds = "folds" in result
     unused = ["encoder", "finetune_", "holdout"] if has_folds else ["fold_", "same_start"]
@@ -132,22 +134,10 @@ def setup_of(result: Payload, group: str) -> dict[str, Any]:
     if not has_folds:
         weights = select(result.get("given", ()), flag="--weights")
         setup["--weights"] = tuple(f"{file['name']} ({file['contents'][:6]})" for file in weights)
-    setup["inputs"] = key([result.get("inputs", group), *(each["contents"] for each in ood)])[:6]
+    setup["inputs"] = key(
+        [result.get("inputs", result["path"].parent.name), *(each["contents"] for each in ood)]
+    )[:6]
     return setup
-
-
-def code_in_words(result: Payload, setup: Payload, codes_seen: dict[str, list]) -> str:
-    """The edited files. A second edit of the same files is numbered."""
-    words = "original"
-    if result.get("code"):
-        words = ", ".join(result.get("edited", ())) or "edited"
-        # Each call of a program is other code. Only those with the same settings need numbers.
-        seen = codes_seen[key([setup, result["method"]]) if words == PROGRAM else words]
-        if result["code"] not in seen:
-            seen.append(result["code"])
-        if result["code"] != seen[0]:
-            words += f" ({seen.index(result['code']) + 1})"
-    return f"{words}, adopted" if result.get("adopted") else words
 
 
 def chosen(lines: list[Line], methods: Any, metrics: Any) -> tuple[list[Line], list[str]]:
@@ -172,7 +162,7 @@ def differing(lines: list[Line]) -> list[str]:
     flags = dict.fromkeys(name for line in lines for name in line.cells if name.startswith("--"))
     found = [name for name in flags if differs(lines, name, ["experiment"])]
     # An edit or other images must show even beside a setting, or that would get the credit.
-    if differs(lines, "code", ["experiment", "method"]):
+    if differs(lines, "code", ["experiment"]):
         found.append("code")
     if differs(lines, "inputs", ["experiment", "data", *SOURCES]):
         found.append("inputs")

@@ -1,6 +1,5 @@
 """The three steps of evaluate.py's `main`: plan the jobs, run them, and write the report."""
 
-import secrets
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -10,23 +9,27 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..export import predict
-from ..export.choice import choose_export
+from ..export.files import export
 from ..files import locked
 from ..options.cli import parse
 from ..options.methods import Wiring
+from ..report.joining import results_to_report
 from ..report.tables import align
 from ..report.writer import write_report
-from ..work import reuse
-from ..work.edits import current_code
+from ..work import tags, versions
+from ..work.edits import SHIPPED, current_code
 from ..work.jobs import Job
 from ..work.migration import open_store
 from ..work.plan import Plan
-from ..work.rehearsal import rehearse
-from ..work.results import export_order, heading_of, run_and_save
-from ..work.specs import describe, key
-from ..work.store import read_json, write_json
+from ..work.results import (
+    export_order,
+    heading_of,
+    mark_as_used,
+    read_results,
+    result_of,
+    run_and_save,
+)
 from . import compare
-from .joining import join_other_commands
 from .workers import count_for, share_out
 
 TOOLS = {"predict": predict.main, "compare": compare.main}  # these use what a run has left
@@ -41,38 +44,30 @@ def run_tool(argv: Sequence[str] | None) -> bool:
 
 
 def plan_jobs(argv: Sequence[str] | None, wiring: Wiring, script: str) -> Plan:
-    """Read the flags, load the images, and say what was found. `script` is evaluate.py's path."""
+    """Read the flags, load the images, and see what is stored. `script` is evaluate.py's path."""
     code = current_code(Path(script), argv)
     request = parse(sys.argv[1:] if argv is None else argv, wiring)
     print(request.headline())
     plan = Plan(request, code)
     print(*plan.sources.notes, sep="\n")
-    if code.is_program:
-        print("note: a program that calls main reuses nothing without --adopt.")
-    elif code.edited:
-        advice = (
-            "Each new edit trains afresh. To keep the baselines that it does not touch, name them, "
-            "as in --adopt Random BBYOL."
-        )
-        edited = f"note: you have edited {', '.join(code.edited)}."
-        print(f"{edited} {advice}" if request.adopt is None else edited)
+    if not request.dry_run:
+        open_store(plan.store)
+    plan.earlier_results = read_results(plan.folder, plan.given)
+    tags.give_tags(plan)
     if request.dry_run:
         _list_jobs(plan)
     return plan
 
 
 def _list_jobs(plan: Plan) -> None:
-    table = [["experiment", "job", "pre-trained on", "data", "pre-training"]]
-    seen, retrains = [], plan.request.retrain or _stopped_retrain(plan)
+    table, seen = [["experiment", "job", "pre-trained on", "data", "pre-training"]], []
     for job in plan.jobs:
-        spec = reuse.find(job, "pretraining", describe(job.runs[0]))
         state = f"{job.steps:,} steps" if job.runs[0].epochs else "none"
-        is_retrained = retrains and not _is_spared(plan, job)
-        if spec in seen:
+        if job.encoder_file in seen:
             state += ", shared"
-        elif plan.store.is_finished("pretraining", spec) and not is_retrained:
+        elif plan.store.is_finished(job.runs[0]):
             state += ", stored"
-        seen.append(spec)
+        seen.append(job.encoder_file)
         table.append([job.experiment, job.name, job.unlabelled.name, job.train.name, state])
     print("", *align(table, text_columns=5), "", sep="\n")
     for download, is_here in plan.sources.downloads.items():
@@ -80,65 +75,57 @@ def _list_jobs(plan: Plan) -> None:
         print(f"{download.filename} ({download.megabytes} MB): {state}")
 
 
-def run_jobs(plan: Plan, run_paper: Callable) -> Job:
-    """Call `run_paper` with each job, and save what it finds. Returns the job to export."""
-    open_store(plan.store)
-    _begin_retraining(plan)
+def run_jobs(plan: Plan, run_paper: Callable) -> None:
+    """Call `run_paper` with each job that has no result yet, and save what it finds."""
+    version, jobs = versions.register(plan.store, plan.code), []
+    for job in plan.jobs:
+        job.version = version
+        if result := result_of(job, plan.earlier_results):
+            mark_as_used(result, plan.earlier_results)
+        else:
+            jobs.append(job)
+    tags.record(plan)
+    _say_what_will_run(plan, version, jobs)
+
     exported = min(plan.jobs, key=lambda job: export_order(heading_of(job)))
-    others = [job for job in plan.jobs if job is not exported]
-    count = count_for(plan.request, plan.code, len(plan.jobs))
+    count = count_for(plan.request, plan.code, len(jobs))
     if count > 1:  # the longest first, so that the processes finish together
-        others.sort(key=lambda job: -job.steps * job.folds)
-    jobs = [exported, *others]  # this process runs the first, and keeps its networks
-    if plan.code.fingerprint:  # it has been edited
-        rehearse(plan, jobs, run_paper)
-    task = partial(_run_job, run_paper, jobs, time.time())
+        jobs.sort(key=lambda job: -job.steps * job.folds)
+    jobs.sort(key=lambda job: job.method.name in SHIPPED["methods"])  # a typo in yours shows first
+    if count > 1:  # this process takes the first, and so has its networks
+        jobs.sort(key=lambda job: job is not exported)
+    task = partial(_run_job, run_paper, jobs, exported, plan.folder, time.time())
     share_out(task, len(jobs), count, plan.request.device, plan.code)
-    return exported
+    tags.marker_of(plan).unlink(missing_ok=True)
 
 
-def _run_job(run_paper: Callable, jobs: list[Job], start: float, i: int) -> None:
+def _say_what_will_run(plan: Plan, version: str, jobs: list[Job]) -> None:
+    if plan.code.fingerprint:
+        edited = ", ".join(["a program"] * plan.code.is_program + [*plan.code.edited])
+        diff = plan.store.root / f"code/{version.replace(' ', '-')}.diff"
+        print(f"note: this is {version} of the code ({edited}). Its changes are in {diff}")
+    for job in jobs:
+        if job.adopted:
+            folder = Path(job.encoder_file).parent
+            print(f"note: {job.name} is not pre-trained: it adopts {folder}, from {job.adopted}.")
+    if done := len(plan.jobs) - len(jobs):
+        print(f"note: {done} of {len(plan.jobs)} jobs have their results already.")
+    if any(plan.store.checkpoint_path(run).exists() for job in jobs for run in job.runs):
+        print("note: a pre-training that was stopped now goes on.")
+
+
+def _run_job(
+    run_paper: Callable, jobs: list[Job], exported: Job, folder: Path, start: float, i: int
+) -> None:
     job, elapsed = jobs[i], tqdm.format_interval(time.time() - start)
     print(f"[{i + 1}/{len(jobs)}, {elapsed}] {job.experiment} on {job.train.name}: {job.name}")
-    run_and_save(job, run_paper)
-    if i > 0:
+    run_and_save(job, run_paper, folder)
+    if job is not exported:
         job.free_networks()
 
 
-def report(plan: Plan, run_paper: Callable, exported: Job) -> None:
+def report(plan: Plan) -> None:
     """Write the report of this command's jobs, and of all earlier ones that belong with them."""
     with locked(plan.store.work / "report"):
-        results, exported, remarks = join_other_commands(plan, run_paper, exported)
-        write_report(plan, results, remarks, choose_export(exported))
-    _retraining_marker(plan).unlink(missing_ok=True)
-
-
-def _begin_retraining(plan: Plan) -> None:
-    """--retrain adds a random token to its tags. A marker keeps it until the command has ended."""
-    with locked(path := _retraining_marker(plan)):
-        token = _stopped_retrain(plan)
-        if token:
-            print("note: this command was stopped in a --retrain, which now goes on.")
-        elif plan.request.retrain:
-            token = secrets.token_hex(3)
-            write_json(path, {"retrain": True, "token": token})
-    for job in plan.jobs:
-        if token and not _is_spared(plan, job):
-            job.retrain_token, job.adopts = token, False
-
-
-def _is_spared(plan: Plan, job: Job) -> bool:
-    """A --retrain spares the methods that --adopt names. If that names none, it spares none."""
-    return job.method.name in (plan.request.adopt or ())
-
-
-def _stopped_retrain(plan: Plan) -> str:
-    """Its token, if this same command was stopped in one."""
-    path = _retraining_marker(plan)
-    marker = read_json(path) if path.exists() else {}
-    return marker["token"] if marker.get("retrain") else ""
-
-
-def _retraining_marker(plan: Plan) -> Path:
-    command = [plan.group, [(job.experiment, job.train.name, job.name) for job in plan.jobs]]
-    return plan.store.work / f"unfinished/{key(command)}{plan.code.fingerprint}.json"
+        results, remarks = results_to_report(plan)
+        write_report(plan, results, remarks, export(plan, results))

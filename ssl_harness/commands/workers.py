@@ -49,7 +49,7 @@ def share_out(task: Callable, total: int, count: int, device: torch.device, code
 
     However this process stops, even by `kill -9`, that closes its pipe, and the others stop too.
     """
-    if count == 1:
+    if count == 1 or total < 2:
         for i in range(total):
             task(i)
         return
@@ -57,7 +57,7 @@ def share_out(task: Callable, total: int, count: int, device: torch.device, code
     context: Any = multiprocessing.get_context("spawn")
     their_pipe, our_pipe = context.Pipe(duplex=False)
     next_job = context.Value("i", 1)
-    threads, workers = torch.get_num_threads(), max(min(count, total) - 1, 1)
+    threads, workers = torch.get_num_threads(), min(count, total) - 1
     torch.set_num_threads(1)  # so that all numbers are one thread's
     given = pickle.dumps(task), next_job, device, their_pipe
     pool = ProcessPoolExecutor(workers, context, _start, given)
@@ -108,7 +108,7 @@ def _start(task: bytes, next_job: Any, device: torch.device, pipe: Any) -> None:
 
 
 def _work(total: int, code: Code) -> None:
-    if not code.is_on_disk():  # it has been edited since the command began
+    if code.changed_since_start():  # so this process may have read other code
         return
     with _busy:
         try:

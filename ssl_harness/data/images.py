@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 import psutil
@@ -43,11 +42,6 @@ class Images:
         twins = None if self.twins is None else if_any(self.twins[index])
         key = f"{self.key}/{which}"
         return replace(self, key=key, x=self.x[index], labels=labels, files=files, twins=twins)
-
-    @cached_property
-    def fingerprints(self) -> tuple[str, str]:
-        """Of the pixels as they were loaded: alone, and with the labels."""
-        return fingerprint(self.x, None), fingerprint(self.x, self.labels)
 
     @property
     def different(self) -> int:

@@ -4,59 +4,40 @@ The usual kind is the job's encoders, frozen, each with a logistic regression. W
 those weights, frozen. Another kind replaces that only if it wins on held-out training images.
 """
 
-from typing import NamedTuple
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import finetuning
 from ..comparing import FEWEST_TO_JUDGE
+from ..device import device_of
+from ..finetuning import finetune, labelled_subset
 from ..networks import new_classifier, with_linear_head
 from ..prediction import embed_on, predict
-from ..work.jobs import Job, set_current_job
-from ..work.origins import mark, origin
-from ..work.specs import Snapshot
-from ..work.store import Checkpoint, Payload
-from ..work.stored import CPU, remember, spec_for
+from ..work.jobs import Job
 from . import logistic
-from .familiar import what_is_familiar
 
 
-class Export(NamedTuple):
-    job: Job
-    members: list[nn.Sequential]
-    name: str
-    reason: str  # if there was a choice
-    known: list  # these two are as in model.pt
-    unfamiliar: dict
-
-
-def choose_export(job: Job) -> Export:
-    set_current_job(job)
-    ensemble = job.row_keys(members=len(job.members))["method"]
-    encoders = [_load(job, member) for member in job.snapshots if not member.back]
+def choose_members(job: Job, untrained: nn.Module) -> tuple[list[nn.Sequential], str, str]:
+    """The ensemble, its name, and the reason for it if there was a choice."""
+    snapshots = job.snapshots or [each for run in job.runs for each in run.snapshots()]
+    encoders = [job.store.load_encoder(each, untrained) for each in snapshots if not each.back]
+    ensemble = job.row_keys(members=len(encoders))["method"]
     frozen, tuned = f"{ensemble}, frozen", f"{ensemble}, fine-tuned"
 
     kinds = {frozen: encoders}  # the usual one comes first
     if job.runs[0].weights:
-        kinds = {"the given weights, frozen": [job.history.untrained]}
+        kinds = {"the given weights, frozen": [untrained]}
         kinds |= {frozen: encoders} if job.runs[0].epochs else {}
     if job.members and job.folds == 1 and job.settings.labels[-1] == 1:
         kinds[tuned] = encoders
 
     name, reason = _best_kind(job, {kind: each[0] for kind, each in kinds.items()}, tuned)
-    members = job.members if name == tuned else _with_heads(job, kinds[name])
-    return Export(job, members, name, reason, *what_is_familiar(job, members))
-
-
-def _load(job: Job, member: Snapshot) -> nn.Module:
-    return mark(job.store.load_encoder(member, job.history.untrained), member)
+    return job.members if name == tuned else _with_heads(job, kinds[name]), name, reason
 
 
 def _best_kind(job: Job, encoders: dict[str, nn.Module], tuned: str) -> tuple[str, str]:
     """Its name, and the reason. Each learns from three quarters of the images, with one encoder."""
     usual, *others = encoders
-    fit, held = finetuning.labelled_subset(job.train.y, 1, 0.25, job.seed, job.train.twins)
+    fit, held = labelled_subset(job.train.y, 1, 0.25, job.seed, job.train.twins)
     count = len(held) if job.train.twins is None else len(job.train.twins[held].unique())
     if not others:
         return usual, ""
@@ -77,44 +58,28 @@ def _held_out(job: Job, encoder: nn.Module, is_tuned: bool, fit: Tensor, held: T
     """Each held-out image's NLL, after learning from the images `fit`."""
     x, y, classes = job.train.x, job.train.y, len(job.train.classes)
     twins = None if job.train.twins is None else job.train.twins[fit]
-    options = job.finetune_options(1.0) if is_tuned else {}
-    if options.pop("rates", None):
-        options["lr"] = [row["value"] for row in job.rows if row["metric"] == "finetune_lr"][-1]
-
-    def compute(checkpoint: Checkpoint) -> Payload:
-        if is_tuned:
-            more: Payload = {"twins": twins, "state": checkpoint.state, "save": checkpoint.hold}
-            classifier = finetuning.finetune(encoder, x[fit], y[fit], **options, **more)
-            return {"nll": F.cross_entropy(predict(classifier, x[held]), y[held], reduction="none")}
-        features = embed_on(job.device, encoder, x[fit])
-        variance = logistic.choose_variance(features, y[fit], classes, twins)
-        head = logistic.fit(features, y[fit], classes, variance)
-        return {"nll": logistic.losses(head, embed_on(job.device, encoder, x[held]), y[held])}
-
-    images = job.key_of(x, y) + job.train.twins_key
-    spec = spec_for(job, "choice", origin(encoder), images=images, held=job.seed, **options)
-    return remember(job, "choice", spec, compute)["nll"]
+    if is_tuned:
+        options = job.finetune_options(1.0) | job.checkpoint()
+        options["twins"] = twins
+        chosen = [row["value"] for row in job.rows if row["metric"] == "finetune_lr"]
+        options["lr"] = chosen[-1] if chosen else options["lr"]
+        classifier = finetune(encoder, x[fit], y[fit], **options)
+        return F.cross_entropy(predict(classifier, x[held]), y[held], reduction="none")
+    features = embed_on(job.device, encoder, x[fit])
+    variance = logistic.choose_variance(features, y[fit], classes, twins)
+    head = logistic.fit(features, y[fit], classes, variance)
+    return logistic.losses(head, embed_on(job.device, encoder, x[held]), y[held])
 
 
 def _with_heads(job: Job, encoders: list[nn.Module]) -> list[nn.Sequential]:
-    """All take the prior that suits the first."""
-    first, variance = _with_head(job, encoders[0], None)
-    return [first, *(_with_head(job, encoder, variance)[0] for encoder in encoders[1:])]
-
-
-def _with_head(job: Job, encoder: nn.Module, variance: float | None) -> tuple[nn.Sequential, float]:
-    """The encoder with a logistic regression on all the labels, and the variance of its prior."""
+    """Each gets a logistic regression on all the labels, under the prior that suits the first."""
     x, y, classes = job.train.x, job.train.y, len(job.train.classes)
-
-    def compute(_: Checkpoint) -> Payload:
+    members, variance = [], None
+    for encoder in encoders:
         features = embed_on(job.device, encoder, x)
-        chosen = variance or logistic.choose_variance(features, y, classes, job.train.twins)
-        return {"head": logistic.fit(features, y, classes, chosen), "variance": chosen}
-
-    images = job.key_of(x, y) + job.train.twins_key
-    spec = spec_for(job, "head", origin(encoder), images=images, variance=variance)
-    content = remember(job, "head", spec, compute)
-    classifier = with_linear_head(
-        new_classifier(encoder, x.shape[1], classes, CPU), content["head"]
-    )
-    return mark(classifier, spec), content["variance"]
+        variance = variance or logistic.choose_variance(features, y, classes, job.train.twins)
+        head = logistic.fit(features, y, classes, variance)
+        del features  # they may fill most of a card
+        classifier = new_classifier(encoder, x.shape[1], classes, device_of(encoder))
+        members.append(with_linear_head(classifier, head))
+    return members

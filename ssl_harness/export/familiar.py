@@ -6,33 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..comparing import FEWEST_TO_JUDGE
+from ..comparing import FEWEST_TO_JUDGE, MARKED
+from ..networks import copy_to
+from ..prediction import predict
+from ..work.extras import known_features
 from ..work.jobs import Job
-from ..work.origins import origin
-from ..work.store import Checkpoint, Payload
-from ..work.stored import distances_from, remember, spec_for
-from .model import known_features, summary_of
-
-MARKED = 0.05  # the share of ordinary images that the threshold is set to mark
+from .model import distance, summary_of
 
 
-def what_is_familiar(job: Job, members: list[nn.Sequential]) -> tuple[list, dict[str, Any]]:
-    """Each member's summary of the training images, and the ensemble's threshold."""
-    found = [_of_member(job, member) for member in members]
-    by_set = zip(*(each["distances"] for each in found), strict=True)
-    test, *foreign = (torch.stack(by_member).mean(dim=0) for by_member in by_set)
-    return [each["summary"] for each in found], _threshold(test, foreign, job.test.different)
+def what_is_familiar(job: Job, members: list[nn.Sequential]) -> tuple[list, dict[str, Any], list]:
+    """Each member's summary of the training images, and the ensemble's threshold.
+
+    With them come the logits [members, N, C] of the test images, and of each foreign set.
+    """
+    summaries = [summary_of(known_features(m[0], job.train.x, job.device)) for m in members]
+    logits, distances = [], []
+    for images in job.test, *job.ood:
+        pairs = zip(members, summaries, strict=True)
+        found = [_logits_and_distances(m, images.x, known, job.device) for m, known in pairs]
+        logits.append(torch.stack([each for each, _ in found]))
+        distances.append(torch.stack([each for _, each in found]).mean(dim=0))
+    return summaries, _threshold(distances[0], distances[1:], job.test.different), logits
 
 
-def _of_member(job: Job, member: nn.Sequential) -> Payload:
-    sets = [images.x for images in (job.test, *job.ood)]
-
-    def compute(_: Checkpoint) -> Payload:
-        summary = summary_of(known_features(member[0], job.train.x, job.device))
-        return {"summary": summary, "distances": [distances_from(summary, member, x) for x in sets]}
-
-    keys = [job.key_of(x) for x in (job.train.x, *sets)]
-    return remember(job, "familiar", spec_for(job, "familiar", origin(member), sets=keys), compute)
+def _logits_and_distances(
+    member: nn.Sequential, x: Tensor, summary: list, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Both come from one pass, in which the images' features never leave the device."""
+    summary = [{name: part.to(device) for name, part in each.items()} for each in summary]
+    member, batches = copy_to(member, device), []
+    member[0].register_forward_hook(lambda _, __, z: batches.append(distance(z, summary)))
+    return predict(member, x), torch.cat(batches).cpu()
 
 
 def _threshold(test: Tensor, foreign: list[Tensor], different: int) -> dict[str, Any]:

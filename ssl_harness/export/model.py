@@ -21,17 +21,10 @@ from ..errors import UserError, blamed_on
 from ..files import read_tensors
 from ..inputs import as_pixels
 from ..networks import LARGEST_IMAGE, build_encoder, copy_to, new_classifier, with_linear_head
-from ..prediction import embed, embed_on, predict
+from ..prediction import embed, predict
 from ..randomness import generator_for, seeded
 
 KIND, FORMAT = "bayesiam model", 3
-KNOWN = 2000  # training images, at most, stand for what is familiar
-
-
-def known_features(encoder: nn.Module, x: Tensor, device: Any) -> Tensor:
-    order = torch.randperm(len(x), generator=generator_for("known"))
-    features = embed_on(device, encoder, x[order[:KNOWN]])
-    return features.cpu().bfloat16().float().to(device)  # the stored distances have this rounding
 
 
 def summary_of(features: Tensor) -> list[dict[str, Tensor]]:
@@ -68,17 +61,6 @@ def distance(features: Tensor, known: Any) -> Tensor:
         inside = (along.square() / gaussian["variance"]).sum(dim=1)
         squares.append(inside + across.square().sum(dim=1) / gaussian["rest"])
     return torch.maximum(*squares).sqrt()
-
-
-def logits_and_distances(
-    classifier: nn.Sequential, x: Tensor, known: Any, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """Both come from one pass, in which the images' features never leave the device."""
-    if not isinstance(known, Tensor):
-        known = [{name: part.to(device) for name, part in each.items()} for each in known]
-    classifier, parts = copy_to(classifier, device), []
-    classifier[0].register_forward_hook(lambda _, __, z: parts.append(distance(z, known)))
-    return predict(classifier, x), torch.cat(parts).cpu()
 
 
 @dataclass(frozen=True)

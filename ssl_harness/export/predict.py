@@ -17,10 +17,11 @@ from ..files import as_csv, publish, scratch_folder
 from ..inputs import NEARLY_BLACK
 from ..options.cli import Parser, user_path
 from ..report import figures
-from ..report.galleries import caption, gallery
+from ..report.galleries import gallery
 from ..report.tables import one_line
 from .files import COLUMNS, lines_of
 from .model import Model, Predictions, load_model
+from .pictures import caption
 
 HEADING, SHOWN = (*COLUMNS, "unfamiliar"), 8
 

@@ -52,6 +52,7 @@ class Request:
     weights: Path | None
     dry_run: bool
     as_found: bool
+    resume: bool
     retrain: bool
     adopt: list[str] | None  # the methods that --adopt names; without any, it means all
     jobs: int  # how many run at once; with 0, the command chooses
@@ -112,8 +113,10 @@ def build_parser() -> Parser:
     methods = "only these. A name may also be OBJECTIVE+RULE, and may end in +AUGMENTATION"
     add("--methods", metavar="NAME", nargs="+", default=[], help=methods)
     add("--baseline", metavar="NAME", help="what your methods are compared with (default: BBYOL)")
-    add("--retrain", action="store_true", help="do the work again, even if it is stored")
-    adopt = "reuse other code's work at the same settings: for these methods, or else for all"
+    again = parser.add_mutually_exclusive_group().add_argument
+    again("--resume", action="store_true", help="let edited code go on with its earlier work")
+    again("--retrain", action="store_true", help="do the work again, even if it is stored")
+    adopt = "score the latest stored encoders again: of these methods, or else of all"
     add("--adopt", metavar="NAME", nargs="*", help=adopt)
     at_once = "run N jobs at once, with a thread each (default: 1, or all cores in a quick CPU run)"
     add("--jobs", metavar="N", type=int, default=0, help=at_once)

@@ -1,108 +1,25 @@
 """The questions that a run answers, on its last screen. Each verdict is a paired 95% interval.
 
-A question yields comparisons, each of which names two scores. `difference` finds their rows, and
-`cells_of` puts the result into words.
+A question yields comparisons, each of which names two scores. intervals.py takes their difference.
 """
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from ..comparing import FEWEST_TO_JUDGE
-from ..export.familiar import MARKED
+from ..comparing import MARKED
 from ..options.experiments import EXPERIMENTS
 from ..work.evidence import from_text
 from .figures import UNTRAINED, family
-from .tables import Row, by_seed, distinct, mean_and_error, select, style_of, t_95
+from .intervals import RowKeys, cells_of, difference, over_images
+from .tables import Row, distinct, select
 
-RowKeys = dict[str, Any]  # they select the rows of one score
 HEADING = ["", "score", "baseline", "difference", "verdict"]
-WORDS = {1: "better", 0: "no clear difference", -1: "worse"}
-NEUTRAL = {1: "higher", 0: "no clear difference", -1: "lower"}
-LEAKS = {1: "leaks", 0: "no clear leak", -1: "below the control"}
 MATCHED = "Step-matched SGD"
 OURS = {*UNTRAINED, *(method.name for row in EXPERIMENTS.values() for method in row.methods)}
 COMPARED = {"linear_accuracy": "frozen", "accuracy": "fine-tuned", "nll": "NLL"}
-
-
-@dataclass(frozen=True)
-class Difference:
-    score: float
-    baseline: float
-    margin: float
-    over: str  # what the interval is over
-
-    @property
-    def sign(self) -> int:
-        """0 if the interval includes 0."""
-        gap = self.score - self.baseline
-        return (gap > self.margin) - (gap < -self.margin)
-
-    @property
-    def barely_passes(self) -> bool:
-        return self.margin < abs(self.score - self.baseline) < 1.5 * self.margin
-
-
-def difference(
-    rows: list[Row], curves: list[Row], a: RowKeys, b: RowKeys | None
-) -> Difference | None:
-    """Compare the score `a` with `b`, or if that is None with 0.5, at the seeds that both have.
-
-    The interval is the wider of two: that over the seeds, and that over the test images.
-    """
-    first = by_seed(select(rows, **a))
-    second = by_seed(select(rows, **b)) if b else dict.fromkeys(first, 0.5)
-    seeds = [seed for seed in first if seed in second]
-    if not seeds:
-        return None
-    score, baseline = fmean(first[seed] for seed in seeds), fmean(second[seed] for seed in seeds)
-    margin, images = over_images([curve for curve in curves if curve["seed"] in seeds], a, b)
-    _, error = mean_and_error(first[seed] - second[seed] for seed in seeds)
-    if error is not None:
-        margin = max(t_95(len(seeds) - 1) * error, margin)
-    elif not images:
-        return None
-    over = f"{images:,} images" if error is None else f"{len(seeds)} seeds"
-    return Difference(score, baseline, margin, over)
-
-
-def over_images(curves: list[Row], a: RowKeys, b: RowKeys | None) -> tuple[float, int]:
-    """Half of the interval, and the number of images. Both are 0 if a score has no such curve.
-
-    With too few images to judge by, the interval is infinite.
-    """
-    parts: dict[tuple, Any] = defaultdict(float)  # each image's part in the difference, by its set
-    for sign, score in [(1, a), (-1, b)] if b else [(1, a)]:
-        found = select(curves, kind="images", **score)
-        if not found:
-            return 0, 0
-        for curve in found:  # in the membership test, each seed has its own images
-            seed = curve["seed"] if "membership" in score["metric"] else None
-            for name, text in curve["sets"].items():
-                parts[name, seed] += sign * from_text(text) * curve.get("unit", 1) / len(found)
-    groups = [by_twins(part, name, curves) for (name, _), part in parts.items()]
-    sizes = [len(each) for each in groups]
-    if min(sizes) < FEWEST_TO_JUDGE:
-        return math.inf, sum(sizes)
-    error = sum(each.var().item() / len(each) for each in groups) ** 0.5
-    return t_95(min(sizes) - 1) * error, sum(sizes)
-
-
-def by_twins(parts: Tensor, name: str, curves: list[Row]) -> Tensor:
-    """A video's frames are one piece of evidence, so their parts are summed."""
-    twins = next((curve.get(name) for curve in select(curves, kind="twins")), None)
-    if not twins or len(twins) != len(parts):
-        return parts
-    numbers, group = torch.tensor(twins).unique(return_inverse=True)
-    sums = parts.new_zeros(len(numbers)).index_add(0, group, parts - parts.mean())
-    return sums * len(numbers) / len(parts)
 
 
 def caught(curves: list[Row], score: RowKeys, false_alarms: float) -> float | None:
@@ -313,24 +230,8 @@ def add_lines(by_place: dict[str, Answer], question: str, f: Findings, said: lis
         found = difference(f.rows, f.curves, line.score, line.baseline)
         if found:
             answer = by_place.setdefault(f.place, Answer(question, [], [], []))
-            cells = cells_of(line, found)
+            cells = [f"  {line.name}", *cells_of(line.score["metric"], found)]
             if all(cells[0] != earlier[0] for earlier in answer.cells):
                 answer.cells.append(cells)
                 answer.intervals_over.append(found.over)
                 answer.notes.extend([text for text in notes if text not in answer.notes])
-
-
-def cells_of(line: Comparison, found: Difference) -> list[str]:
-    metric = line.score["metric"]
-    factor, form, _ = style_of(metric)
-    score, baseline, margin = factor * found.score, factor * found.baseline, factor * found.margin
-    sign = -found.sign if metric.endswith("nll") else found.sign  # a lower NLL is better
-    verdict = (LEAKS if metric == "membership_val" else WORDS)[sign]
-    if not re.search("accuracy$|nll$|^auroc|^membership_val", metric):  # which way is better?
-        verdict = NEUTRAL[sign]
-    if found.barely_passes:
-        verdict += ", narrowly"
-    gap = f"{score - baseline:+{form}} ± {margin:{form}}"
-    if margin == math.inf:
-        gap, verdict = f"{score - baseline:+{form}}", "too few images to say"
-    return [f"  {line.name}", f"{score:{form}}", f"{baseline:{form}}", gap, verdict]

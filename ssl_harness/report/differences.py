@@ -1,13 +1,41 @@
-"""For `compare --baseline`: each line's difference from the baseline, with a paired interval."""
+"""Tables of differences: an experiment's contrasts, and those of `compare --baseline`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
+from itertools import product
 
-from .answers import Comparison, cells_of, difference, rival_of
+from . import tables
+from .answers import rival_of
+from .intervals import cells_of, difference
 from .sweep import Line, name_of, text
-from .tables import Column, heading, in_column, without_empty_columns
+from .tables import Column, Row, Table, heading, in_column, without_empty_columns
 
+CONTRASTED = (
+    *("accuracy", "nll", "calibrated_nll", "auroc", "auroc_distance"),
+    *("membership_train", "membership_val", "linear_accuracy"),
+)
 ALIKE = "experiment", "data", "k", "labels", "inputs"  # two lines are compared if these agree
 NUMBERS = "score", "baseline", "difference", "±", "verdict"
+
+
+def contrast_table(
+    pairs: Iterable[tuple[str, str]], rows: list[Row], curves: list[Row], samples: int
+) -> Table:
+    """Differences within each seed, which cancel the start and the labels that methods share."""
+    columns = tables.columns_of(rows, [*CONTRASTED, *tables.own_metrics(rows)])
+    cells = [[*tables.first_line("difference", columns), "code"]]
+    lines = tables.lines_of(rows, samples) if len(tables.distinct(rows, "seed")) > 1 else {}
+    for (method, rival), (index, line) in product(pairs, lines.items()):
+        wanted = rival, index.folds, index.labels
+        rivals = [lines[i] for i in lines if (i.method, i.folds, i.labels) == wanted]
+        if index.method == method and rivals:
+            own_curves = tables.select(curves, folds=index.folds)
+            found = [_compared(line, rivals[0], own_curves, column) for column in columns]
+            codes = tables.distinct(line + rivals[0], "code")
+            if any(found):
+                label = tables.label(index._replace(method=f"{method} - {rival}"), line)
+                gaps = [each[2] if each else "" for each in found]
+                cells.append([*label, *gaps, " - ".join(codes) if len(codes) > 1 else ""])
+    return Table(without_empty_columns(cells), "Here each ± is half of a paired 95% interval.")
 
 
 def table_of(lines: list[Line], baseline: str, names: list[str], columns: list) -> list[list[str]]:
@@ -20,8 +48,11 @@ def table_of(lines: list[Line], baseline: str, names: list[str], columns: list) 
             differing = [name for name in names if rival.cells.get(name) != line.cells.get(name)]
             against = name_of(rival, differing if len(rivals) > 1 else ["method"])
             for column in columns:
-                for cells in _compared(line, rival, column):
-                    table.append([*own, against, heading(column, columns), *cells])
+                if found := _compared(line.rows, rival.rows, [*line.curves, *rival.curves], column):
+                    score, baseline_score, gap, verdict = found
+                    gap, _, margin = gap.partition(" ± ")
+                    numbers = score, baseline_score, gap, margin or "inf", verdict
+                    table.append([*own, against, heading(column, columns), *numbers])
     return without_empty_columns(table)
 
 
@@ -40,16 +71,13 @@ def _differences(a: Line, b: Line, names: list[str] | tuple[str, ...]) -> int:
     return sum(a.cells.get(name) != b.cells.get(name) for name in names)
 
 
-def _compared(line: Line, rival: Line, column: Column) -> Iterator[list[str]]:
+def _compared(line: list[Row], rival: list[Row], curves: list[Row], column: Column) -> list[str]:
     """The cells of their difference, if both have this metric at one seed."""
     scores = []
     for side in line, rival:
-        if not (rows := in_column(side.rows, column)):
-            return
+        if not (rows := in_column(side, column)):
+            return []
         keys = "method", "metric", "labels", "members", "ood"
         scores.append({name: rows[0].get(name) for name in keys})
-    found = difference([*line.rows, *rival.rows], [*line.curves, *rival.curves], *scores)
-    if found:
-        _, score, baseline, gap, verdict = cells_of(Comparison("", *scores), found)
-        gap, _, margin = gap.partition(" ± ")
-        yield [score, baseline, gap, margin or "inf", verdict]
+    found = difference(line + rival, curves, *scores)
+    return cells_of(column[0], found) if found else []

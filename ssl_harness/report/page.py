@@ -54,6 +54,11 @@ th:first-child, td:first-child { text-align: left }
 {% endfor %}
 </body></html>
 """
+EXPORT_TITLES = {  # of the figures that show the exported job
+    "neighbours": "What was learned: nearest neighbours on {data}",
+    "pairs": "Augmented pairs: {pretrain_data}",
+    "certainty": "The most and least certain images: {name}, seed {seed}, on {data}",
+}
 LOOK_FOR = {
     "neighbours": "The top row shows test images. Under each are the training images whose "
     "features lie nearest to it. A green frame marks a neighbour of the same class, although "

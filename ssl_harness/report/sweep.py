@@ -1,6 +1,7 @@
 """The plot of `compare`: a panel for each metric, with the swept setting along the axis."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -41,7 +42,11 @@ def text(value: Any) -> str:
 def in_order(line: Line, names: Sequence[str]) -> list[tuple]:
     """A key that sorts numbers as numbers."""
     values = [line.cells.get(name) for name in names]
-    return [(v, "") if isinstance(v, int | float) else (0, text(v).rjust(4)) for v in values]
+    texts = [re.sub(r"\d+", lambda number: number[0].zfill(9), text(value)) for value in values]
+    return [
+        (v, "") if isinstance(v, int | float) else (0, t)
+        for v, t in zip(values, texts, strict=True)
+    ]
 
 
 def name_of(line: Line, names: Sequence[str]) -> str:

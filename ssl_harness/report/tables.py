@@ -3,7 +3,6 @@
 import statistics
 import unicodedata
 from collections.abc import Iterable
-from itertools import product
 from typing import Any, NamedTuple
 
 from scipy.special import stdtrit
@@ -115,7 +114,6 @@ TABLES = {  # the metrics, and how to read them
         "network's training images, or its validation fold, from unseen ones. 50 is guessing.",
     ),
 }
-CONTRASTED = ("accuracy", *_NLLS, *_AUROCS, "membership_train", "membership_val", "linear_accuracy")
 
 
 class Table(NamedTuple):
@@ -173,11 +171,11 @@ def own_metrics(rows: list[Row]) -> list[str]:
     return [name for name in distinct(rows, "metric") if name.removeprefix("floor_") not in METRICS]
 
 
-def show(metric: str, values: Iterable[float], sign: str = "") -> str:
+def show(metric: str, values: Iterable[float]) -> str:
     """Their mean, with its standard error if there are several."""
     mean, error = mean_and_error(values)
     factor, form, error_form = style_of(metric)
-    text = f"{factor * mean:{sign}{form}}"
+    text = f"{factor * mean:{form}}"
     return text if error is None else f"{text} ± {factor * error:{error_form}}"
 
 
@@ -292,28 +290,6 @@ def probe_table(rows: list[Row]) -> Table:
         without_empty_columns(cells),
         "A probe is a linear classifier on the frozen encoder. Each has this share of the labels.",
     )
-
-
-def contrast_table(pairs: Iterable[tuple[str, str]], rows: list[Row], samples: int) -> Table:
-    """Differences within each seed, which cancel the start and the labels that methods share."""
-    columns = columns_of(rows, [*CONTRASTED, *own_metrics(rows)])
-    cells, lines = [first_line("difference", columns)], lines_of(rows, samples)
-    for (method, rival), (index, line) in product(pairs, lines.items()):
-        wanted = rival, index.folds, index.labels
-        rivals = [lines[i] for i in lines if (i.method, i.folds, i.labels) == wanted]
-        if index.method == method and rivals:
-            numbers = [_difference_cell(line, rivals[0], column) for column in columns]
-            if any(numbers):
-                cells.append([*label(index._replace(method=f"{method} - {rival}"), line), *numbers])
-    seeds = max(len(distinct(rows, "seed")), 2)
-    note = f"Differences within each seed. With {seeds} seeds, 95% confidence needs "
-    return Table(without_empty_columns(cells), f"{note}{t_95(seeds - 1):.1f} standard errors.")
-
-
-def _difference_cell(line: list[Row], rival: list[Row], column: Column) -> str:
-    ours, theirs = by_seed(in_column(line, column)), by_seed(in_column(rival, column))
-    differences = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
-    return show(column[0], differences, sign="+") if len(differences) > 1 else ""
 
 
 def one_line(text: str) -> str:

@@ -8,23 +8,20 @@ from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
-import ood
-
 from ..data.downloads import NAMED
 from ..data.listing import figures_in
 from ..data.sources import is_local
-from ..export.choice import Export
-from ..export.files import Verdict, exported_files, judge
 from ..files import publish
 from ..options.experiments import EXPERIMENTS, QUICK
 from ..options.settings import flag
 from ..work.plan import Plan
-from ..work.results import all_of
+from ..work.results import labelled_rows
 from ..work.specs import as_json, key
-from ..work.store import FORMAT, Payload
+from ..work.store import FORMAT, Payload, all_of
 from . import figures, galleries, tables
 from .answers import HEADING, answers, in_words, is_ours
-from .page import LOOK_FOR, Page
+from .differences import contrast_table
+from .page import EXPORT_TITLES, LOOK_FOR, Page
 from .tables import Row, Table, align, distinct, grouped, one_line, select, share_of
 
 NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."
@@ -33,17 +30,16 @@ ONE_SEED = "With one seed, it leaves out the luck of training. --seeds 0 1 2 wou
 WIDTH = 100  # of the console
 
 
-def write_report(plan: Plan, results: list[Payload], remarks: list[str], export: Export) -> None:
-    """`results` are the jobs'. `remarks` say what was adopted, and what was left out."""
-    out, job, summary = plan.store.root, export.job, summary_of(plan, results)
-    verdicts = [judge(export.members, images.x) for images in (job.test, *job.ood)]
+def write_report(plan: Plan, results: list[Payload], remarks: list[str], export: Payload) -> None:
+    """`results` are the jobs'. `remarks` say whose they are. export/files.py makes `export`."""
+    out, summary = plan.store.root, summary_of(plan, results)
     remarks = [*remarks, *on_the_baseline(plan, distinct(summary["rows"], "method"))]
     report = Report(plan, results)
-    report.write(summary, remarks, export, verdicts)
+    report.write(summary, remarks, export)
 
     files: Payload = report.page.files(report.shareable_figures())
     files["results.json"] = json.dumps(summary, indent=1, allow_nan=False).encode()
-    files |= exported_files(export, verdicts)
+    files |= {name: content for name, content in export["files"].items() if "/" not in name}
     outdated = ["predictions.csv", "encoder.pt", "model.pt"]
     if (out / "report.md").is_file():
         outdated += figures_in((out / "report.md").read_bytes())
@@ -52,7 +48,7 @@ def write_report(plan: Plan, results: list[Payload], remarks: list[str], export:
     print("", *report.console, *report.last_screen, sep="\n")
     for remark in remarks:
         print(f"note: {remark}")
-    print(one_line(what_is_exported(export, verdicts[0])))
+    print(one_line(export["summary"]))
     print(f"Wrote {', '.join(name for name in files if name != 'report.html')} to {out}")
     print(f"For the tables and pictures, open {out / 'report.html'}")
 
@@ -79,6 +75,10 @@ def summary_of(plan: Plan, results: list[Payload]) -> Payload:
         "origins": origins,
         "sources": plan.given,
         "experiments": departures,
+        "code": [
+            dict(zip(("experiment", "method", "version"), names, strict=True))
+            for names in grouped(results, "experiment", "method", "label")
+        ],
         "rows": [row for result in results for row in result["rows"]],
     }
 
@@ -106,7 +106,7 @@ class Report:
         self.plan, self.results, self.sections = plan, results, list[Section]()
         all_rows = [row for result in results for row in result["rows"]]
         for (experiment, data), own in grouped(results, "experiment", "data").items():
-            rows = [row for result in own for row in result["rows"]]
+            rows = [row for result in own for row in labelled_rows(result)]
             curves = [curve for result in own for curve in result["curves"]]
             rows, curves = (figures.with_colours(each, all_rows) for each in (rows, curves))
             self.sections.append(Section(experiment, data, own, rows, curves))
@@ -120,9 +120,7 @@ class Report:
         self.console, self.last_screen = list[str](), list[str]()
         self.printed_sentences: set[str] = set()
 
-    def write(
-        self, summary: Payload, remarks: list[str], export: Export, verdicts: list[Verdict]
-    ) -> None:
+    def write(self, summary: Payload, remarks: list[str], export: Payload) -> None:
         page, where, preset = self.page, summary["environment"], self.plan.request.preset
         page.heading("Bayesiam report", level=1)
         page.paragraph(f"Preset {preset} on {where['device']}, torch {where['torch']}.")
@@ -140,7 +138,7 @@ class Report:
         for section in self.sections:
             self.write_section(section)
         self.console += [f"warning: {text}\n" for text in warnings]
-        self.write_images(export, verdicts)
+        self.write_images(export)
         with page.folded("Encoders and settings"):
             self.write_appendix(summary)
 
@@ -191,16 +189,14 @@ class Report:
         sentences.append(f"Each difference has a 95% interval over {over}.")
         return [*sentences, ONE_SEED] if has_one_seed else sentences
 
-    def write_main_figures(self, export: Export) -> None:
+    def write_main_figures(self, export: Payload) -> None:
         """The pictures that say most."""
         for section in self.sections:
             if figures.has_data("probes", section.rows, section.curves):
                 self.draw_chart("probes", section)
                 self.page.bullets([*poor_finetunings(section.rows)])
                 break
-        if export.job.history.loss:
-            title = f"What was learned: nearest neighbours on {export.job.train.name}"
-            self.draw("neighbours", partial(galleries.neighbours, job=export.job), title)
+        self.show_exported("neighbours", export)
         for kind in "diversity", "leakage":
             sections = [s for s in self.sections if kind in EXPERIMENTS[s.experiment].figures]
             if sections:  # the tours come first, and show less
@@ -244,7 +240,10 @@ class Report:
             found.append(table)
         if "membership" not in kinds:
             found.append(tables.probe_table(rows))
-        return [*found, tables.contrast_table(experiment.contrasts, rows, samples_of(section))]
+        return [
+            *found,
+            contrast_table(experiment.contrasts, rows, section.curves, samples_of(section)),
+        ]
 
     def write_table(self, table: Table, is_printed: bool) -> None:
         """Unless it is empty. The console has each sentence of the notes once."""
@@ -258,18 +257,17 @@ class Report:
             self.printed_sentences.update(sentences)
             self.console += [*align(table.cells), f"{textwrap.fill(new, WIDTH)}\n".lstrip()]
 
-    def write_images(self, export: Export, verdicts: list[Verdict]) -> None:
-        job = export.job
-        who = f"{export.name}, seed {job.seed}, on {job.train.name}"
+    def write_images(self, export: Payload) -> None:
+        result = export["result"]
+        who = f"{export['name']}, seed {result['seed']}, on {result['data']}"
+        about = f"predictions.csv and model.pt are those of {who}. {export['summary']}"
         self.page.heading("Images")
-        about = f"predictions.csv and model.pt are those of {who}."
-        about += f" {what_is_exported(export, verdicts[0])} {export.reason}"
-        self.page.paragraph(about.strip())
-        title = f"Augmented pairs: {job.unlabelled.name}"
+        self.page.paragraph(f"{about} {export['reason']}".strip())
         curves = [curve for section in self.sections for curve in section.curves]
-        self.draw("pairs", partial(galleries.pairs, job=job, curves=curves), title)
-        title = f"The most and least certain images: {who}"
-        self.draw("certainty", partial(galleries.certainty, job=job, verdicts=verdicts), title)
+        if views := export["views"] + select(curves, kind="views"):
+            self.draw("pairs", partial(galleries.pairs, curves=views), title_of("pairs", export))
+        self.show_exported("pairs", export)
+        self.show_exported("certainty", export)
 
     def write_appendix(self, summary: Payload) -> None:
         encoders = [["method", "k", "seed", "file"]]
@@ -300,13 +298,21 @@ class Report:
             self.draw(kind, partial(plot, rows=rows, curves=curves), title, name)
 
     def draw(self, kind: str, plot: Callable, title: str, name: str = "") -> None:
-        """A figure and what to look for in it, unless the page shows it already."""
+        if f"figures/{name or kind}.png" not in self.figures:
+            self.show(kind, figures.render(plot, title), title, name)
+
+    def show_exported(self, kind: str, export: Payload) -> None:
+        names = (name for name in export["files"] if name.startswith(f"figures/{kind}."))
+        drawn = {name.rpartition(".")[2]: export["files"][name] for name in names}
+        if drawn and f"figures/{kind}.png" not in self.figures:
+            self.show(kind, drawn, title_of(kind, export))
+
+    def show(self, kind: str, drawn: dict[str, bytes], title: str, name: str = "") -> None:
+        """A figure, and what to look for in it."""
         stem = f"figures/{name or kind}"
-        if f"{stem}.png" not in self.figures:
-            for suffix, content in figures.render(plot, title).items():
-                self.figures[f"{stem}.{suffix}"] = content
-            self.page.figure(f"{stem}.png", title)
-            self.page.paragraph(LOOK_FOR[kind])
+        self.figures |= {f"{stem}.{suffix}": content for suffix, content in drawn.items()}
+        self.page.figure(f"{stem}.png", title)
+        self.page.paragraph(LOOK_FOR[kind])
 
     def shareable_figures(self) -> dict[str, bytes]:
         """Those that report.html may hold. Your own images stay in their separate files."""
@@ -318,6 +324,10 @@ class Report:
         return shared
 
 
+def title_of(kind: str, export: Payload) -> str:
+    return EXPORT_TITLES[kind].format(name=export["name"], **export["result"])
+
+
 def on_the_baseline(plan: Plan, names: list[str]) -> Iterator[str]:
     """A remark if it is missing. The names of the user's own rows are known only after the run."""
     baseline = plan.request.baseline
@@ -326,13 +336,6 @@ def on_the_baseline(plan: Plan, names: list[str]) -> Iterator[str]:
         yield f"this report has no baseline '{baseline}', only {', '.join(names)}. {advice}"
     elif not baseline and not any(map(is_ours, names)):
         yield f"this report has no baseline, such as BBYOL, to compare your method with. {advice}"
-
-
-def what_is_exported(export: Export, on_test: Verdict) -> str:
-    y = export.job.test.y
-    accuracy, nll = ood.accuracy(on_test.log_probs, y), ood.nll(on_test.log_probs, y)
-    scores = f"Test accuracy {accuracy:.1%}, NLL {nll:.2f}"
-    return f"Exported: {export.name}, on all {len(export.job.train):,} labels. {scores}."
 
 
 def poor_finetunings(rows: list[Row]) -> Iterator[str]:

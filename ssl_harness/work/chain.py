@@ -18,12 +18,14 @@ from ..progress import progress
 from ..randomness import random_state, seed_for, set_random_state
 from ..views import TwoViews, view_size
 from ..whitening import freeze_if_whitened, whiten
+from .attributes import pack, pack_attributes, unpack, unpack_attributes
 from .jobs import Job
 from .migration import upgrade_checkpoint
 from .specs import Pretraining, Snapshot
 from .store import Checkpoint, Payload
 from .watch import Watch
 
+CPU = torch.device("cpu")
 VIEW_SETTINGS = "epochs", "batch_size", "min_crop", "max_crop", "view_scale", "jitter", "min_steps"
 
 
@@ -52,7 +54,7 @@ def new_networks(job: Job, run: Pretraining, x: Tensor, folds: Any) -> list[Any]
             encoder, view_size(x.shape[1], run.view_scale), precision
         )
         if run.whiten:  # never with its validation fold
-            whiten(encoder, x[folds != fold] if run.folds > 1 else x)
+            whiten(encoder, x[folds != fold] if folds is not None else x)
         networks.append((encoder, projector.to(job.device), predictor.to(job.device)))
     job.projectors[:] = [projector for _, projector, _ in networks]
     return networks
@@ -97,18 +99,6 @@ def due_after(snapshot: Snapshot, sample_steps: Sequence[int], K: int) -> int:
     return sample_steps[-1 - age] - snapshot.back * max(K // 50, 1)
 
 
-def take_one_cycle(job: Job, model: Any, sampler: Any, views: TwoViews, K: int) -> None:
-    """For a rehearsal, which keeps nothing."""
-    losses: list[Tensor] = []
-    try:
-        next(csghmc.sample(model.to(job.device), sampler, views, K, 0, losses.append))
-    except ValueError:  # if it has diverged, say so
-        check_health(
-            f"pre-training {job.name}", torch.tensor([*map(Tensor.item, losses)]), model, 0
-        )
-        raise
-
-
 class Chain:
     """One pre-training, which goes on from its checkpoint and saves the run's snapshots."""
 
@@ -130,6 +120,7 @@ class Chain:
         }
         self.scaler = LossScaler(sampler, job.device, autocast_dtype(job.device, run.precision))
         self.parts: Payload = {"model": model, "optimizer": sampler, "scaler": self.scaler}
+        self.owners = dict(model.named_modules(prefix="model"), optimizer=sampler)  # of attributes
         self.saved_losses = torch.empty(0)  # of each step, up to the last checkpoint
         self.new_losses: list[Tensor] = []  # since then, still on the device
         self.readings: dict[int, Tensor] = {}  # its temperatures in this cycle, by the step
@@ -148,7 +139,9 @@ class Chain:
             self.saved_losses, self.readings = saved["loss"], dict(saved.get("readings", {}))
             for name, part in self.parts.items():
                 if saved.get(name):
-                    part.load_state_dict(copy.deepcopy(saved[name]))
+                    part.load_state_dict(unpack(copy.deepcopy(saved[name]), None, CPU))
+            for name, attributes in copy.deepcopy(saved.get("attributes", {})).items():
+                unpack_attributes(self.owners[name], attributes, self.job.device)
 
     def train(self) -> Payload:
         """Returns each step's loss and rate, and the steps that gave a sample."""
@@ -171,7 +164,7 @@ class Chain:
             "rate": [csghmc.cyclical_lr(step, period, run.lr) for step in range(self.steps_done)],
             "samples": sorted({step for snapshot, step in self.due.items() if not snapshot.back}),
             "readings": [[step, *both.tolist()] for step, both in self.readings.items()],
-            "projectors": [copy_to(g, torch.device("cpu")).state_dict() for g in projectors],
+            "projectors": [copy_to(g, CPU).state_dict() for g in projectors],
         }
 
     def note(self, loss: Tensor) -> None:
@@ -235,6 +228,7 @@ class Chain:
         self.new_losses = []
         check_health(self.name, losses, self.model, len(self.saved_losses))
         self.saved_losses = torch.cat([self.saved_losses, losses])
-        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state = {name: pack(part.state_dict()) for name, part in self.parts.items()}
+        state["attributes"] = {name: pack_attributes(each) for name, each in self.owners.items()}
         state |= {"loss": self.saved_losses, "readings": self.readings}
         self.checkpoint.hold(state | {"random": random_state(self.job.device)})

@@ -2,69 +2,60 @@
 
 A program is a script or a notebook of yours that calls `evaluate.main`.
 
-Work is filed under the code that made it, and the code is known by one hash of its statements.
-Comments and docstrings are no part of that. Neither is report/, so nothing there may train.
-shipped.json lists the released files' hashes, and tests/release/shipped.py writes it.
+Code is known by one hash of its statements, which covers our files and the modules of yours that
+they import. Comments and docstrings are no part of it. Neither is report/, so nothing there may
+train. shipped.json lists the released files' hashes, and tests/release/shipped.py writes it.
 """
 
 import ast
 import hashlib
+import importlib.util
 import json
-import secrets
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError, some
-from .dependencies import HARNESS, IDEAS, dependencies_of, find_module, python_files
+import psutil
+
+from ..errors import UserError
 from .specs import key
 
+HARNESS = Path(__file__).parents[1]
+IDEAS = "byol", "simclr", "csghmc", "crosssiam", "ood", "frechet"
 SHIPPED = json.loads(Path(__file__).with_name("shipped.json").read_bytes())
-RELEASED, PROGRAM = "the unedited code", "a program"
+RELEASED = "the unedited code"
 
 
 @dataclass(frozen=True)
 class Code:
     script: Path  # evaluate.py, under whatever name
     fingerprint: str  # the hash. It is empty for the released code.
-    files: dict[str, str] = field(default_factory=dict)  # the hashes of those that are not ours
-    inputs: dict[str, str] = field(
-        default_factory=dict
-    )  # of the variables and files that they name
+    sources: dict[str, bytes]  # of all its files, by their names
+    edited: tuple[str, ...] = ()  # those that are not as we released them
     is_program: bool = False
+    paths: tuple[Path, ...] = ()
+    started_at: float = 0.0  # when the command's process did
 
     @property
-    def edited(self) -> list[str]:
-        return [*self.files, *self.inputs]
+    def field(self) -> dict[str, str]:
+        """How a result says that this code has computed it."""
+        return {"results": self.fingerprint} if self.fingerprint else {}
 
-    @property
-    def name(self) -> str:
-        if self.is_program:
-            return PROGRAM
-        return f"an edit of {some(self.edited, 8)}" if self.edited else RELEASED
-
-    def is_on_disk(self) -> bool:
-        """Would a new process run this same code?"""
-        return read_code(self.script) == self
-
-    def check_inputs(self) -> None:
-        """Your code may read a file at any time. What it then trains must not get the old hash."""
-        now = read_code(self.script).inputs if self.inputs else {}
-        if changed := [name for name in self.inputs if now.get(name) != self.inputs[name]]:
-            raise UserError(
-                f"{changed[0]} has changed since this command began. Finished work is kept. If "
-                "your own code writes that file, let its name end in .log."
-            )
+    def changed_since_start(self) -> list[str]:
+        """Python may have read these files before the change, or after it."""
+        times = {path.name: max(path.stat().st_mtime, path.stat().st_ctime) for path in self.paths}
+        return [name for name in times if self.started_at < times[name] <= time.time()]
 
 
 def current_code(script: Path, argv: Sequence[str] | None) -> Code:
-    """A program may have patched anything, so each of its calls counts as other code."""
-    code = read_code(script)
-    if is_program(script, argv):
-        return replace(code, fingerprint=secrets.token_hex(4), is_program=True)
+    code = read_code(script, is_program(script, argv))
+    if not code.is_program and (changed := code.changed_since_start()):
+        raise UserError(f"{changed[0]} changed while the command was starting. Give it again.")
     return code
 
 
@@ -77,42 +68,81 @@ def is_program(script: Path, argv: Sequence[str] | None) -> bool:
     return argv is not None or not (is_by_name or started.resolve() == script.resolve())
 
 
-def read_code(script: Path) -> Code:
-    """The code as its files hold it."""
-    ours, shipped = our_files(script), SHIPPED["files"]
-    changed = {name: path for name, path in ours.items() if hash_of_file(path) != shipped.get(name)}
-    text = b"".join(path.read_bytes() for path in changed.values())
-    edited = {}
-    for name, path in changed.items():
-        if name in shipped or path.stem.encode() in text:  # or it is a backup, that nothing imports
-            edited[path.name if path == script else name] = path
-    modules, inputs = dependencies_of([*edited.values()])
-    files = {name: hash_of_file(path) for name, path in (edited | modules).items()}
-    fingerprint = key([files, inputs])[:8] if files else ""
-    return Code(script, fingerprint, files, inputs)
+def read_code(script: Path, is_program: bool = False) -> Code:
+    """The code as its files hold it. A program may have patched anything, so it is never ours."""
+    paths = {name: path for name, path in our_files(script).items() if name in SHIPPED["files"]}
+    edited = [name for name, path in paths.items() if hash_of_file(path) != SHIPPED["files"][name]]
+    program = Path(getattr(sys.modules["__main__"], "__file__", script))
+    if is_program and program.suffix == ".py" and not _is_library(program):
+        paths[program.name] = program
+        edited.append(program.name)
+    for name in edited:  # the list grows as modules are found
+        for module, path in _imported_by(paths[name]):
+            if path.resolve() not in [known.resolve() for known in paths.values()]:
+                paths[module] = path
+                edited.append(module)
+
+    sources = {name: path.read_bytes() for name, path in paths.items()}
+    hashes = {name: hash_of_source(sources[name]) for name in edited}
+    fingerprint = key([hashes, is_program])[:8] if edited or is_program else ""
+    return Code(script, fingerprint, sources, (*hashes,), is_program, (*paths.values(),), _start())
+
+
+def _start() -> float:
+    """When this process had started, and Python was about to read its first file."""
+    start = psutil.Process().create_time() + 0.02
+    if sys.platform == "linux":  # there, psutil counts from the boot in whole seconds
+        start += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+    return start
 
 
 def our_files(script: Path) -> dict[str, Path]:
     """Each by its name in the repository."""
     files = {"evaluate.py": script}
     for idea in IDEAS:
-        for path in find_module(idea):
-            files[path.name] = path
-    for path in python_files(HARNESS):
-        if not path.is_relative_to(HARNESS / "report"):
-            files[path.relative_to(HARNESS.parent).as_posix()] = path
-    return files
+        files |= dict(_files_of(idea))
+    return files | dict(_files_of(HARNESS.name))
+
+
+def _imported_by(path: Path) -> Iterator[tuple[str, Path]]:
+    """The files of your own that it imports, even inside a function. A package counts whole."""
+    names = set()
+    with suppress(SyntaxError):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                names |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                names.add(HARNESS.name if node.level else str(node.module).partition(".")[0])
+    for name in sorted(names):
+        yield from ((module, file) for module, file in _files_of(name) if not _is_library(file))
+
+
+def _files_of(module: str) -> Iterator[tuple[str, Path]]:
+    spec = None if module == "__main__" else importlib.util.find_spec(module)
+    for place in map(Path, spec.submodule_search_locations or [spec.origin or ""]) if spec else ():
+        is_entered = place.is_dir() and (place == HARNESS or not _is_library(place))
+        for file in sorted(place.rglob("*.py")) if is_entered else [place]:
+            name = file.relative_to(place.parent).as_posix()
+            is_hidden = "/." in name  # as an editor's copies are
+            if file.is_file() and not is_hidden and not file.is_relative_to(HARNESS / "report"):
+                yield name, file
+
+
+def _is_library(path: Path) -> bool:
+    """Does it belong to Python, or has pip installed it?"""
+    is_standard = path.is_relative_to(Path(ast.__file__).parent)
+    return is_standard or any(part.endswith(("-packages", "DLLs")) for part in path.parts)
 
 
 def hash_of_file(path: Path) -> str:
-    return _hash_of_source(path.read_bytes())
+    return hash_of_source(path.read_bytes())
 
 
 @cache
-def _hash_of_source(source: bytes) -> str:
+def hash_of_source(source: bytes) -> str:
     try:
         return _hash(ast.parse(source))
-    except SyntaxError:  # it lies in a package of yours, and may never be imported
+    except (SyntaxError, ValueError):  # it lies in a package of yours, and may never be imported
         return hashlib.sha256(source).hexdigest()[:16]
 
 

@@ -1,7 +1,8 @@
 """What we measure beyond the papers' own scores, and the data of the figures."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import combinations
 from statistics import fmean
 from typing import Any
@@ -16,18 +17,20 @@ import ood
 from ..augment import viewable
 from ..comparing import cka, weight_cosine
 from ..data.images import Images
-from ..finetuning import labelled_subset
+from ..finetuning import choose_rate, finetune, labelled_subset
+from ..health import COLLAPSED, spread
 from ..networks import copy_to
-from ..prediction import embed
+from ..prediction import embed, embed_on, predict
+from ..probing import probe
 from ..randomness import generator_for
 from ..views import TwoViews
 from .chain import view_settings
 from .evidence import of_accuracy, of_auroc, of_nll, to_text
 from .jobs import History, Job
-from .reuse import is_by_released_code
-from .stored import distances, finetune, measure, predict, probe
+from .tags import is_by_released_code
 
 MOST_TESTED, COMPARED = 3000, 500  # images of each set, in the membership test and for CKA
+KNOWN = 2000  # training images, at most, stand for what is familiar
 BINS = 30  # of the histograms. Two of them span powers of ten:
 RANGES = {"information": (-4.0, 0.0), "distance": (-0.3, 0.5)}
 # What the noise of one of P1's cycles adds to the variance of a weight: see docs/experiments.md.
@@ -40,6 +43,24 @@ def in_parts(function: Callable, logits: Tensor) -> Tensor:
     return torch.cat([function(part.double()) for part in logits.split(1024, dim=1)])
 
 
+def fair_rates(job: Job, encoders: list[nn.Module], options: dict) -> list[float]:
+    """Each encoder's rate for `finetune`. Without --finetune-rates, it is that of the `options`.
+
+    With them, it is the one that suits the last sample of the encoder's run.
+    """
+    if not (rates := [rate for rate in job.settings.finetune_rates if rate]):
+        return [options["lr"]] * len(encoders)
+    x, y, chosen = job.train.x, job.train.y, []
+    trial: dict[str, Any] = options | {"twins": job.train.twins}
+    for encoder in encoders if job.method.restarts else encoders[:1]:
+        checkpoint = job.next_checkpoint()
+        if not checkpoint.state:
+            checkpoint.hold({"lr": choose_rate(encoder, x, y, rates, **trial)})
+        chosen.append(checkpoint.state["lr"])
+    job.report({"finetune_lr": chosen[0]}, labels=options["labels"], members=1)
+    return chosen if job.method.restarts else chosen * len(encoders)
+
+
 def reseed(job: Job, encoder: nn.Module, first: nn.Module, options: dict, score: Callable) -> None:
     """The control for an ensemble: would one sample, fine-tuned as often, gain as much?
 
@@ -47,17 +68,50 @@ def reseed(job: Job, encoder: nn.Module, first: nn.Module, options: dict, score:
     """
     S, x, y = job.settings.samples, job.train.x, job.train.y
     if job.method.reseeded and job.settings.reseed and S > 1:
-        others = [finetune(encoder, x, y, member=draw, **options) for draw in range(1, S)]
+        members = [first]
+        for number in range(1, S):
+            members.append(finetune(encoder, x, y, member=number, **options, **job.checkpoint()))
         name = f"{job.method_name} reseeded"
-        score(job, [first, *others], [S], "accuracy", labels=options["labels"], method=name)
+        score(job, members, [S], "accuracy", labels=options["labels"], method=name)
 
 
-def score(job: Job, members: list, logits: list, log_probs: list, accuracy: str, row: dict) -> None:
+def known_features(encoder: nn.Module, x: Tensor, device: torch.device) -> Tensor:
+    """Those of some training images, which stand for what is familiar."""
+    order = torch.randperm(len(x), generator=generator_for("known"))
+    features = embed_on(device, encoder, x[order[:KNOWN]])
+    return features.cpu().bfloat16().float().to(device)  # the stored results have this rounding
+
+
+@contextmanager
+def noting_distances(job: Job, members: list) -> Iterator[list[Tensor]]:
+    """While the members predict, note how far each image lies from the training images.
+
+    Afterwards, the list has [members, N] for the test images, and then for each foreign set.
+    """
+    by_set: list[Tensor] = []
+    noted: list[list[Tensor]] = [[] for _ in members]  # each member's, a batch at a time
+
+    def noter(known: Tensor, batches: list[Tensor]) -> Callable:
+        return lambda _, __, z: batches.append(ood.knn_distance(z, known))
+
+    with ExitStack() as hooks:
+        for member, batches in zip(members, noted, strict=True) if job.ood else ():
+            known = known_features(member[0], job.train.x, job.device)
+            hooks.enter_context(member[0].register_forward_hook(noter(known, batches)))
+        yield by_set
+    if job.ood:
+        distances = torch.stack([torch.cat(batches).cpu() for batches in noted])
+        by_set += distances.split([len(images) for images in (job.test, *job.ood)], dim=1)
+
+
+def score(
+    job: Job, logits: list, log_probs: list, distances: list, accuracy: str, row: dict
+) -> None:
     """More scores of one ensemble, which is filed under `row`.
 
-    `logits` and `log_probs` have an entry for the test images, and then for each foreign set.
+    The three lists have an entry for the test images, and then for each foreign set.
     """
-    S, y, inside = len(members), job.test.y, log_probs[0]
+    S, y, inside = len(logits[0]), job.test.y, log_probs[0]
     calibrated = ood.calibrate(inside, y)
     job.report({"ece": ood.ece(inside, y), "entropy": ood.entropy(inside).mean().item()}, **row)
     job.report({"calibrated_nll": ood.nll(calibrated, y)}, **row)
@@ -70,16 +124,17 @@ def score(job: Job, members: list, logits: list, log_probs: list, accuracy: str,
     job.curve("images", of_nll("calibrated_nll", calibrated, y), **row)
     share, confidence, correct = (part.tolist() for part in ood.reliability(inside, y))
     job.curve("reliability", {"share": share, "x": confidence, "y": correct}, **row)
-    _score_foreign_images(job, members, logits, log_probs, row)
+    _score_foreign_images(job, logits, log_probs, distances, row)
 
 
 def _score_foreign_images(
-    job: Job, members: list, logits: list, log_probs: list, row: dict
+    job: Job, logits: list, log_probs: list, distances: list, row: dict
 ) -> None:
     """Other ways than the entropy to tell them from the test images, and histograms of all."""
     entropy = [ood.entropy(each) for each in log_probs]
     information = [in_parts(ood.mutual_information, each) for each in logits]
-    distance = _mean_distances(job, members) if job.ood else []
+    S = len(logits[0])
+    distance = [each[:S].mean(dim=0) for each in distances]
     for i, images in enumerate(job.ood, 1):
         scores = {
             "auroc_max_prob": ood.auroc(-log_probs[0].amax(dim=1), -log_probs[i].amax(dim=1)),
@@ -87,7 +142,7 @@ def _score_foreign_images(
             "ood_entropy": entropy[i].mean().item(),
             "kl_from_uniform": ood.kl_from_uniform(log_probs[i]),
         }
-        if len(members) > 1:
+        if S > 1:
             scores["auroc_mutual_information"] = ood.auroc(information[0], information[i])
         job.report(scores, ood=images.name, **row)
         for metric, ranked in ("auroc", entropy), ("auroc_distance", distance):
@@ -95,28 +150,12 @@ def _score_foreign_images(
 
     top = math.log(log_probs[0].shape[1])  # the entropy of a uniform prediction
     job.curve("entropy", {"top": top, "counts": _histograms(job, entropy, 0, top)}, **row)
-    if len(members) > 1:
+    if S > 1:
         counts = _histograms(job, [each.log10() for each in information], *RANGES["information"])
         job.curve("information", {"counts": counts}, **row)
     if job.ood:
         relative = [(each / distance[0].median()).nan_to_num(1).log10() for each in distance]
         job.curve("distance", {"counts": _histograms(job, relative, *RANGES["distance"])}, **row)
-
-
-def measure_distances(job: Job, members: list) -> None:
-    """How far each test image and each foreign one lies from the training images."""
-    if job.ood:
-        sets = [images.x for images in (job.test, *job.ood)]
-        known = job.distances  # the last ensemble's, which was often a part of this one
-        job.distances = {m: known.get(m) or distances(m, job.train.x, *sets) for m in members}
-
-
-def _mean_distances(job: Job, members: list) -> list[Tensor]:
-    """For each set, its images' distances, averaged over the members."""
-    if any(member not in job.distances for member in members):  # your own code may skip that step
-        measure_distances(job, members)
-    by_member = [job.distances[member] for member in members]
-    return [torch.stack(each).mean(dim=0) for each in zip(*by_member, strict=True)]
 
 
 def _histograms(job: Job, values: list[Tensor], low: float, high: float) -> dict[str, list]:
@@ -131,10 +170,12 @@ def study(job: Job, encoders: list[nn.Module]) -> None:
     few = [share for share in job.settings.probe_labels if share < 1 and not job.method.restarts]
     trace(job, job.history)
     if getattr(job.history.views, "transform", None):  # for the picture of pairs
-        strips = example_pairs(job.history.views)
-        job.curve("views", {"strips": [{"shape": x.shape, "text": to_text(x)} for x in strips]})
+        job.curve("views", example_pairs(job.history.views))
     if job.test.twins is not None:  # for the intervals
         job.curve("twins", {"test": job.test.twins.tolist()})
+    features = [embed(each, x[varied(job.train)], job.device) for each in encoders[: job.folds]]
+    if min(map(spread, features)) < COLLAPSED:
+        job.warn(f"{job.name} has collapsed: all images get nearly the same embedding.")
     if job.folds > 1:
         for i, encoder in enumerate(encoders[: job.folds]):
             seen = job.history.folds != i
@@ -184,7 +225,8 @@ def _probe_each_share(
     job: Job, encoder: nn.Module, x: Tensor, y: Tensor, shares: list[float], **keys: Any
 ) -> None:
     for share in shares:
-        classifier = probe(encoder, x, y, labels=share, **job.probe_options())
+        job.check_labels(y, share)
+        classifier = probe(encoder, x, y, labels=share, **job.probe_options(), **job.checkpoint())
         logits = predict(classifier, job.test.x)
         metric, row = "linear_accuracy", keys | {"members": 1}
         if share < 1:
@@ -204,10 +246,11 @@ def _compare_samples(job: Job, encoders: list[nn.Module]) -> None:
         job.report(scores, labels=share, members=len(encoders))
 
 
-def example_pairs(views: TwoViews) -> list[Tensor]:
-    """Eight of its images, and two views of each: three of [8, S, S, 3], from 0 to 1."""
+def example_pairs(views: TwoViews) -> dict:
+    """Eight of its images, and two views of each: three strips of [8, S, S, 3], as text."""
     images = views.pixels[torch.randperm(len(views.pixels), generator=generator_for("figure"))[:8]]
-    return [viewable(x.cpu()) for x in (images, *next(views.pairs(images)))]
+    strips = [viewable(x.cpu()) for x in (images, *next(views.pairs(images)))]
+    return {"strips": [{"shape": [*x.shape], "text": to_text(x)} for x in strips]}
 
 
 def varied(images: Images) -> Tensor:
@@ -220,8 +263,7 @@ def varied(images: Images) -> Tensor:
 def assess_membership(job: Job, encoder: nn.Module, i: int) -> None:
     """Can network i tell its training images, or its validation fold, from images that none saw?"""
     x, held = job.train.x, job.history.folds == i
-    sets = {"train": x[~held], "val": x[held], "unseen": job.unseen.x}
-    train, val, unseen = measure(_agreements, encoder, sets, fold=i).values()
+    train, val, unseen = _agreements(job, encoder, [x[~held], x[held], job.unseen.x], i)
     # How often does an image of the set outscore an unseen one? 0.5 is chance.
     found = {"membership_train": ood.auroc(unseen, train), "membership_val": ood.auroc(unseen, val)}
     job.report(found, members=1, fold=i)
@@ -231,7 +273,7 @@ def assess_membership(job: Job, encoder: nn.Module, i: int) -> None:
     job.curve("membership", scores | {"n": len(x)}, fold=i)
 
 
-def _agreements(job: Job, encoder: nn.Module, sets: dict[str, Tensor], fold: int) -> dict:
+def _agreements(job: Job, encoder: nn.Module, sets: list[Tensor], fold: int) -> list[Tensor]:
     """For each set, how well the views of each image agree."""
     network = copy_to(nn.Sequential(encoder, job.projectors[fold]), job.device)
     views = TwoViews(job.train.x, **view_settings(job.runs[0], job.device, stream=fold))
@@ -243,4 +285,4 @@ def _agreements(job: Job, encoder: nn.Module, sets: dict[str, Tensor], fold: int
         parts = images.split(256)  # a batch at a time, to save memory
         return torch.cat([crosssiam.membership_score(network, views.pairs(p)) for p in parts])
 
-    return {name: agreement(images).cpu() for name, images in sets.items()}
+    return [agreement(images).cpu() for images in sets]

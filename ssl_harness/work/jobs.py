@@ -1,17 +1,14 @@
 """A job is one method, on one data set, at one seed: what it is given, and what it finds."""
 
-from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..data.images import Images, fingerprint
+from ..data.images import Images
 from ..errors import UserError
 from ..finetuning import labelled_subset
-from ..health import COLLAPSED
-from ..inputs import as_labels, as_pixels
 from ..networks import takes_widths
 from ..options.methods import Method, Wiring
 from ..options.presets import table_2_lr
@@ -22,16 +19,6 @@ from .store import Payload
 
 GIVEN_WEIGHTS = "Given weights"  # what Random is called, with --weights
 FEWEST_HELD = 50  # images, to pick a fine-tuning's best epoch
-_CURRENT: ContextVar["Job"] = ContextVar("job")
-
-
-def current_job() -> "Job":
-    """`finetune`, `probe` and `predict` are not passed the job, so they ask for it here."""
-    return _CURRENT.get()
-
-
-def set_current_job(job: "Job") -> None:
-    _CURRENT.set(job)
 
 
 def pretrainings(
@@ -70,7 +57,7 @@ def _values(s: Settings, *names: str, prefix: str = "") -> Payload:
 
 
 def _in_both_papers(method: Method, s: Settings, wiring: Wiring, usual_lr: str) -> Payload:
-    used = {"objective": method.objective, "rule": method.rule}
+    used: Payload = {"objective": method.objective, "rule": method.rule}
     used["augmentation"] = method.augmentation
     used |= _values(s, "momentum", "min_crop", "max_crop", "view_scale", "min_steps", "precision")
     used |= _values(s, *wiring.objectives[method.objective].settings)
@@ -142,33 +129,29 @@ class Job:
     ood: tuple[Images, ...] = ()
     unseen: Any = None  # for the membership test: like `train`, but given to no network
     weights: Any = None  # the state dict of --weights
-    image_keys: dict[str, str] = field(default_factory=dict)  # by their fingerprints, as loaded
 
-    # Where its work is kept, and whose it may use: see reuse.py.
+    # Where its work is kept, and whose it is: see tags.py.
     store: Any = None
     code: Any = None  # an edits.Code
     group: str = ""  # see Plan
-    adopts: bool = False
-    retrain_token: str = ""
-    may_train: bool = True  # not if it is another command's job, which is only scored again
-    is_rehearsal: bool = False  # see rehearsal.py
-    asked_for: list[Payload] = field(default_factory=list)  # the specs of its pre-trainings
+    version: str = ""  # that code's name
+    token: str = ""  # the command's
+    adopted: str = ""  # with --adopt, the version whose encoders it scores
+    next_checkpoint: Any = None  # while it runs: see results.run_and_save
 
     # What it finds. results.py saves these.
     about: Payload = field(default_factory=dict)  # its settings, its sources and the notes on them
     rows: list[Payload] = field(default_factory=list)  # its numbers
     curves: list[Payload] = field(default_factory=list)  # its figures' data
     warnings: list[str] = field(default_factory=list)
-    adopted: list[str] = field(default_factory=list)  # whose work it has used
-    environments: list[Payload] = field(default_factory=list)  # where its stages were computed
+    environments: list[Payload] = field(default_factory=list)  # where it was pre-trained
     labels_used: dict[float, float] = field(default_factory=dict)  # if far from the share asked for
 
-    # What its stages leave for later ones.
+    # What its pre-trainings leave for later.
     snapshots: list[Snapshot] = field(default_factory=list)  # its stored encoders, the latest first
     histories: list[History] = field(default_factory=list)  # of its pre-trainings
     projectors: list[nn.Module] = field(default_factory=list)
     members: list[nn.Sequential] = field(default_factory=list)  # the ensemble that is exported
-    distances: dict[nn.Module, Any] = field(default_factory=dict)  # see extras.py
 
     @property
     def history(self) -> History:
@@ -212,15 +195,25 @@ class Job:
             return sorted({self.folds, count})
         return sorted({*range(1, min(count, self.settings.samples) + 1), count})
 
+    @property
+    def encoder_file(self) -> str:
+        """That of its last encoder."""
+        return self.runs[0].snapshots()[0].file
+
     def finetune_options(self, labels: float) -> Payload:
         """The arguments of `finetune`, for a share of the labels."""
         s = self.settings
+        self.check_labels(self.train.y, labels, s.holdout)
         options = _values(s, "schedule", "epochs", "batch_size", prefix="finetune_")
         options |= _values(s, "holdout", "precision") | self._classifier_options()
-        if any(s.finetune_rates):
-            return options | {"rates": tuple(rate for rate in s.finetune_rates if rate)}
-        lr = s.finetune_lr or table_2_lr(self.unlabelled.name, self.train.name, labels)
-        return options | {"lr": lr}
+        options |= {"labels": labels, "name": f"fine-tuning {self.name}"}
+        options["lr"] = s.finetune_lr or table_2_lr(self.unlabelled.name, self.train.name, labels)
+        return options | ({"twins": self.train.twins} if s.holdout else {})
+
+    def checkpoint(self) -> Payload:
+        """Two more arguments of `finetune` or `probe`, with which a stopped job goes on."""
+        checkpoint = self.next_checkpoint()
+        return {"state": checkpoint.state or None, "save": checkpoint.hold}
 
     def probe_options(self) -> Payload:
         """The arguments of `probe`."""
@@ -230,16 +223,6 @@ class Job:
     def _classifier_options(self) -> Payload:
         options = {"classes": len(self.train.classes), "min_steps": self.settings.min_steps}
         return options | {"seed": self.seed, "device": self.device}
-
-    def key_of(self, x: Any, y: Any = None) -> str:
-        """Images and labels are known by their contents. Those of a named data set, by its name."""
-        if not self.code.fingerprint:  # the released code never writes to images, so skip the hash
-            for images in self.unlabelled, self.train, self.test, *self.ood:
-                if x is images.x and (y is None or y is images.labels):
-                    return self.image_keys[images.fingerprints[y is not None]]
-        pixels = as_pixels(x).cpu()
-        contents = fingerprint(pixels, None if y is None else as_labels(y, len(pixels)))
-        return self.image_keys.get(contents, contents)
 
     def report(self, scores: dict[str, float], **keys: Any) -> None:
         """Add a row to results.json for each score. results.py saves them when the job is done."""
@@ -268,13 +251,8 @@ class Job:
             print(f"warning: {text}")
             self.warnings.append(text)
 
-    def check_spread(self, spread: float) -> None:
-        if spread < COLLAPSED:
-            self.warn(f"{self.name} has collapsed: all images get nearly the same embedding.")
-
-    def check_labels(self, labels: Any, share: float, holdout: float | None = None) -> None:
+    def check_labels(self, y: Tensor, share: float, holdout: float | None = None) -> None:
         """Each class keeps at least one label, so small classes can give more than was asked."""
-        y: Tensor = as_labels(labels, len(labels))
         fit, held = labelled_subset(y, share, holdout or 0, self.seed)
         count, name = len(fit) + len(held), self.train.name
         if abs(count - share * len(y)) > 0.1 * share * len(y):
@@ -291,4 +269,4 @@ class Job:
             )
 
     def free_networks(self) -> None:
-        self.members, self.projectors, self.histories, self.distances = [], [], [], {}
+        self.members, self.projectors, self.histories = [], [], []

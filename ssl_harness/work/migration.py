@@ -1,24 +1,27 @@
-"""All that concerns only the stores of releases 1.0, 1.2, 1.3 and 2.0. No work is moved or deleted.
+"""All that concerns only the stores of earlier releases. None of their work is moved or deleted.
 
-Their files are ours. But each release said in its own way which of them its unedited code had made,
-and which a --retrain had superseded. That is read here once, and written down as reuse.py reads it.
+Their pre-trainings and results have today's form. But each release said in its own way which of
+them its unedited code had made. That is read here once, and written down as tags.py reads it.
+Their stored classifiers and logits are no longer read.
 """
 
 import csv
-from collections.abc import Callable
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
 from ..files import as_csv, locked, write_atomically
-from ..options.cli import Request
-from ..options.experiments import EXPERIMENTS
+from .edits import RELEASED
 from .jobs import Job
-from .results import all_of
-from .specs import as_json, key
-from .store import Payload, Store, read_json, read_stage, write_json
+from .specs import Pretraining, as_json, key
+from .store import Payload, Store, all_of, read_json, read_pt, write_json
 
-LAYOUT = 3  # the format of the whole store, which work/store.json states
+EARLIER = "an earlier release"
+LAYOUT = 4  # the format of the whole store, which work/store.json states
 
 # How the SHA-256 of each idea file of 1.0 begins, with Unix's line ends and with Windows's.
 FILES_OF_1_0 = (
@@ -42,9 +45,10 @@ def open_store(store: Store) -> None:
                 _write_versions(store, marker, results)
                 environments = [result["environment"] for result in results]
                 marker = {"earlier": all_of(environments or [UNKNOWN])}
-            specs = [read_stage(path)["spec"] for path in store.work.glob("pretraining-*.pt")]
-            own_settings = [*{spec["own"] for spec in specs if "own" in spec}]
-            write_json(store.work / "store.json", marker | {"format": LAYOUT, "own": own_settings})
+            if "own" not in marker:
+                specs = [read_pt(path)["spec"] for path in store.work.glob("pretraining-*.pt")]
+                marker["own"] = [*{spec["own"] for spec in specs if "own" in spec}]
+            write_json(store.work / "store.json", marker | {"format": LAYOUT})
     except OSError as error:
         raise UserError(f"cannot write to --out {store.root}: {error.strerror}.") from None
 
@@ -52,6 +56,65 @@ def open_store(store: Store) -> None:
 def _marker(store: Store) -> Payload:
     path = store.work / "store.json"
     return read_json(path, LAYOUT) if path.exists() else {"format": 1}
+
+
+def upgrade_result(result: Payload) -> Payload:
+    """Before 2.2, a result had no time, and no name for its code."""
+    if "time" in result:
+        return result
+    code, adopted = result.get("code", {}), result.get("adopted") or []
+    version = f"edit {key(code)[:4]} of {EARLIER}" if code else RELEASED
+    result = {"edited": [], "scoring": 1, **result, "code": code, "version": version}
+    result |= {"adopted": ["other code"] if adopted is True else adopted}  # 2.0 did not say whose
+    if result["scoring"] == 1:  # 2.1 changed this metric
+        for part in "rows", "curves":
+            result[part] = [row for row in result[part] if row.get("metric") != "calibrated_nll"]
+    return result | {"time": 0, "token": "", "is_program": False}
+
+
+def is_a_stopped_edit(store: Store, run: Pretraining) -> bool:
+    """By an earlier release. No upgraded code has its statements, so it needs --adopt to go on."""
+    is_ours = "version" in store.read_maker(run.code) or not run.code.partition("+")[0]
+    return not is_ours and store.checkpoint_path(run).exists()
+
+
+def take_over_checkpoint(job: Job) -> None:
+    """Such work goes on in a copy, since nobody writes under another's tag."""
+    store = job.store
+    for i, run in enumerate(job.runs):
+        if not store.is_finished(run):
+            job.runs[i] = own = replace(run, code=f"{key([run.code, job.code.fingerprint])[:8]}~")
+            pairs = [*zip(store.encoder_paths(run), store.encoder_paths(own), strict=True)]
+            for source, target in *pairs, (store.checkpoint_path(run), store.checkpoint_path(own)):
+                if source.exists() and not target.exists() and not store.is_finished(own):
+                    write_atomically(target, source.read_bytes())
+
+
+def export_of_2_1(root: Path, result: Payload) -> Payload | None:
+    """What export/files.py would store for this result, from the report that 2.1 wrote of it."""
+    if result["time"] or result["scoring"] == 1:
+        return None
+    files: dict[str, Path] = {}
+    for folder in root, *sorted(root.glob("reports/*"), reverse=True):
+        # An earlier report has no copy of a file that the next one kept as it was.
+        names = "predictions.csv", "encoder.pt", "model.pt"
+        files |= {name: folder / name for name in names if (folder / name).exists()}
+        with suppress(OSError, ValueError, LookupError):  # these files are the user's to change
+            rows = json.loads((folder / "results.json").read_bytes())["rows"]
+            is_its = files["encoder.pt"].read_bytes() == (root / result["encoder"]).read_bytes()
+            if is_its and all(row in rows for row in result["rows"]):
+                text = (folder / "report.md").read_text("utf-8").replace("\\", "")
+                words = re.findall(r"(Exported: (.*), on all .*?NLL \S+) ?(.*)", text)[0]
+                for kind in "neighbours", "pairs", "certainty":
+                    files |= {
+                        f"figures/{p.name}": p for p in folder.glob(f"figures/{kind}.p[nd][gf]")
+                    }
+                export: Payload = dict(zip(("summary", "name", "reason"), words, strict=True))
+                return export | {
+                    "files": {n: p.read_bytes() for n, p in files.items()},
+                    "views": [],
+                }
+    return None
 
 
 # Release 2.0 gave edited work the tag CODE-GROUP-COMMAND. The settings that a user had added were
@@ -62,33 +125,25 @@ def is_edit_of_2_0(tag: str) -> bool:
     return "-" in tag
 
 
-def makers_of(result: Payload) -> list[str]:
-    """Whose work a result has adopted. 2.0 noted only that it had."""
-    adopted = result.get("adopted", [])
-    return ["other code"] if adopted is True else adopted
-
-
-def edited_work_of_2_0(job: Job, kind: str, spec: Payload) -> list[Payload]:
-    """The specs of that work on this stage, by commands with the job's flags, the latest first."""
-    specs, group = [spec], f"-{job.group[:4]}-"
-    for own in _marker(job.store).get("own", []) if kind == "pretraining" else []:
-        if all(as_json(job.settings).get(name) == value for name, value in own):
-            specs.append(spec | {"own": tuple((name, vars(job.settings)[name]) for name, _ in own)})
-    found = []
-    for each in specs:
-        tags = reversed(job.store.read_versions(kind, each)["used"])
-        found += [each | {"code": tag} for tag in tags if group in tag]
-    if group in str(spec):  # an unedited stage had no tag, even with an edit's encoder
-        found.append(spec)
+def edited_work_of_2_0(job: Job) -> list[list[Pretraining]]:
+    """Its versions of the job's runs, by commands with the job's flags, the latest first."""
+    found, settings = [], as_json(job.settings)
+    stored = _marker(job.store).get("own", [])
+    alike = [own for own in stored if all(settings.get(name) == value for name, value in own)]
+    for pairs in (), *alike:
+        own = tuple((name, vars(job.settings)[name]) for name, _ in pairs)
+        for tag in reversed(job.store.read_tags(replace(job.runs[0], own=own))["used"]):
+            if f"-{job.group[:4]}-" in tag:
+                found.append([replace(run, own=own, code=tag) for run in job.runs])
     return found
 
 
 # Releases 1.0, 1.2 and 1.3.
 
 
-def environment_of(stage: Payload, store: Store) -> Payload:
+def environment_of(stored: Payload, store: Store) -> Payload:
     """They noted it only with the results."""
-    return stage.get("environment") or _marker(store)["earlier"]
+    return stored.get("environment") or _marker(store)["earlier"]
 
 
 def upgrade_watch(path: Path, columns: list[str]) -> None:
@@ -109,17 +164,15 @@ def _write_versions(store: Store, marker: Payload, results: list[Payload]) -> No
     unedited, is_edited_1_0 = _unedited_tags_of_1_2(book, results), _is_edited_1_0(marker)
 
     records: dict[Path, Payload] = {}
-    for path in sorted(store.work.glob("*-*.pt"), key=lambda path: path.stat().st_mtime):
-        kind, spec = path.name.partition("-")[0], read_stage(path)["spec"]
-        if kind in ("rate", "distances"):
-            continue
+    for path in sorted(store.work.glob("pretraining-*.pt"), key=lambda path: path.stat().st_mtime):
+        spec = read_pt(path)["spec"]
         tag = spec.pop("code", "")
-        record = records.setdefault(store.versions_path(kind, spec), {"ours": "", "used": []})
+        record = records.setdefault(store.tags_path(Pretraining(**spec)), {"ours": "", "used": []})
         record["used"].append(tag)
         ours = tag.partition("+")[0] if tag.partition("+")[0] in unedited else ""
-        if not ours and is_edited_1_0 and kind == "pretraining":
+        if not ours and is_edited_1_0:
             ours = "unedited"  # the work without a tag is then the edit's
-        record["ours"] = _as_adopted_and_retrained(book, kind, spec, ours) or record["ours"]
+        record["ours"] = _as_adopted_and_retrained(book, spec, ours) or record["ours"]
     for path, record in records.items():
         if record != {"ours": "", "used": [""]} and not path.exists():
             write_json(path, record)
@@ -149,12 +202,11 @@ def _unedited_tags_of_1_2(book: Payload, results: list[Payload]) -> set[str]:
     return tags
 
 
-def _as_adopted_and_retrained(book: Payload, kind: str, spec: Payload, tag: str) -> str:
+def _as_adopted_and_retrained(book: Payload, spec: Payload, tag: str) -> str:
     """In those releases, an --adopt held for later commands too, and a --retrain was numbered."""
-    run = spec.get("classifier", spec).get("member", {"run": spec}).get("run", {})
     ignored = "images", "weights", "whiten", "code"
-    subject = key({name: run[name] for name in run if name not in ignored} | {"seed": 0})
-    tag = book.get("adopted", {}).get(f"{kind}-{subject} ", tag)
+    subject = key({name: spec[name] for name in spec if name not in ignored} | {"seed": 0})
+    tag = book.get("adopted", {}).get(f"pretraining-{subject} ", tag)
     attempt = book["attempts"].get(key(spec | {"code": tag} if tag else spec))
     return f"{tag}+{attempt}" if attempt else tag
 
@@ -162,21 +214,16 @@ def _as_adopted_and_retrained(book: Payload, kind: str, spec: Payload, tag: str)
 # Release 1.0 alone.
 
 
-def refile_results_of_1_0(
-    folder: Path, request: Request, score_again: Callable[[Payload], Job | None]
-) -> None:
-    """It filed results by their sources' paths. Those at this group's settings come to `folder`."""
-    for path in sorted(folder.parent.glob("results-*/*.json")):
-        result = read_json(path)
-        if "given" in result or result["experiment"] not in EXPERIMENTS:
-            continue
-        settings = as_json(request.settings(result["experiment"])[0])
-        names = result["settings"].keys() - {"seeds", "labels"}
-        if all(settings[name] == result["settings"][name] for name in names):
-            job = score_again(result)
-            is_the_same = job and job.snapshots[0].file == result["encoder"] and not job.adopted
-            if is_the_same and path.parent != folder:
-                path.unlink()
+def is_scored_again(result: Payload, others: list[Payload]) -> bool:
+    """It filed results by their sources' paths, so a later one of the same job lies elsewhere."""
+    names = "experiment", "method", "encoder"
+    settings = {name: result["settings"][name] for name in result["settings"].keys() - {"seeds"}}
+    return "given" not in result and any(
+        all(other[name] == result[name] for name in names)
+        and settings.items() <= other["settings"].items()
+        for other in others
+        if "given" in other
+    )
 
 
 def upgrade_checkpoint(saved: Payload, optimizer: Any) -> None:

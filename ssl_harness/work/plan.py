@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 from functools import cache
 from itertools import product
 
-from ..data.images import Images
 from ..options.cli import Request
 from ..options.experiments import EXPERIMENTS
 from ..options.methods import Method
@@ -19,7 +18,6 @@ from .store import Payload, Store
 
 FEWEST_LABELS = 200
 SHAPES_LABELS = 100  # with many more, even an untrained encoder learns the built-in shapes
-LOADING = "ssl_harness/data/", "ssl_harness/work/inputs.py"  # the code that gives images their keys
 
 
 class Plan:
@@ -33,7 +31,7 @@ class Plan:
         self.request, self.code, self.store = request, code, Store(request.out)
         self.loader = Loader(request)
         self.sources = self.loader.sources
-        self.inputs_of, self.keys_of = cache(self.loader.inputs_of), cache(self._keys_of)
+        self.inputs_of = cache(self.loader.inputs_of)
         methods = {name: request.methods_of(name, request.methods) for name in request.experiments}
         methods = {name: chosen for name, chosen in methods.items() if chosen}
         for name in methods:  # whether a download fails is part of the group
@@ -42,7 +40,10 @@ class Plan:
         settings = replace(request.settings()[0], seeds=(0,))
         self.given = [*self.loader.named_sources(settings)]
         self.group = self._group(settings)
-        self.jobs = [job for name in methods for job in self.jobs_of(name, methods[name])]
+        self.jobs = [job for name in methods for job in self._jobs_of(name, methods[name])]
+        self.folder = self.store.work / f"results-{self.group}"
+        self.earlier_results: list[Payload] = []  # those in that folder
+        self.token, self.is_afresh = "", False  # see tags.py
 
     def _group(self, settings: Settings) -> str:
         request, loader = self.request, self.loader
@@ -54,14 +55,13 @@ class Plan:
         is_offline = "cifar10" in loader.unreachable
         return key([request.preset, key(settings), overrides, contents, is_offline])
 
-    def jobs_of(self, name: str, methods: list[Method], seeds: Sequence[int] = ()) -> Iterator[Job]:
-        """An experiment's jobs, by default at the command's seeds."""
+    def _jobs_of(self, name: str, methods: list[Method]) -> Iterator[Job]:
         experiment, wiring = EXPERIMENTS[name], self.request.wiring
         has_folds = wiring.has_folds(methods[0])
         tests_membership = "membership" in experiment.measures
         for inputs in self.inputs_of(name):
             settings = self._with_enough_labels(self.request.settings(name)[0], inputs)
-            for seed, k in product(seeds or settings.seeds, settings.folds if has_folds else [1]):
+            for seed, k in product(settings.seeds, settings.folds if has_folds else [1]):
                 images = self._images_at(seed, k, inputs, settings, experiment.measures)
                 start = Pretraining(seed=seed, encoder="", weights=inputs.weights_key, folds=k)
                 twins = inputs.train.twins_key if has_folds else ""
@@ -82,7 +82,6 @@ class Plan:
                         store=self.store,
                         code=self.code,
                         group=self.group,
-                        adopts=self.request.adopts(method.name),
                         about=self._about(name, inputs, settings),
                     )
 
@@ -107,23 +106,8 @@ class Plan:
         if count < len(unlabelled):
             unlabelled, unseen = few_images(unlabelled, count, seed, whole_groups=k > 1)
         train = unlabelled if k > 1 else inputs.train
-        image_keys: dict[str, str] = {}
-        for images in reversed([unlabelled, train, inputs.test, *inputs.ood]):  # the first counts
-            image_keys |= self.keys_of(images)
         sets = {"unlabelled": unlabelled, "train": train, "test": inputs.test, "ood": inputs.ood}
-        return sets | {"unseen": unseen, "image_keys": image_keys}
-
-    def _keys_of(self, images: Images) -> dict[str, str]:
-        """Their key, by their fingerprints with and without the labels.
-
-        A key such as a data set's name does not hold if you have edited how images are loaded.
-        """
-        if images.x.is_meta:  # a dry run's stand-in
-            return {}
-        alone, contents = images.fingerprints
-        is_edited = any(file.startswith(LOADING) for file in self.code.edited)
-        name = contents if is_edited else images.key
-        return {contents: name, alone: name}
+        return sets | {"unseen": unseen}
 
     def _about(self, name: str, inputs: Inputs, settings: Settings) -> Payload:
         train_key = inputs.train.key + inputs.train.twins_key

@@ -3,8 +3,9 @@
 The results of one group of commands lie in one folder, and every report is written from them.
 """
 
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -13,38 +14,68 @@ from ..device import environment
 from ..errors import UserError
 from ..files import locked
 from ..options.experiments import EXPERIMENTS
-from .edits import PROGRAM, Code
-from .jobs import Job, set_current_job
+from . import migration
+from .jobs import Job
 from .specs import key
-from .store import Payload, Store, read_json, write_json
+from .store import Payload, all_of, checkpoints, read_json, write_json
 
-SCORING = 2  # it rises when a metric changes. Earlier results are then scored again.
-
-
-def folder_of(store: Store, group: str) -> Path:
-    return store.work / f"results-{group}"
-
-
-def code_field(code: Code) -> Payload:
-    """How a result says which code has computed it."""
-    return {"results": code.fingerprint} if code.fingerprint else {}
+SCORING = 2  # it rises when a metric changes. A command then scores its earlier jobs again.
+METHOD = "experiment", "data", "folds", "method"  # what its seeds have in common
 
 
 def heading_of(job: Job) -> Payload:
     """What its result will be of."""
-    return job.row_keys() | {"method": job.method.name} | job.about
+    adopted = [job.adopted] if job.adopted else []
+    made_by = {"code": job.code.field, "adopted": adopted, "scoring": SCORING}
+    return job.row_keys() | {"method": job.method.name} | job.about | made_by
 
 
-def job_of(result: Payload) -> tuple:
-    """What tells one job of a group from another."""
-    return tuple(result.get(name) for name in ("experiment", "method", "data", "folds", "seed"))
+def method_of(result: Payload) -> tuple:
+    return tuple(map(result.get, METHOD))
 
 
-def run_and_save(job: Job, run_paper: Callable) -> None:
-    set_current_job(job)
-    job.members = [*(run_paper(job) or ())]
-    check_names(job.rows)
-    _save_result(job)
+def is_of(result: Payload, job: Job) -> bool:
+    """Is it of this method and seed, by this code?"""
+    wanted = heading_of(job)
+    return all(result.get(name) == wanted.get(name) for name in (*METHOD, "seed", "code"))
+
+
+def result_of(job: Job, results: list[Payload]) -> Payload | None:
+    """The stored result of this very work. What is adopted, each command scores again."""
+    wanted = heading_of(job) | {"encoder": job.encoder_file, "token": job.token}
+    names = "inputs", "adopted", "scoring", "encoder", *(["token"] if job.adopted else [])
+    same = (r for r in results if is_of(r, job) and all(r.get(n) == wanted[n] for n in names))
+    return next(same, None) if all(map(job.store.is_finished, job.runs)) else None
+
+
+def run_and_save(job: Job, run_paper: Callable, folder: Path) -> None:
+    """Its classifiers' checkpoints are numbered in the order in which `run_paper` asks for them."""
+    made_by = job.code.fingerprint, job.encoder_file, job.token if job.adopted else "", SCORING
+    name = key([method_of(heading_of(job)), job.about["inputs"], made_by])
+    path = folder / f"{name}.json"
+    with locked(path), checkpoints(path.with_suffix(".{}.checkpoint.pt")) as open_next:
+        job.next_checkpoint = open_next
+        job.members = [*(run_paper(job) or ())]
+        check_names(job.rows)
+        write_json(path, _result_of_run(job))
+
+
+def _result_of_run(job: Job) -> Payload:
+    result = heading_of(job)
+    return result | {
+        "rank": report_order(result),
+        "version": job.version,
+        "edited": [Path(file).name for file in job.code.edited],
+        "is_program": job.code.is_program,
+        "token": job.token,
+        "time": time.time(),
+        "pretrain_data": job.unlabelled.name,
+        "encoder": job.snapshots[0].file,
+        "environment": all_of([*job.environments, environment(job.device)]),
+        "rows": sorted(job.rows, key=lambda row: (row.get("labels", 0), row.get("members", 1))),
+        "curves": job.curves,
+        "warnings": job.warnings,
+    }
 
 
 def check_names(rows: list[Payload]) -> None:
@@ -60,55 +91,77 @@ def check_names(rows: list[Payload]) -> None:
             raise UserError(
                 f"'{a['metric']}' of '{a['method']}' is reported as both {a['value']:.4g} and "
                 f"{b['value']:.4g}, at seed {a['seed']}. Give each its own method= or metric. "
-                "--adopt will then reuse the training."
+                "--adopt will then reuse the pre-training."
             )
 
 
-def path_of_result(job: Job) -> Path:
-    """One file for each job and each code, so that the results of different code never mix."""
-    name = key([job.experiment, job.method.name, job.train.name, job.folds, job.seed])
-    if code := code_field(job.code):
-        name += f"-{key(code)}"
-    return folder_of(job.store, job.group) / f"{name}.json"
+def mark_as_used(result: Payload, results: list[Payload]) -> None:
+    """A report takes each method from the version that was last asked for."""
+    others = [other for other in results if method_of(other) == method_of(result)]
+    if any(o["used"] >= result["used"] and o["label"] != result["label"] for o in others):
+        with locked(path := result["path"]):
+            write_json(path, read_json(path) | {"used": time.time()})
 
 
-def _save_result(job: Job) -> None:
-    result, code = heading_of(job), code_field(job.code)
-    result |= {
-        "rank": report_order(result),
-        "code": code,
-        "scoring": SCORING,
-        "edited": [PROGRAM] if job.code.is_program else [Path(f).name for f in job.code.edited],
-        "adopted": [*dict.fromkeys(job.adopted)],
-        "pretrain_data": job.unlabelled.name,
-        "encoder": job.snapshots[0].file,
-        "environment": all_of(job.environments or [environment(job.device)]),
-        "rows": sorted(job.rows, key=lambda row: (row.get("labels", 0), row.get("members", 1))),
-        "curves": job.curves,
-        "warnings": job.warnings,
-    }
-    with locked(path := path_of_result(job)):
-        write_json(path, result)
+def read_results(folder: Path, given: list[Payload] | None = None) -> list[Payload]:
+    """A group's results, the oldest first. Their sources get the names in `given`, or the first's.
 
-
-def read_results(folder: Path, given: list[Payload]) -> list[Payload]:
-    """With their sources under the names in `given`. Those that had these names come last."""
-    renamed, others = [], []
+    Each also gets a `label`. Only the seeds that share one may be averaged.
+    """
+    results = []
     for path in sorted(folder.glob("*.json")):
-        result = read_json(path)
-        if rename_sources(result, given):
-            renamed.append(result)
-        else:
-            others.append(result)
-    return renamed + others
+        result = migration.upgrade_result(read_json(path))
+        results.append({"used": result["time"], "path": path} | result)
+    results.sort(key=lambda result: (result["time"], result["rank"]))
+    for result in results:
+        _rename_sources(result, results[0].get("given", []) if given is None else given)
+    _label(results)
+    return results
 
 
-def rename_sources(result: Payload, given: list[Payload]) -> bool:
-    """Give a result the names that its sources have now. Were any of them different?"""
+def _label(results: list[Payload]) -> None:
+    """The version of the code, whose encoders it scored, and which of its runs this is.
+
+    Edited code may read files and variables that we cannot see. So if it runs a seed again and gets
+    other numbers, a new run begins. So it does with each call of a program.
+    """
+    commands = defaultdict(list)  # each command's seeds of one method
+    for result in results:
+        encoders = [f"on the encoders of {x}" for x in result["adopted"] if x != result["version"]]
+        label = " ".join([result["version"], *encoders])
+        commands[method_of(result), label, result["token"]].append(result)
+    calls = [*dict.fromkeys(result["token"] for result in results if result["is_program"])]
+
+    runs: dict[tuple, list[dict[int, list]]] = defaultdict(lambda: [{}])  # the rows of each seed
+    for (method, label, token), seeds in commands.items():
+        own, rows = runs[method, label], {result["seed"]: result["rows"] for result in seeds}
+        if seeds[0]["code"] and any(own[-1].get(seed, rows[seed]) != rows[seed] for seed in rows):
+            own.append({})
+        own[-1] |= rows
+        number = calls.index(token) + 1 if seeds[0]["is_program"] else len(own)
+        for result in seeds:
+            result["label"] = f"{label}, run {number}" if number > 1 else label
+
+    latest = {(method_of(r), r["version"], *r["adopted"]): r["label"] for r in results}
+    for r in results:
+        r["is_superseded"] = r["label"] != latest[method_of(r), r["version"], *r["adopted"]]
+
+
+def latest_of_each(results: list[Payload]) -> list[Payload]:
+    """One result for each method, label and seed."""
+    in_order = sorted(results, key=lambda result: result["used"])
+    return [*{(method_of(r), r["label"], r["seed"]): r for r in in_order}.values()]
+
+
+def labelled_rows(result: Payload) -> list[Payload]:
+    return [row | {"code": result["label"]} for row in result["rows"]]
+
+
+def _rename_sources(result: Payload, given: list[Payload]) -> None:
     pairs = zip(result.get("given", ()), given, strict=False)
     names = {old["name"]: new["name"] for old, new in pairs if old["name"] != new["name"]}
     if not names:
-        return False
+        return
     names |= {f"OOD: {old}": f"OOD: {new}" for old, new in names.items()}
     for row in result, *result["rows"], *result["curves"]:
         for field in row.keys() & {"data", "pretrain_data", "ood"}:
@@ -116,7 +169,6 @@ def rename_sources(result: Payload, given: list[Payload]) -> bool:
         if "counts" in row:
             row["counts"] = {names.get(name, name): n for name, n in row["counts"].items()}
     result["notes"] = []
-    return True
 
 
 def report_order(result: Payload) -> list[Any]:
@@ -131,12 +183,3 @@ def export_order(result: Payload) -> list[Any]:
     """The first job in this order is the one that is exported. No score takes part."""
     method, has_few_images = result["method"], bool(result["settings"].get("pretrain_limit"))
     return [method != "BBYOL", method == "Random", has_few_images, report_order(result)]
-
-
-def all_of(environments: Iterable[Payload]) -> Payload:
-    """Several environments as one, which lists every device and every version among them."""
-    values: dict[str, set[str]] = {}
-    for each in environments:
-        for name, text in each.items():
-            values.setdefault(name, set()).update(text.split("; "))
-    return {name: "; ".join(sorted(found)) for name, found in values.items()}

@@ -1,4 +1,4 @@
-"""A spec names all that a result depends on, and its hash is that result's key in the store.
+"""A spec names all that a pre-training depends on, and its hash is its key in the store.
 
 THIS IS THE STORED FORMAT. Fields at their default stay out of a key, so a field that is added with
 a default leaves the keys of stored work as they are. A changed default would orphan that work.
@@ -22,7 +22,7 @@ class Pretraining:
     whiten: bool = False  # the first layer is fitted to `images`, even with 0 epochs
     restart: int = 0  # which of EnsembleBYOL's independent runs
     images: str = ""  # their key
-    code: str = ""  # the tag of the code that runs it: see reuse.py
+    code: str = ""  # the tag of the code that runs it: see tags.py
     asked_before: int = 0  # how often its job has asked for this same run already
 
     objective: str = "Random"  # or a row of OBJECTIVES

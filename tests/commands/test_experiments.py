@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from helpers import values, write_npz
+from helpers import fine_tunings, flat, values, write_npz
 
 from crosssiam import stratified_folds
 from ssl_harness import probing
@@ -141,18 +141,18 @@ def test_a_seed_fixes_the_numbers_and_another_changes_them(run):
     assert values(again) == values(rows, seed=1) != values(rows, seed=0)
 
 
-def test_test_labels_choose_nothing(run, tmp_path):
-    run("p1 --methods BBYOL --finetune-epochs 3")
-    before = run.saved("finetuning-*")
+def test_test_labels_choose_nothing(run, monkeypatch):
+    members = fine_tunings(monkeypatch)
+    run("p1 --methods BBYOL --finetune-epochs 3 --holdout 0.25")
     write_npz(run.data, y_test=[0] * 12)
-    run("p1 --methods BBYOL --finetune-epochs 3")
-    assert len(before) == 3 and run.saved("finetuning-*") == before
+    run("p1 --methods BBYOL --finetune-epochs 3 --holdout 0.25")
+    assert len(members) == 4 and all(flat(members[i]).equal(flat(members[i + 2])) for i in (0, 1))
 
 
 def test_collapse_gets_a_warning(run, monkeypatch):
     run("p2 --methods CrossSiam")
     assert "collapsed" not in run.printed
-    monkeypatch.setattr(probing, "embed_on", lambda _, __, pixels: torch.ones(len(pixels), 8))
+    monkeypatch.setattr("ssl_harness.work.extras.embed", lambda _, x, __: torch.ones(len(x), 8))
     run("p2 --methods ParaSiam")
     assert "warning: ParaSiam, k = 2, seed 0 has collapsed" in run.printed
     assert "has collapsed" in (run.out / "report.md").read_text("utf-8")

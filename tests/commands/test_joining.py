@@ -59,7 +59,7 @@ def test_separate_commands_leave_what_one_command_would_and_train_nothing_for_it
         assert left_in(run.out)[name] == left_in(run.out.with_name("one"))[name], name
     shutil.rmtree(run.out / "encoders")
     run("p1 --methods Random")
-    assert len(steps) == 42 and "those of Random" in (run.out / "report.md").read_text("utf-8")
+    assert len(steps) == 63 and "those of BBYOL" in (run.out / "report.md").read_text("utf-8")
 
 
 def test_a_touched_or_zipped_folder_joins_its_seeds_and_a_changed_image_does_not(run, tmp_path):
@@ -81,7 +81,7 @@ def test_two_copies_of_imagenet_are_not_averaged_as_seeds(run, tmp_path):
         line = f"p1 --methods Random --seeds {seed} --data imagenet10 --imagenet"
         run(line, tmp_path / str(seed))
     assert run.results["settings"]["seeds"] == [1, 2]
-    assert "left out: seed 0 of p1 on imagenet10" in run.printed
+    assert "because they had other images: Random at seed 0" in run.printed
 
 
 def test_given_weights_are_recorded_and_named_truly(run, tmp_path):
@@ -108,7 +108,7 @@ def test_published_numbers_stand_only_beside_the_papers_own_data(
     who = {"experiment": "p2", "method": "CrossSiam", "data": name, "seed": 0, "folds": 2}
     row = who | {"members": 1, "fold": 0, "metric": "linear_accuracy", "value": 0.5}
     result = who | {"rows": [row], "curves": [], "pretrain_data": name, "settings": {"samples": 4}}
-    report = writer.Report(plan, [result])
+    report = writer.Report(plan, [result | {"label": "ours"}])
     report.write_answers()
     report.write_section(report.sections[0])
     text = str(report.page.blocks)

@@ -1,4 +1,4 @@
-"""In the command: an augmentation, the choice of a baseline, and the rehearsal."""
+"""In the command: an augmentation, the choice of a baseline, and the order of the jobs."""
 
 import re
 
@@ -7,7 +7,6 @@ import torch
 from helpers import edited, pictures, steps_taken, values, write_npz
 from pretend_gpu import PretendGpu
 
-import csghmc
 import evaluate
 from ssl_harness.report import galleries
 
@@ -102,29 +101,8 @@ def test_compare_gives_the_interval_of_the_last_screen(run, tmp_path, capsys):
         evaluate.main([*map(str, words), "BYOL"])
 
 
-def test_a_rehearsal_reaches_the_samplers_noise(run, monkeypatch):
-    class Faulty(csghmc.CSGHMC):
-        def step(self):
-            group = self.param_groups[0]
-            if csghmc.is_noisy(group["step"], group["cycle_steps"], group["explore"]):
-                raise NameError("a typo")
-            super().step()
-
-    rule = evaluate.Rule(lambda theta, run, n, K: Faulty(theta, run.lr, n, K))
-    monkeypatch.setitem(evaluate.RULES, "faulty", rule)
-    with edited(), pytest.raises(NameError, match="a typo"):
-        run("p1 --methods Random BBYOL BYOL+faulty --min-steps 20")
+def test_a_method_of_ones_own_runs_before_the_baselines(run, monkeypatch):
+    monkeypatch.setitem(evaluate.RULES, "faulty", evaluate.Rule(lambda *_: 1 / 0))
+    with edited(), pytest.raises(ZeroDivisionError):
+        run("p1 --methods Random BBYOL BYOL+faulty")
     assert not [*run.out.glob("**/*.pt")]
-
-
-def test_a_rehearsal_changes_no_number_and_is_not_repeated(run, monkeypatch):
-    line = "--methods Random BBYOL BSimCLR CrossSiam"
-    expected = run(line, out=run.out.with_name("unedited"))
-    assert "Trying" not in run.printed
-    with edited():
-        assert run(line) == expected and run.printed.count("Trying a few steps") == 2
-        steps = steps_taken(monkeypatch)
-        run(line)
-    with edited(name="another"):
-        run(line, "--adopt")
-    assert not steps

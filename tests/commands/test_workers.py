@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -35,7 +36,7 @@ def fail(*_):
     begun.touch()
     {fault}
 byol.BYOL.after_step = wait
-if multiprocessing.current_process().name != "MainProcess":  # or the rehearsal would find it
+if multiprocessing.current_process().name != "MainProcess":
     simclr.nt_xent = fail
 """
 
@@ -64,7 +65,7 @@ def test_every_seed_runs_a_patch_wherever_it_stands(run, clone, tmp_path, line):
 def test_a_worker_leaves_the_jobs_alone_if_the_code_has_changed_meanwhile(monkeypatch):
     done, counter = [], multiprocessing.Value("i", 0)
     monkeypatch.setattr(workers, "_worker", {"task": done.append, "next_job": counter})
-    workers._work(2, Code(ROOT / "evaluate.py", "older", {"byol.py": "older"}))
+    workers._work(2, replace(read_code(ROOT / "evaluate.py"), started_at=0))
     assert done == []
     workers._work(2, read_code(ROOT / "evaluate.py"))
     assert done == [0, 1]
@@ -98,7 +99,7 @@ def test_a_failed_worker_ends_the_command_with_its_cause(run, clone, fault, said
     ],
 )
 def test_a_quick_run_counts_cores_and_memory(monkeypatch, flags, program, cores, gigabytes, count):
-    code = Code(ROOT / "evaluate.py", "", is_program=program)
+    code = Code(ROOT / "evaluate.py", "", {}, is_program=program)
     monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
     monkeypatch.setattr(workers, "memory_limit", lambda: gigabytes * 10**9 * 3 // 4)
     assert workers.count_for(parse([*flags.split(), "--device", "cpu"]), code, 10) == count

@@ -4,7 +4,7 @@ import argparse
 
 import pytest
 import torch
-from helpers import parse, pictures, plan_of
+from helpers import fine_tunings, parse, pictures, plan_of
 from safetensors.torch import save_file
 from torch import nn
 
@@ -114,8 +114,9 @@ def test_a_resnet_from_photos_gets_large_images_and_small_steps_in_p1_alone(tmp_
 
 def test_kept_norms_stay_as_they_are_through_every_stage(run, tmp_path):
     torch.save(state := build_encoder("small", (4, 8)).state_dict(), path := tmp_path / "start.pt")
+    members = fine_tunings(run.monkeypatch)
     run("p1 --methods BBYOL --keep-norms --finetune-lr 0.1 --weights", path)
-    (tuned, *_) = (torch.load(file)["content"]["model"] for file in run.saved("finetuning-*"))
+    tuned = members[0].state_dict()
     for name in "bn1.running_mean", "bn1.weight", "conv1.weight":
         assert tuned[f"0.{name}"].equal(state[name]) == name.startswith("bn")
 
@@ -125,8 +126,9 @@ def test_a_dead_filter_behind_a_kept_norm_stays_silent(run, tmp_path):
     state = build_encoder("small", (4, 8)).state_dict()
     state["conv0.weight"][0], state["bn0.running_var"][0], state["bn0.bias"][0] = 0, 0, 0.5
     torch.save(state, path := tmp_path / "start.pt")
+    members = fine_tunings(run.monkeypatch)
     run("p1 --methods BBYOL --keep-norms --finetune-lr 0.1 --weights", path)
-    (tuned, *_) = (torch.load(file)["content"]["model"] for file in run.saved("finetuning-*"))
+    tuned = members[0].state_dict()
     encoder = build_encoder("small", (4, 8)).eval()
     encoder.load_state_dict({name[2:]: value for name, value in tuned.items() if name[0] == "0"})
     maps = encoder[:2](torch.randn(5, 3, 16, 16))

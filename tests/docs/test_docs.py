@@ -117,7 +117,9 @@ def test_the_three_layers_stay_apart():
     assert not any("evaluate" in imports(path) for path in ROOT.glob("ssl_harness/**/*.py"))
     assert len(plain := [*ROOT.glob("ssl_harness/[a-z]*.py")]) > 10
     for path in plain:
-        assert not re.search(r"from \.(options|data|work|report|commands)", path.read_text("utf-8"))
+        assert not re.search(
+            r"from \.(options|data|work|report|export|commands)", path.read_text("utf-8")
+        )
 
 
 def test_a_name_with_an_underscore_stays_in_its_file():
@@ -127,7 +129,7 @@ def test_a_name_with_an_underscore_stays_in_its_file():
 
 
 def test_each_folder_imports_only_those_before_it():
-    order = ["data", "options", "work", "report", "commands"]
+    order = ["data", "options", "work", "report", "export", "commands"]
     for place, folder in enumerate(order):
         assert (paths := [*ROOT.glob(f"ssl_harness/{folder}/*.py")])
         for path in paths:
@@ -168,10 +170,10 @@ def test_nothing_in_report_trains_since_an_edit_there_is_free():
     for path in ROOT.glob("ssl_harness/report/*.py"):
         calls = [node for node in ast.walk(ast.parse(path.read_bytes())) if type(node) is ast.Call]
         names = {ast.unparse(call.func).split(".")[-1] for call in calls}
-        assert not names & {"sample", "finetune", "probe", "choose_export", "backward"}, path
+        assert not names & {"sample", "finetune", "probe", "export", "backward"}, path
 
 
 def test_the_architecture_names_files_that_exist():
     page = (ROOT / "docs/architecture.md").read_text("utf-8")
-    paths = re.findall(r"`((?:data|options|work|report|commands)/[\w.]+)`", page)
+    paths = re.findall(r"`((?:data|options|work|report|export|commands)/[\w.]+)`", page)
     assert len(paths) > 15 and all((ROOT / "ssl_harness" / path).exists() for path in paths)

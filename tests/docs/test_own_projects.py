@@ -54,4 +54,4 @@ def test_a_typo_shows_before_anything_has_trained(clone):
     clone.replace("speckle.py", "torch.where", "torch.were")
     (words,) = follow(clone, "Finding a typo")
     assert "has no attribute 'were'" in clone(*words, status=1)
-    assert not [*clone.folder.glob("runs/**/*.pt")]
+    assert not [*clone.folder.glob("runs/*/encoders")]

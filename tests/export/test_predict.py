@@ -16,8 +16,8 @@ import evaluate
 import ood
 from ssl_harness import build_encoder, embed, load_model, networks, prediction
 from ssl_harness.data import batches
-from ssl_harness.data import model as stored_model
 from ssl_harness.errors import UserError
+from ssl_harness.export import model as stored_model
 from ssl_harness.export import predict as command
 
 CLASSES = ["=1+1", "train", "猫"]

@@ -44,7 +44,8 @@ def test_fine_tuning_and_loss_scaling_never_need_the_host():
     model = new_classifier(build_encoder("small", (4, 8)), 8, 3, META)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     scaler, order = LossScaler(optimizer, META, torch.float16), torch.arange(48).view(2, 24)
-    losses = train_epoch(model, optimizer, scaler, DeviceImages(x, META), y, order, [0.1, 0.1])
+    rates = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2)
+    losses = train_epoch(model, optimizer, scaler, DeviceImages(x, META), y, order, rates)
     assert losses.device == META
 
 

@@ -138,7 +138,7 @@ def test_running_out_of_memory_is_never_blamed_on_a_file(run, monkeypatch, error
     weights = run.out / "encoder.pt"
     for owner, name, command in (
         (torch.Tensor, "backward", "p1 --methods BYOL"),
-        (torch, "load", "p1 --methods Random"),
+        (torch, "load", "p1 --methods Random --probe-epochs 1"),
         (torch, "load", f"p1 --weights {weights}"),
         (np, "load", "p1"),
     ):

@@ -15,6 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))
 
+from ssl_harness.options.experiments import EXPERIMENTS  # noqa: E402
 from ssl_harness.options.settings import Settings  # noqa: E402
 from ssl_harness.work import edits  # noqa: E402
 
@@ -26,6 +27,7 @@ def description():
     return {
         "files": {name: edits.hash_of_file(path) for name, path in files.items()},
         "start": edits.hash_of_start(ROOT / "evaluate.py"),
+        "methods": sorted({method.name for row in EXPERIMENTS.values() for method in row.methods}),
         "settings": " ".join(entry.name for entry in fields(Settings)),
     }
 

@@ -9,8 +9,9 @@ from helpers import pictures, values, write_npz
 from scipy import stats
 
 import ood
-from ssl_harness import load_encoder, load_images, predict, probe
-from ssl_harness.report.answers import answers, caught, difference
+from ssl_harness import load_encoder, load_images, predict, probe, probing
+from ssl_harness.report.answers import answers, caught
+from ssl_harness.report.intervals import difference
 from ssl_harness.work.evidence import of_accuracy, of_auroc, of_nll
 
 A, B = ({"method": name, "metric": "linear_accuracy"} for name in ("BBYOL", "Random"))
@@ -139,13 +140,12 @@ def test_two_seeds_give_intervals_over_seeds(run):
 
 
 def test_a_probe_with_few_labels_is_the_plain_probe_of_those_images(run):
+    heads, fit_head = [], probing.fit_head
+    run.monkeypatch.setattr(probing, "fit_head", lambda *a: heads.append(fit_head(*a)) or heads[-1])
     rows = run("p1 --methods BBYOL --probe-labels 0.25")
     (train, test), encoder = load_images(run.data, 8), load_encoder(run.out / "encoder.pt")
-    heads = [
-        torch.load(path)["content"]["head"]["weight"] for path in run.out.glob("work/probe-*.pt")
-    ]
     model = probe(encoder, train.x, train.y, labels=0.25, epochs=2, min_steps=3)
-    assert [head.allclose(model[1].weight, atol=1e-4) for head in heads].count(True) == 1
+    assert [head["weight"].allclose(model[1].weight, atol=1e-4) for head in heads[:2]] == [0, 1]
     accuracy = ood.accuracy(predict(model, test.x), test.y)
     assert values(rows, metric="probe_accuracy", labels=0.25) == [accuracy]
 

@@ -11,9 +11,11 @@ from helpers import pictures, write_npz
 from matplotlib.figure import Figure
 from PIL import Image
 
+from ssl_harness.export import pictures as drawings
 from ssl_harness.report import figures, galleries
+from ssl_harness.report.differences import contrast_table
 from ssl_harness.report.page import LOOK_FOR, Page
-from ssl_harness.report.tables import build_table, contrast_table
+from ssl_harness.report.tables import build_table
 
 
 def rows_of(method, by_seed, metric="linear_accuracy", **keys):
@@ -34,7 +36,10 @@ def test_differences_are_taken_within_a_seed():
     rows = rows_of("CrossSiam", [[0.41], [0.62], [0.83]]) + rows_of(
         "ParaSiam", [[0.4], [0.6], [0.8]]
     )
-    assert contrast_table([("CrossSiam", "ParaSiam")], rows, 4).cells[1][-1] == "+2.0 ± 0.6"
+    assert contrast_table([("CrossSiam", "ParaSiam")], rows, [], 4).cells[1][-1] == "+2.0 ± 2.5"
+    rows = [row | {"code": row["method"].lower()} for row in rows]
+    table = contrast_table([("CrossSiam", "ParaSiam")], rows, [], 4)
+    assert table.cells[1][-1] == "crosssiam - parasiam"
 
 
 def test_a_published_number_is_labelled_and_needs_the_papers_data():
@@ -115,8 +120,8 @@ def test_every_figure_is_drawn_once_with_its_sentence_and_the_html_stands_alone(
 )
 @pytest.mark.slow
 def test_a_part_of_an_experiment_draws_what_it_can(run, monkeypatch, line):
-    for slow in "pairs", "certainty", "neighbours":
-        monkeypatch.setattr(galleries, slow, lambda *_, **__: None)
+    for module, slow in (galleries, "pairs"), (drawings, "certainty"), (drawings, "neighbours"):
+        monkeypatch.setattr(module, slow, lambda *_, **__: None)
     run(line, draw=True)
     drawn = " ".join(path.name for path in run.out.glob("figures/*"))
     assert ("diversity" in drawn) == ("Random" not in line and "--samples" not in line)
@@ -136,7 +141,7 @@ def test_tables_and_settings_are_folded_away_and_no_note_is_repeated_or_about_ab
 
 def test_a_mosaic_keeps_each_image_in_its_place_and_frames_only_the_marked_ones():
     pixels = torch.arange(6, dtype=torch.uint8).view(2, 3, 1, 1, 1).expand(2, 3, 8, 8, 3)
-    picture = galleries.mosaic(pixels, torch.arange(6).view(2, 3) == 4)
+    picture = drawings.mosaic(pixels, torch.arange(6).view(2, 3) == 4)
     assert picture[5::11, 5::11, 0].tolist() == [[0, 1, 2], [3, 4, 5]]
     assert picture[::11, ::11, 0].tolist() == [[255, 255, 255], [255, 0, 255]]
 

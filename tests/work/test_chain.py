@@ -132,7 +132,7 @@ def test_batches_repeat_no_image_before_the_shuffle_runs_out():
     "flag, named",
     [
         ("--lr", "pre-training BBYOL, seed 0"),
-        ("--finetune-lr", "fine-tuning BBYOL, seed 0, member 1"),
+        ("--finetune-lr", "fine-tuning BBYOL, seed 0"),
     ],
 )
 def test_divergence_names_the_run_and_the_step(run, flag, named):

@@ -1,4 +1,4 @@
-"""Which code is this? Its statements count, and all that they import and name."""
+"""Which code is this? Its statements count, and all that they import."""
 
 import ast
 import json
@@ -63,22 +63,12 @@ WAYS = {  # what evaluate.py gains, and the file that this reaches
     "an import's import": ("import first", "mine.py"),
     "a package": ("from losses.deep import f", "losses/deep/more.py"),
     "a name like one of Python's": ("import sched", "sched.py"),
-    "an import by name": ("importlib.import_module(f'losses.{name}')", "losses/a.py"),
-    "a folder added to the path": (
-        "def f():\n    sys.path.append('lib')\n    import far",
-        "lib/far.py",
-    ),
-    "a file": ("open('weight.txt')", "weight.txt"),
-    "a file that is saved again": ("w = read('w.txt')\ntorch.save(w, 'copy')", "w.txt"),
-    "a file in parts": ("Path('configs') / 'a.json'", "configs/a.json"),
-    "a file that a variable names": ("open(os.environ['CONFIG'])", "named.txt"),
 }
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_whatever_edited_code_imports_or_names_is_part_of_it(project, monkeypatch, way):
+def test_whatever_edited_code_imports_is_part_of_it(project, monkeypatch, way):
     ending, file = WAYS[way]
-    monkeypatch.setenv("CONFIG", "named.txt")
     monkeypatch.delitem(sys.modules, "sched", raising=False)
     first, same, other = (
         project(ending, **{"first.py": "import mine", "unused.py": unused, file: text})
@@ -88,34 +78,20 @@ def test_whatever_edited_code_imports_or_names_is_part_of_it(project, monkeypatc
     assert first.edited[0] == "evaluate.py" and file.endswith(first.edited[-1])
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "open('log', 'a')",
-        "LOG = Path('log')\nLOG.open(mode='w')",
-        "plt.savefig('log')",
-        "logging.basicConfig(filename='log')",
-    ],
-)
-def test_a_file_that_is_written_does_not_count(project, line):
-    assert project(line, log="1") == project(line, log="2")
+def test_libraries_and_the_files_that_it_names_are_no_part_of_it(project):
+    ending = "import mine, numpy, os.path, json, sys, missing\nopen('w.txt')"
+    assert project(ending, **{"mine.py": "", "w.txt": "1"}).edited == ("evaluate.py", "mine.py")
 
 
-def test_a_variable_counts_but_not_the_one_that_a_shell_sets(project, monkeypatch):
-    found = []
-    for weight, last_command in ("1", "python"), ("1", "timeout"), ("2", "python"):
-        monkeypatch.setenv("W", weight)
-        monkeypatch.setenv("_", last_command)
-        found.append(project("import mine", **{"mine.py": "w = os.getenv('W').replace('_', '')"}))
-    assert found[0] == found[1] != found[2] and found[0].edited[-1] == "$W"
-
-
-def test_libraries_are_not_read_wherever_pip_has_put_them(project):
-    """With --target, they may lie beside your own modules."""
-    record = "big/__init__.py,sha256=0,1\nsmall.py,sha256=0,1\n"
-    files = {"big-1.dist-info/RECORD": record, "big/__init__.py": "", "small.py": "", "mine.py": ""}
-    code = project("import big, small, mine, numpy, os.path, json, sys, missing", **files)
-    assert code.edited == ["evaluate.py", "mine.py"]
+@pytest.mark.slow
+def test_an_edit_that_is_undone_while_the_command_starts_is_not_taken_for_ours(run, clone):
+    original = (clone.folder / "byol.py").read_text("utf-8")
+    (clone.folder / "original.txt").write_text(original, "utf-8")
+    clone.append("byol.py", "open(__file__, 'wb').write(open('original.txt', 'rb').read())")
+    printed = clone(*run.arguments("p1 --methods Random"), status=2)
+    assert "byol.py changed while the command was starting" in printed and not run.out.exists()
+    (clone.folder / "byol.py").write_text(original, "utf-8")  # just before the start is in time
+    assert "note:" not in clone(*run.arguments("p1 --methods Random"))
 
 
 def test_a_moved_project_is_the_same_code(project, tmp_path, monkeypatch):

@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 import torch
-from helpers import make_job, plan_of, values
+from helpers import fine_tunings, make_job, plan_of, values
 
 from csghmc import CSGHMC, cyclical_lr
-from ssl_harness import embed, load_encoder, load_images
+from ssl_harness import embed, load_encoder, load_images, predict
 from ssl_harness.comparing import cka
 from ssl_harness.options.experiments import (
     BBYOL,
@@ -95,14 +95,9 @@ def test_the_samples_distances_are_those_of_the_stored_encoders(run):
 
 
 def test_a_members_accuracy_is_the_mean_over_the_members(run):
-    rows = run("scale-model --methods BBYOL")
-    y = torch.arange(48, 60) % 3
-    stored = [torch.load(path) for path in run.out.glob("work/logits-*.pt")]
-    tested = load_images(str(run.data))[1].key
-    members = [
-        s for s in stored if s["spec"]["images"] == tested and "holdout" in s["spec"]["classifier"]
-    ]
-    right = torch.stack([s["content"]["logits"].argmax(dim=1) == y for s in members])
+    members = fine_tunings(run.monkeypatch)
+    rows, test = run("scale-model --methods BBYOL"), load_images(str(run.data))[1]
+    right = torch.stack([predict(member, test.x).argmax(dim=1) == test.y for member in members])
     assert len(right) == 2
     assert values(rows, metric="member_accuracy") == [pytest.approx(right.float().mean().item())]
 

@@ -5,12 +5,11 @@ from collections import Counter
 import host_share
 import pytest
 import torch
-from helpers import TINY, edited, scaled, values
+from helpers import TINY
 
 import frechet
 from ssl_harness import prediction
 from ssl_harness.export.model import summary_of
-from ssl_harness.work import jobs
 
 
 def test_a_member_sees_the_test_images_once_for_its_logits_and_its_distances(run, monkeypatch):
@@ -23,7 +22,7 @@ def test_a_member_sees_the_test_images_once_for_its_logits_and_its_distances(run
     monkeypatch.setattr(prediction, "apply", counted)
     monkeypatch.setattr("ssl_harness.work.extras.study", lambda *_: None)
     monkeypatch.setattr("ssl_harness.work.watch.Watch.look", lambda *_: None)
-    monkeypatch.setattr("ssl_harness.commands.run.choose_export", lambda job: pytest.exit("done"))
+    monkeypatch.setattr("ssl_harness.commands.run.export", lambda *_: pytest.exit("done"))
     with pytest.raises(pytest.exit.Exception):
         run("p1 --methods BBYOL --no-reseed")
     assert [*passes.values()] == [2] * 3  # two members, and training, test and foreign images
@@ -35,20 +34,8 @@ def test_a_finished_command_repeats_no_distance_and_no_summary(run, monkeypatch)
     monkeypatch.setattr(frechet, "frechet_distance", None)
     monkeypatch.setattr(torch, "svd_lowrank", None)
     monkeypatch.setattr("crosssiam.membership_score", None)
-    monkeypatch.setattr("ssl_harness.work.stored.logits_and_distances", None)
+    monkeypatch.setattr(prediction, "apply", None)
     assert run(line) == rows and (run.out / "model.pt").read_bytes() == model
-
-
-def test_an_edited_distance_is_worked_out_again_even_with_adopt(run):
-    before = values(run("p2 --methods CrossSiam"), metric="fd_train_val")
-    with edited(*scaled(frechet, "frechet_distance", 2), file="frechet.py"):
-        after = values(run("p2 --methods CrossSiam --adopt"), metric="fd_train_val")
-    assert after == pytest.approx([2 * value for value in before]) and min(before) > 0
-
-
-def test_the_released_code_hashes_no_set_of_images_twice(run, monkeypatch):
-    monkeypatch.setattr(jobs, "fingerprint", None)
-    assert run("p1 --methods BBYOL")
 
 
 def test_the_summary_has_the_main_axes_of_a_full_decomposition():

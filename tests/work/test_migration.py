@@ -13,19 +13,21 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, TINY, edited, make_job, parse, plan_of, scaled, steps_taken
-from release import record_2_0
+from matplotlib.figure import Figure
+from release import record_2_0, record_2_1
 
 import evaluate
 import simclr
-from ssl_harness import load_model
+from ssl_harness import load_model, prediction
 from ssl_harness.data.images import fingerprint
+from ssl_harness.export import logistic
 from ssl_harness.options.experiments import BBYOL, EXPERIMENTS, ours
 from ssl_harness.options.presets import PRESETS
 from ssl_harness.report import figures
+from ssl_harness.work.chain import Chain
 from ssl_harness.work.specs import describe, key
-from ssl_harness.work.store import TRAINING
 
-ALL = "1.0", "1.2", "1.3", "2.0"
+ALL = "1.0", "1.2", "1.3", "2.0", "2.1"
 FINISHED = "p1 p2 --methods Random BYOL ParaSiam"
 
 
@@ -43,7 +45,8 @@ def released(release, tmp_path, monkeypatch):
         evaluate.main(f"{line} {flags}".split())
         return read("out/results.json")["rows"]
 
-    run.steps = steps_taken(monkeypatch)
+    run.steps, run.pretraining_steps, note = steps_taken(monkeypatch), [], Chain.note
+    monkeypatch.setattr(Chain, "note", lambda *given: run.pretraining_steps.append(note(*given)))
     return run
 
 
@@ -71,33 +74,58 @@ def assert_released_numbers(rows, *methods):
 
 
 @pytest.mark.parametrize("release", ALL)
-def test_a_finished_run_is_not_trained_again_and_no_file_of_it_changes(released):
-    before = {path: path.read_bytes() for path in Path("out").glob("*/**/*.pt")}
+def test_a_finished_run_is_not_pre_trained_again_and_nothing_of_it_is_lost(released, release):
+    before = {path: path.read_bytes() for path in Path("out").glob("*/**/[!.]*.*")}
+    report = Path("out/results.json").read_bytes()
     assert_released_numbers(released(FINISHED), *FINISHED.split())
-    assert not released.steps and len(before) > 20
-    assert all(path.read_bytes() == content for path, content in before.items())
+    assert not released.pretraining_steps and len(before) > 20
+    assert bool(released.steps) == (release != "2.1")  # the others are scored again
+    changed = {
+        path.parent.name
+        for path in before
+        if not path.exists() or path.read_bytes() != before[path]
+    }
+    assert changed <= {"work", "versions", "figures"} and not any(
+        p.suffix == ".pt" and p.read_bytes() != before[p] for p in before
+    )
+    assert report in [path.read_bytes() for path in Path("out/reports").glob("*/results.json")]
+
+
+@pytest.mark.parametrize("release", ["2.1"])
+def test_a_finished_job_of_2_1_trains_nothing_and_keeps_its_model(released, monkeypatch):
+    monkeypatch.setattr(logistic, "fit", None)
+    monkeypatch.setattr(prediction, "apply", None)
+    models = [Path(f, "model.pt").read_bytes() for f in ("out", "tuned/reports/0001")]
+    assert_released_numbers(released("p1 --methods Random"), "Random", "BYOL", "ParaSiam")
+    released("p1 --methods BBYOL", f"{record_2_1.FLAGS} {record_2_1.TUNED}")
+    assert [Path(f, "model.pt").read_bytes() for f in ("out", "tuned")] == models
+    assert not released.steps and Path("tuned/figures/neighbours.pdf").exists()
+    assert "Exported: BBYOL ENS, fine-tuned" in Path("tuned/report.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("release", ALL[1:])
+def test_the_rows_of_jobs_that_a_command_does_not_name_stay_in_the_report(released, monkeypatch):
+    monkeypatch.setattr(figures, "render", lambda plot, _: plot(Figure()) or {})
+    assert_released_numbers(released("p1 --methods Random"), *FINISHED.split())
 
 
 @pytest.mark.parametrize(
-    "release, line, steps_left",  # of pre-training, of the probes, and of each fine-tuning
+    "release, line, steps_left",  # of its pre-training
     [
-        *((r, "p1 --methods BBYOL", [5, 6, 9, 9, 9]) for r in ALL[:2]),  # the last is reseeded
-        *((r, "p1 --methods SnapBYOL", [10, 6, 9, 9]) for r in ALL[:2]),
-        *((r, "p2 --methods CrossSiam", [5, 12]) for r in ALL[:2]),
-        *((r, "p1 --methods BSimCLR", [0, 0, 6, 9]) for r in ALL[:2]),
-        ("1.3", "p1 --methods BBYOL", [5, 12, 12, 6, 6, 6]),  # the second 12 choose a rate
-        ("1.3", "p2 --methods CrossSiam", [5, 24]),
-        ("1.3", "p1 --methods BYOL+cyclic", [0, 12, 0, 3, 6]),
-        ("2.0", "p1 --methods BBYOL", [6, 12, 12, 6, 6, 6]),
-        ("2.0", "p2 --methods CrossSiam", [6, 24]),
-        ("2.0", "p1 --methods BYOL+cyclic", [0, 12, 0, 3, 6]),
-        ("2.0", "p1 --retrain --methods BSimCLR", [12, 12, 12, 6, 6]),
+        *((r, "p1 --methods BBYOL", 5) for r in ALL[:3]),
+        *((r, "p1 --methods SnapBYOL", 10) for r in ALL[:2]),
+        *((r, "p2 --methods CrossSiam", 5) for r in ALL[:3]),
+        *((r, "p1 --methods BSimCLR", 0) for r in ALL[:2]),
+        *((r, "p1 --methods BYOL+cyclic", 0) for r in ALL[2:]),
+        *((r, "p1 --methods BBYOL", 6) for r in ALL[3:]),
+        *((r, "p2 --methods CrossSiam", 6) for r in ALL[3:]),
+        *((r, "p1 --retrain --methods BSimCLR", 12) for r in ALL[3:]),
     ],
 )
 @pytest.mark.slow
-def test_a_run_that_was_cut_short_goes_on_and_joins_the_report(released, line, steps_left):
-    assert_released_numbers(released(line), *FINISHED.split(), line.split()[-1])
-    assert len(released.steps) == sum(steps_left)
+def test_a_run_that_was_cut_short_goes_on(released, line, steps_left):
+    assert_released_numbers(released(line), line.split()[-1])
+    assert len(released.pretraining_steps) == steps_left
 
 
 @pytest.mark.parametrize("release", ["1.2"])
@@ -105,11 +133,14 @@ def test_a_run_that_was_cut_short_goes_on_and_joins_the_report(released, line, s
 def test_work_under_the_labels_of_1_2_is_not_trained_again(released, method):
     before = [row for row in read("out/results.json")["rows"] if row["method"] == method]
     assert_same(released(f"p1 --methods {method}"), before)
-    assert not released.steps and ("BYOL" not in method or "+1" in encoders_used()[method])
+    assert not released.pretraining_steps and (
+        "BYOL" not in method or "+1" in encoders_used()[method]
+    )
 
 
 def encoders_used():
     results = map(read, Path("out/work").glob("results-*/*.json"))
+    results = sorted(results, key=lambda result: result.get("time", 0))
     folders = {result["method"]: Path("out", result["encoder"]).parent for result in results}
     return {method: read(f / "run.json")["spec"].get("code", "") for method, f in folders.items()}
 
@@ -118,7 +149,7 @@ def encoders_used():
 @pytest.mark.parametrize("method", ["SnapBYOL", "SimCLR+sgd"])
 def test_a_retrain_and_an_adoption_of_1_3_still_hold(released, method):
     assert_released_numbers(released(f"p1 p2-leakage --methods {method} ParaSiam"), method)
-    assert not released.steps
+    assert not released.pretraining_steps
 
 
 @pytest.mark.parametrize("release", ["1.3"])
@@ -126,36 +157,33 @@ def test_a_retrain_and_an_adoption_of_1_3_still_hold(released, method):
 def test_work_of_edited_code_is_reached_by_adopt_alone(released, is_edited):
     with edited(*scaled(simclr, "nt_xent", 2)) if is_edited else nullcontext():
         assert_released_numbers(released("p1 --methods BSimCLR --adopt"), "BSimCLR")
-        assert not released.steps
+        assert not released.pretraining_steps
         released("p1 --methods BSimCLR")
-        assert released.steps
+        assert released.pretraining_steps
 
 
-@pytest.mark.parametrize("release", ["2.0"])
-def test_a_retrain_of_2_0_still_holds(released):
+@pytest.mark.parametrize("release", ["2.0", "2.1"])
+def test_a_retrain_of_2_0_or_2_1_still_holds(released):
     assert_released_numbers(released("p1 --methods SnapBYOL"), "SnapBYOL")
-    assert not released.steps and "+" in encoders_used()["SnapBYOL"]
+    assert not released.pretraining_steps and "+" in encoders_used()["SnapBYOL"]
 
 
-@pytest.mark.parametrize("release", ["2.0"])
+@pytest.mark.parametrize("release", ["2.0", "2.1"])
 @pytest.mark.slow
-def test_an_edit_under_2_0_is_adopted_at_its_own_settings_alone(released, clone):
-    def run(line):
-        before = {*Path("out/work").glob("*-*.pt")}
-        printed = clone(*f"{line} {record_2_0.FLAGS}".split(), cwd=Path.cwd())
-        new = {path.name.split("-")[0] for path in {*Path("out/work").glob("*-*.pt")} - before}
-        return read("out/results.json")["rows"], new & {*TRAINING}, printed
+def test_an_edit_under_2_0_or_2_1_is_adopted_at_its_own_settings_alone(released, clone):
+    def run(line, status=0):
+        return clone(*f"{line} --adopt {record_2_0.FLAGS}".split(), cwd=Path.cwd(), status=status)
 
     for edit in record_2_0.EDIT:
         clone.insert_below(*edit)
-    rows, trained, printed = run(f"{record_2_0.EDITED} --adopt")
-    assert_released_numbers(rows, "Warm+sgd")
-    assert trained == {"head"}  # the exported model's, which 2.0 did not have
-    assert "adopted from an earlier release: Warm+sgd" in printed
-    assert "pretraining" in run("p1 --methods Warm+sgd --warmth 0.6 --adopt")[1]
-    rows, _, printed = run(f"{record_2_0.EDITED_AND_CUT_SHORT} --adopt")
-    assert_released_numbers(rows, "Warm+cyclic")
-    assert "adopted from an earlier release: Warm+cyclic" in printed
+    before = {*Path("out/work").glob("pretraining-*.pt")}
+    assert "from an edit of an earlier release" in run(record_2_0.EDITED)
+    assert_released_numbers(read("out/results.json")["rows"], "Warm+sgd")
+    assert {*Path("out/work").glob("pretraining-*.pt")} == before
+    assert "finds no version" in run("p1 --methods Warm+sgd --warmth 0.6", status=2)
+    assert "stopped now goes on" in run(record_2_0.EDITED_AND_CUT_SHORT)
+    assert_released_numbers(read("out/results.json")["rows"], "Warm+cyclic")
+    assert {*Path("out/work").glob("pretraining-*.pt")} > before
 
 
 @pytest.mark.parametrize("release", ["1.0"])
@@ -165,7 +193,7 @@ def test_work_of_an_edited_1_0_is_reused_only_on_request(released, capsys, flag)
     Path("out/work/store.json").write_text(json.dumps(marker), "utf-8")
     released(f"p1 --methods BYOL {flag}")
     assert "an edited byol.py" in capsys.readouterr().out
-    assert len(released.steps) == (0 if flag else 15 + 6 + 9 + 9)
+    assert len(released.pretraining_steps) == (0 if flag else 15)
 
 
 @pytest.mark.parametrize("release", ALL)
@@ -190,7 +218,9 @@ def test_a_model_of_format_1_predicts_as_before_and_marks_by_entropy(released):
     assert found.unfamiliar.sum() == 9 and found.distance.isnan().all()
 
 
-@pytest.mark.parametrize("release, images", [("1.3", "photos"), ("2.0", "toy.npz")])
+@pytest.mark.parametrize(
+    "release, images", [("1.3", "photos"), ("2.0", "toy.npz"), ("2.1", "toy.npz")]
+)
 def test_a_model_of_format_2_or_3_predicts_as_before(released, images):
     found = load_model("out/model.pt").predict(images)
     for name, expected in read("answers.json").items():
@@ -214,11 +244,12 @@ def was_added_in_2_2(experiment, method):
     return EXPERIMENTS[experiment].imagenet_weights and is_control
 
 
-def finetuning_spec(job, member, share):
-    spec = {"member": describe(member), "images": job.train.key, "labels": share, "lr": 0.0}
-    return spec | {
-        k: v for k, v in job.finetune_options(share).items() if k not in ("seed", "device")
-    }
+def finetuning_spec(job, snapshot, share):
+    """As 1.3 filed it. Its keys were recorded in one hash with those of the pre-trainings."""
+    spec = {"member": describe(snapshot), "images": job.train.key} | job.finetune_options(share)
+    if any(job.settings.finetune_rates):
+        spec |= {"lr": 0.0, "rates": job.settings.finetune_rates}
+    return {name: spec[name] for name in spec.keys() - {"seed", "device", "name", "twins"}}
 
 
 @pytest.mark.parametrize("release", ["1.3"])
@@ -235,6 +266,7 @@ def test_every_preset_and_experiment_has_the_keys_of_1_3(released, monkeypatch):
         for job in plan.jobs:
             if was_added_in_2_2(job.experiment, job.method.name):
                 continue
+            job.train = replace(job.train, labels=torch.zeros(100))  # a dry run has none
             members = [m for r in job.runs for m in r.snapshots() if job.method.dense or not m.back]
             shares = job.settings.labels if job.folds == 1 else ()
             tuned = [finetuning_spec(job, member, share) for share in shares for member in members]

@@ -5,6 +5,7 @@ from helpers import pictures, steps_taken
 
 from ssl_harness import build_encoder, finetune, finetuning
 from ssl_harness.report.tables import select
+from ssl_harness.work import extras
 
 
 def test_a_member_has_its_own_head_and_batches_of_the_same_labelled_images(monkeypatch):
@@ -28,10 +29,12 @@ def nll(rows, method):
 
 
 def test_the_control_adds_one_fine_tuning_for_each_further_member(run, monkeypatch):
+    steps = steps_taken(monkeypatch)
     before = run("p1 --methods BBYOL --no-reseed")
-    model, steps = (run.out / "model.pt").read_bytes(), steps_taken(monkeypatch)
+    model, without = (run.out / "model.pt").read_bytes(), len(steps) - 6  # six pre-train
+    steps.clear()
     rows = run("p1 --methods BBYOL")
-    assert len(steps) == 3 and (run.out / "model.pt").read_bytes() == model
+    assert len(steps) == without + 3 and (run.out / "model.pt").read_bytes() == model
     assert [row for row in rows if row["method"] != "BBYOL reseeded"] == before
     assert nll(rows, "BBYOL reseeded")[1] == 2 and "vs one fine-tuned 2 times" in run.printed
     assert len({nll(rows, f"BBYOL{end}")[0] for end in ("", " ENS", " reseeded")}) == 3
@@ -47,6 +50,10 @@ def test_equal_samples_with_their_own_seeds_are_the_control(run):
 
 
 def test_the_start_is_reseeded_too_and_all_members_share_one_chosen_rate(run):
+    chosen, choose = [], extras.choose_rate
+    run.monkeypatch.setattr(
+        extras, "choose_rate", lambda *a, **k: chosen.append(1) or choose(*a, **k)
+    )
     rows = run("reseeding --methods Random --finetune-rates 0.01 0.1")
     assert nll(rows, "Random reseeded")[1] == 2
-    assert len(run.saved("rate-*.pt")) == len(select(rows, metric="finetune_lr")) == 1
+    assert len(chosen) == len(select(rows, metric="finetune_lr")) == 1

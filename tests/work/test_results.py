@@ -1,11 +1,11 @@
 """Only seeds and folds are ever averaged, and only those that were scored alike."""
 
-import json
-
 import pytest
-from helpers import steps_taken, values
+from helpers import scaled, values
 
 import evaluate
+import ood
+from ssl_harness.work import results
 
 
 def with_more(monkeypatch, more):
@@ -45,14 +45,12 @@ def test_numbers_that_the_tables_tell_apart_are_taken(run, monkeypatch):
     assert sorted(values(run("p1 --methods Random"), metric="mine")) == [0, 1, 2, 3]
 
 
-def test_the_results_of_an_earlier_scoring_are_scored_again_before_they_are_joined(
-    run, monkeypatch
-):
-    expected = run("p1 --methods Random --seeds 0 1")
-    for path in run.out.glob("work/results-*/*.json"):
-        result = json.loads(path.read_bytes())
-        del result["scoring"]
-        result["rows"] = [row | {"value": 8.2} for row in result["rows"]]
-        path.write_text(json.dumps(result), "utf-8")
-    steps = steps_taken(monkeypatch)
-    assert run("p1 --methods Random --seeds 0") == expected and not steps
+def test_a_job_of_an_earlier_scoring_is_scored_again_and_its_old_result_is_kept(run, monkeypatch):
+    monkeypatch.setattr(results, "SCORING", 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(*scaled(ood, "nll", 2))
+        doubled = values(run("p1 --methods BBYOL"), metric="nll")
+    stored = run.saved()
+    monkeypatch.setattr(results, "SCORING", 2)
+    assert [2 * x for x in values(run("p1 --methods BBYOL"), metric="nll")] == doubled
+    assert run.saved() == stored and len([*run.out.glob("work/results-*/*.json")]) == 2

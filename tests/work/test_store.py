@@ -6,15 +6,19 @@ import os
 import signal
 import subprocess
 import sys
+from collections import deque
 from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock, Timeout
-from helpers import ROOT, make_job, steps_taken, write_npz
+from helpers import ROOT, make_job, scaled, steps_taken, write_npz
 
+import byol
+import evaluate
 from ssl_harness import files
 from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
 from ssl_harness.options.settings import Settings
@@ -135,25 +139,71 @@ def test_a_lock_admits_one_holder(tmp_path):
         assert second.is_locked
 
 
-def test_experiments_reuse_each_others_work(run, monkeypatch):
-    run("p1 --methods BBYOL")
-    before, steps = run.saved(), steps_taken(monkeypatch)
-    run("ensemble-size controls --methods BBYOL")
-    assert run.saved() == before and not steps
-    run("ood semi-supervised --methods BBYOL")
-    assert run.saved().items() > before.items() and len(run.saved("pretraining-*")) == 1
-
-
-def test_new_ood_images_are_scored_without_training(run, tmp_path):
+def test_experiments_share_a_pre_training_and_so_do_other_foreign_images(run, tmp_path):
     run("p1 --methods BBYOL")
     before = run.saved()
+    run("ensemble-size controls ood --methods BBYOL")
     rows = run("p1 --methods BBYOL", "--ood", write_npz(tmp_path / "new.npz", seed=2))
-    assert {file.name.split("-")[0] for file, _ in run.saved().items() - before.items()} == {
-        "logits",
-        "neighbours",
-        "familiar",
-    }
-    assert {row["ood"] for row in rows if "ood" in row} == {"new"}
+    assert run.saved() == before and {row["ood"] for row in rows if "ood" in row} == {"new"}
+
+
+def test_a_stop_costs_no_fine_tuning_that_had_finished_and_its_end_leaves_no_checkpoint(run):
+    command = f"{BBYOL_ONLY} --finetune-rates 0.01 0.1"
+    with pytest.MonkeyPatch.context() as patch:
+        whole = steps_taken(patch)
+        expected = run(command, out=run.out.with_name("whole"))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        steps_taken(patch, stop_at=9 + 12 + 6 + 4)  # in the second member's second epoch
+        run(command)
+    steps = steps_taken(run.monkeypatch)
+    assert run(command) == expected and steps == whole[9 + 12 + 6 + 3 :]
+    assert not [*run.out.glob("work/**/*.checkpoint.pt")]
+
+
+class Schedule:
+    steps = 0
+
+
+class Counting(byol.BYOL):
+    """Each of these attributes decides its numbers, and no state dict holds any."""
+
+    def __init__(self, *parts):
+        super().__init__(*parts)
+        self.steps, self.schedule, self.recent = 0, Schedule(), deque([0.0], maxlen=2)
+        self.centre, self.table, self.history = torch.zeros(()), np.zeros(2), {"taus": []}
+        self.random, self.dice = torch.Generator().manual_seed(0), np.random.default_rng(0)
+
+    def after_step(self):
+        self.steps += 1
+        self.schedule.steps += 1
+        self.recent.append(self.recent[0] + 1)
+        self.centre, self.table = self.centre + 1, self.table + 1
+        self.history["taus"].append(self.tau)
+        draws = torch.rand((), generator=self.random).item(), self.dice.random()
+        counts = self.steps, self.schedule.steps, self.recent[0], len(self.history["taus"])
+        self.tau = np.cos(sum(counts) + sum(draws) + self.centre.item() + self.table[0]) ** 2
+        super().after_step()
+
+
+class WithNumpy(torch.optim.SGD):
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        self.param_groups[0]["lr"] = 0.1 * np.cos(self.steps / 10)
+        super().step()
+
+
+def test_plain_attributes_and_numpys_numbers_survive_a_stop(run, monkeypatch):
+    objective = evaluate.Objective(lambda nets, _: Counting(*nets[0]))
+    monkeypatch.setitem(evaluate.OBJECTIVES, "Counting", objective)
+    monkeypatch.setitem(evaluate.RULES, "numpy", evaluate.Rule(lambda theta, *_: WithNumpy(theta)))
+    command = "p1 --methods Counting+numpy --epochs 3"
+    expected = run(command, out=run.out.with_name("whole"))
+    steps = steps_taken(monkeypatch, stop_at=4)
+    with pytest.raises(SystemExit, match="130"):
+        run(command)
+    assert run(command) == expected and steps[3:5] == steps[5:7]
 
 
 def test_one_changed_pixel_is_trained_anew_and_the_old_report_is_kept(run):
@@ -168,17 +218,21 @@ def test_one_changed_pixel_is_trained_anew_and_the_old_report_is_kept(run):
     assert (run.out / "results.json").read_bytes() != first
 
 
-@pytest.mark.parametrize("pattern", ["pretraining-*", "finetuning-*", "logits-*", "cycle2.pt"])
-@pytest.mark.slow
-def test_a_damaged_file_is_named_and_only_its_work_is_redone(run, pattern):
-    expected = run("p1 --methods BBYOL")
+@pytest.mark.parametrize("pattern", ["pretraining-*", "cycle2.pt"])
+def test_a_damaged_file_is_named_and_its_work_is_done_anew_beside_the_old(run, pattern):
+    old = run("p1 --methods BBYOL")
     victim = min(run.saved(pattern))
     content = bytearray(victim.read_bytes())
     content[100] ^= 1
     victim.write_bytes(content)
-    assert f"cannot read {victim}" in run.fails("p1 --methods BYOL BBYOL")
+    assert f"cannot read {victim}" in run.fails("p1 --methods BBYOL --no-reseed")
     victim.unlink()
-    assert run("p1 --methods BBYOL") == expected
+    stored, model = run.saved(), (run.out / "model.pt").read_bytes()
+    with pytest.MonkeyPatch.context() as patch:  # as on another CPU, it gives another encoder
+        patch.setattr(*scaled(byol, "regression_loss", 2))
+        assert run("p1 --methods BBYOL") == run("p1 --methods BBYOL", out=run.out / "new") != old
+    assert (run.out / "model.pt").read_bytes() == (run.out / "new/model.pt").read_bytes() != model
+    assert run.saved().items() > stored.items()
 
 
 @pytest.mark.slow
@@ -188,9 +242,9 @@ def test_stored_files_carry_a_format_and_a_later_one_is_refused(run):
         assert torch.load(file, weights_only=True)["format"] == 1
     texts = [path for path in run.out.rglob("*.json") if path.parent.name != ".locks"]
     formats = {path.name: json.loads(path.read_bytes())["format"] for path in texts}
-    assert formats.pop("store.json") == 3 and {*formats.values()} == {1}
+    assert formats.pop("store.json") == 4 and {*formats.values()} == {1}
     torch.save({"format": 2}, file)
-    assert "has format 2" in run.fails("p2 --methods CrossSiam")
+    assert "has format 2" in run.fails("p2 --methods CrossSiam --probe-epochs 1")
 
 
 def test_a_file_that_another_program_has_open(run, monkeypatch):
@@ -206,8 +260,8 @@ def test_a_file_that_another_program_has_open(run, monkeypatch):
 
     monkeypatch.setattr(Path, "replace", refuse)
     monkeypatch.setattr(files, "RENAME_SECONDS", 0.2)
-    stuck = "logits"
-    assert f"to {run.out / 'work/logits-'}" in run.fails(BBYOL_ONLY)
+    stuck = "pretraining"
+    assert f"to {run.out / 'work/pretraining-'}" in run.fails(BBYOL_ONLY)
     stuck = "nothing"
     assert (
         "predictions.csv: another program" in run.fails(BBYOL_ONLY) and "Wrote" not in run.printed
@@ -221,7 +275,7 @@ def test_checkpoints_are_written_by_the_clock(run, monkeypatch):
     monkeypatch.setattr(store, "time", SimpleNamespace(monotonic=lambda: 10.0 * len(steps)))
     monkeypatch.setattr(store.Checkpoint, "write", lambda c: written.append(len(steps)) or write(c))
     run("p1 --methods BBYOL --epochs 10")
-    assert written == [12, 24]
+    assert written[:3] == [12, 24, 33]  # the last is a fine-tuning that has ended
 
 
 def test_the_report_names_what_computed_the_stored_numbers(run, monkeypatch):
@@ -254,6 +308,7 @@ def test_every_setting_changes_the_key_of_some_work():
         "keep_norms",
         "reseed",
         "own_seeds",
+        "finetune_rates",
     )  # jobs, images, and arguments
     for entry in (entry for entry in fields(Settings) if not entry.name.endswith(others)):
         value = getattr(base, entry.name)

@@ -46,7 +46,7 @@ def test_the_temperatures_are_those_of_the_noisy_steps_and_join_a_file_of_format
     run(BBYOL, "--methods", "BBYOL", "BYOL")
     lines = lines_of(run)
     found = [[line[name] for name in watch.COLUMNS[-2:]] for line in lines]
-    assert found == [["", ""], ["5", "-5"], ["11", "-11"], ["", ""], ["", ""]]
+    assert found == [*[["", ""]] * 3, ["5", "-5"], ["11", "-11"]]
     assert old.items() < lines[0].items()
 
 

@@ -1,0 +1,113 @@
+"""The difference between two scores, with its paired 95% interval, and that in words."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..comparing import FEWEST_TO_JUDGE
+from ..work.evidence import from_text
+from .tables import Row, by_seed, distinct, mean_and_error, select, style_of, t_95
+
+RowKeys = dict[str, Any]  # they select the rows of one score
+WORDS = {1: "better", 0: "no clear difference", -1: "worse"}
+NEUTRAL = {1: "higher", 0: "no clear difference", -1: "lower"}
+LEAKS = {1: "leaks", 0: "no clear leak", -1: "below the control"}
+
+
+@dataclass(frozen=True)
+class Difference:
+    score: float
+    baseline: float
+    margin: float
+    over: str  # what the interval is over
+    is_across_versions: bool  # did different code compute the two?
+
+    @property
+    def sign(self) -> int:
+        """0 if the interval includes 0."""
+        gap = self.score - self.baseline
+        return (gap > self.margin) - (gap < -self.margin)
+
+    @property
+    def barely_passes(self) -> bool:
+        return self.margin < abs(self.score - self.baseline) < 1.5 * self.margin
+
+
+def difference(
+    rows: list[Row], curves: list[Row], a: RowKeys, b: RowKeys | None
+) -> Difference | None:
+    """Compare the score `a` with `b`, or if that is None with 0.5, at the seeds that both have.
+
+    The interval is the wider of two: that over the seeds, and that over the test images.
+    """
+    first = by_seed(select(rows, **a))
+    second = by_seed(select(rows, **b)) if b else dict.fromkeys(first, 0.5)
+    seeds = [seed for seed in first if seed in second]
+    if not seeds:
+        return None
+    score, baseline = fmean(first[seed] for seed in seeds), fmean(second[seed] for seed in seeds)
+    margin, images = over_images([curve for curve in curves if curve["seed"] in seeds], a, b)
+    _, error = mean_and_error(first[seed] - second[seed] for seed in seeds)
+    if error is not None:
+        margin = max(t_95(len(seeds) - 1) * error, margin)
+    elif not images:
+        return None
+    over = f"{images:,} images" if error is None else f"{len(seeds)} seeds"
+    versions = distinct(select(rows, **a) + select(rows, **b or a), "code")
+    return Difference(score, baseline, margin, over, len(versions) > 1)
+
+
+def over_images(curves: list[Row], a: RowKeys, b: RowKeys | None) -> tuple[float, int]:
+    """Half of the interval, and the number of images. Both are 0 if a score has no such curve.
+
+    With too few images to judge by, the interval is infinite.
+    """
+    parts: dict[tuple, Any] = defaultdict(float)  # each image's part in the difference, by its set
+    for sign, score in [(1, a), (-1, b)] if b else [(1, a)]:
+        found = select(curves, kind="images", **score)
+        if not found:
+            return 0, 0
+        for curve in found:  # in the membership test, each seed has its own images
+            seed = curve["seed"] if "membership" in score["metric"] else None
+            for name, text in curve["sets"].items():
+                parts[name, seed] += sign * from_text(text) * curve.get("unit", 1) / len(found)
+    groups = [by_twins(part, name, curves) for (name, _), part in parts.items()]
+    sizes = [len(each) for each in groups]
+    if min(sizes) < FEWEST_TO_JUDGE:
+        return math.inf, sum(sizes)
+    error = sum(each.var().item() / len(each) for each in groups) ** 0.5
+    return t_95(min(sizes) - 1) * error, sum(sizes)
+
+
+def by_twins(parts: Tensor, name: str, curves: list[Row]) -> Tensor:
+    """A video's frames are one piece of evidence, so their parts are summed."""
+    twins = next((curve.get(name) for curve in select(curves, kind="twins")), None)
+    if not twins or len(twins) != len(parts):
+        return parts
+    numbers, group = torch.tensor(twins).unique(return_inverse=True)
+    sums = parts.new_zeros(len(numbers)).index_add(0, group, parts - parts.mean())
+    return sums * len(numbers) / len(parts)
+
+
+def cells_of(metric: str, found: Difference) -> list[str]:
+    """The score, the baseline's, their difference, and the verdict."""
+    factor, form, _ = style_of(metric)
+    score, baseline, margin = factor * found.score, factor * found.baseline, factor * found.margin
+    sign = -found.sign if metric.endswith("nll") else found.sign  # a lower NLL is better
+    verdict = (LEAKS if metric == "membership_val" else WORDS)[sign]
+    if not re.search("accuracy$|nll$|^auroc|^membership_val", metric):  # which way is better?
+        verdict = NEUTRAL[sign]
+    if found.barely_passes:
+        verdict += ", narrowly"
+    gap = f"{score - baseline:+{form}} ± {margin:{form}}"
+    if margin == math.inf:
+        gap, verdict = f"{score - baseline:+{form}}", "too few images to say"
+    if found.is_across_versions:
+        verdict += ", across versions"
+    return [f"{score:{form}}", f"{baseline:{form}}", gap, verdict]
