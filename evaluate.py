@@ -3,15 +3,19 @@
 `sample_and_average` is the method of P1 (Bayesian self-supervised learning), and `cross_validate`
 that of P2 (CrossSiam). A `job` is one method at one seed, with its images and its settings.
 
-Two things are kept under --out: each pre-training, and each finished job's numbers.
+Each pre-training is kept under --out, and so are each finished job's numbers. What a command
+trains depends on whether the code is as we released it. (Comments do not count.)
 
-- With this code unedited, a command skips the jobs that have finished with the same flags. With
-  other flags for fine-tuning or scoring, a job loads its pre-training, and does the rest again.
-- After any edit to the code, a command trains afresh all the --methods that it names, each time.
-  With --resume, it reuses the work of the same statements and flags, as unedited code does.
-- --adopt pre-trains nothing. It fine-tunes and scores each method's latest encoders again.
+- Unedited code reuses its work. It skips a job that has finished with the same flags, and goes on
+  with one that was stopped. Other flags for fine-tuning or scoring need no new pre-training.
+- Edited code trains all the --methods that it names afresh, even if it has run them before.
+  --resume makes it reuse its own work, as unedited code does. If the same command was stopped,
+  it trains nothing until you pass --resume, or --retrain to start again.
+- --adopt pre-trains nothing. It fine-tunes and scores the last encoders that any version of the
+  code has made with these settings, and stops if there are none.
 
-The report also shows what earlier commands found with the same flags, whatever their --methods.
+The report also keeps the methods that earlier commands ran with the same flags. It says which
+version of the code each is from.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         plan = plan_jobs(argv, wiring, __file__)  # from the flags to the jobs
         if not plan.request.dry_run:
             run_jobs(plan, run_paper)  # run_paper(job), for each method and seed
-            report(plan)  # from the stored results
+            report(plan)  # from the results that they, and earlier jobs, have stored
     return 0
 
 

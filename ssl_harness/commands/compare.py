@@ -15,7 +15,6 @@ from ..options.cli import Parser, user_path
 from ..options.settings import Settings, flag
 from ..report import differences, figures, sweep, tables
 from ..report.answers import is_ours
-from ..report.joining import in_words
 from ..report.sweep import Line, differs, in_order
 from ..report.tables import METRICS, by_seed, select
 from ..work import migration
@@ -55,6 +54,8 @@ def main(argv: Sequence[str]) -> None:
     table = table_of(lines, names, columns)
     print(*tables.align(table, text_columns=3), sep="\n")
     print("Values are means over the seeds, with standard errors where there are several.")
+    if "code" in settings:
+        print("The folder code/ of each run has the changes of each version of the code.")
 
     across = sweep.swept(lines, settings)
     plot = partial(sweep.plot, lines=lines, across=across, names=names, columns=columns)
@@ -81,7 +82,7 @@ def lines_in(folder: Path, versions: dict[str, str] | None) -> Iterator[Line]:
         if result["code"] and versions is not None:
             name = versions.setdefault(key(result["code"]), f"{result['version']} in {folder}")
             result["label"] = result["label"].replace(result["version"], name, 1)
-        setup = setup_of(result) | {"code": in_words(result)}
+        setup = setup_of(result) | {"code": result["label"]}
         # A job that had the same encoder and numbers under two settings has not used those.
         # Edited code trains one of our methods again for any setting, so there the numbers decide.
         is_retrained = result["code"] and is_ours(result["method"])

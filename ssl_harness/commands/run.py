@@ -79,7 +79,7 @@ def run_jobs(plan: Plan, run_paper: Callable) -> None:
     """Call `run_paper` with each job that has no result yet, and save what it finds."""
     version, jobs = versions.register(plan.store, plan.code), []
     for job in plan.jobs:
-        job.version = version
+        job.version, job.starts_a_run = version, plan.request.retrain
         if result := result_of(job, plan.earlier_results):
             mark_as_used(result, plan.earlier_results)
         else:
@@ -104,10 +104,14 @@ def _say_what_will_run(plan: Plan, version: str, jobs: list[Job]) -> None:
         edited = ", ".join(["a program"] * plan.code.is_program + [*plan.code.edited])
         diff = plan.store.root / f"code/{version.replace(' ', '-')}.diff"
         print(f"note: this is {version} of the code ({edited}). Its changes are in {diff}")
+    if plan.code.fingerprint and plan.request.resume:
+        print("note: --resume assumes that no file or variable that your code reads has changed.")
     for job in jobs:
         if job.adopted:
-            folder = Path(job.encoder_file).parent
-            print(f"note: {job.name} is not pre-trained: it adopts {folder}, from {job.adopted}.")
+            files = ", ".join(versions.files_that_differ(plan.store, version, job.adopted))
+            source = f"{Path(job.encoder_file).parent}, from {job.adopted}"
+            since = f" That code differs from this in {files}." if files else ""
+            print(f"note: {job.name} is not pre-trained: it adopts {source}.{since}")
     if done := len(plan.jobs) - len(jobs):
         print(f"note: {done} of {len(plan.jobs)} jobs have their results already.")
     if any(plan.store.checkpoint_path(run).exists() for job in jobs for run in job.runs):

@@ -8,7 +8,7 @@ from ..work.edits import RELEASED
 from ..work.plan import Plan
 from ..work.results import METHOD, check_names, latest_of_each, read_results, report_order
 from ..work.store import Payload
-from .tables import grouped
+from .tables import distinct, grouped
 
 
 def results_to_report(plan: Plan) -> tuple[list[Payload], list[str]]:
@@ -44,7 +44,16 @@ def _on_the_versions(results: list[Payload]) -> Iterator[str]:
     by_label = grouped(results, "label")
     for own in by_label.values() if [*by_label] != [(RELEASED,)] else ():
         methods = ", ".join(dict.fromkeys(result["method"] for result in own))
-        yield f"{methods}: from {in_words(own[0])}"
+        edited = ", ".join(["a program"] * own[0]["is_program"] + own[0]["edited"])
+        yield f"{methods}: from {own[0]['label']}" + (f" ({edited})" if edited else "")
+    for (method,), own in grouped(results, "method").items():
+        if own[0]["code"] and any(
+            len(distinct(seeds, "token")) > 1 for seeds in grouped(own, *METHOD).values()
+        ):
+            yield (
+                f"{method}'s seeds are from several commands. If a file or variable that your code "
+                "reads changed between them, run them all in one."
+            )
 
 
 def _on_those_left_out(found: list, same_images: list, results: list) -> Iterator[str]:
@@ -56,9 +65,3 @@ def _on_those_left_out(found: list, same_images: list, results: list) -> Iterato
             by_reason[reason].append(f"{result['method']} at seed {result['seed']}")
     for reason, jobs in by_reason.items():
         yield f"these are left out, because they {reason}: {', '.join(dict.fromkeys(jobs))}"
-
-
-def in_words(result: Payload) -> str:
-    """Its label, with what was edited."""
-    edited = ["a program"] * result["is_program"] + result["edited"]
-    return f"{result['label']} ({', '.join(edited)})" if edited else result["label"]

@@ -136,6 +136,7 @@ class Job:
     group: str = ""  # see Plan
     version: str = ""  # that code's name
     token: str = ""  # the command's
+    starts_a_run: bool = False  # with --retrain, edited code's earlier seeds no longer count
     adopted: str = ""  # with --adopt, the version whose encoders it scores
     next_checkpoint: Any = None  # while it runs: see results.run_and_save
 

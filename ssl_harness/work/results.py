@@ -55,7 +55,7 @@ def run_and_save(job: Job, run_paper: Callable, folder: Path) -> None:
     path = folder / f"{name}.json"
     with locked(path), checkpoints(path.with_suffix(".{}.checkpoint.pt")) as open_next:
         job.next_checkpoint = open_next
-        job.members = [*(run_paper(job) or ())]
+        job.members = run_paper(job)
         check_names(job.rows)
         write_json(path, _result_of_run(job))
 
@@ -67,6 +67,7 @@ def _result_of_run(job: Job) -> Payload:
         "version": job.version,
         "edited": [Path(file).name for file in job.code.edited],
         "is_program": job.code.is_program,
+        "starts_a_run": job.starts_a_run,
         "token": job.token,
         "time": time.time(),
         "pretrain_data": job.unlabelled.name,
@@ -122,8 +123,8 @@ def read_results(folder: Path, given: list[Payload] | None = None) -> list[Paylo
 def _label(results: list[Payload]) -> None:
     """The version of the code, whose encoders it scored, and which of its runs this is.
 
-    Edited code may read files and variables that we cannot see. So if it runs a seed again and gets
-    other numbers, a new run begins. So it does with each call of a program.
+    Edited code may read files and variables that we cannot see. So a new run begins with each
+    --retrain, with each call of a program, and whenever a seed gives other numbers than before.
     """
     commands = defaultdict(list)  # each command's seeds of one method
     for result in results:
@@ -135,7 +136,8 @@ def _label(results: list[Payload]) -> None:
     runs: dict[tuple, list[dict[int, list]]] = defaultdict(lambda: [{}])  # the rows of each seed
     for (method, label, token), seeds in commands.items():
         own, rows = runs[method, label], {result["seed"]: result["rows"] for result in seeds}
-        if seeds[0]["code"] and any(own[-1].get(seed, rows[seed]) != rows[seed] for seed in rows):
+        has_changed = any(own[-1].get(seed, rows[seed]) != rows[seed] for seed in rows)
+        if seeds[0]["code"] and own[-1] and (has_changed or seeds[0].get("starts_a_run")):
             own.append({})
         own[-1] |= rows
         number = calls.index(token) + 1 if seeds[0]["is_program"] else len(own)

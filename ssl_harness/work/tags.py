@@ -143,16 +143,23 @@ def _adopt(jobs: list[Job]) -> None:
         offers = [_offers_for(job) for job in seeds]
         shared = [version for version in offers[0] if all(version in each for each in offers)]
         if not shared:
+            stored = []
+            for job, offer in zip(seeds, offers, strict=True):
+                makers = some(_maker_of(job, runs[0].code) for runs in offer.values())
+                stored.append(f"seed {job.seed}: {makers or 'none'}")
             raise UserError(
                 f"--adopt finds no version of the code that has pre-trained {seeds[0].method_name} "
-                f"with these settings at seeds {some(str(job.seed) for job in seeds)}. Leave "
-                "--adopt out to train it, or name other --methods or --seeds."
+                f"with these settings at all these seeds ({'; '.join(stored)}). Name other "
+                "--seeds or --methods, or leave --adopt out to train it."
             )
         for job, offer in zip(seeds, offers, strict=True):
             job.runs = offer[shared[0]]
-            tag = job.runs[0].code
-            release = RELEASED if is_by_released_code(tag) else f"an edit of {migration.EARLIER}"
-            job.adopted = job.store.read_maker(tag).get("version", release)
+            job.adopted = _maker_of(job, job.runs[0].code)
+
+
+def _maker_of(job: Job, tag: str) -> str:
+    release = RELEASED if is_by_released_code(tag) else f"an edit of {migration.EARLIER}"
+    return job.store.read_maker(tag).get("version", release)
 
 
 def _offers_for(job: Job) -> dict[str, list[Pretraining]]:

@@ -12,24 +12,32 @@ from .store import Store, read_json, write_json
 def register(store: Store, code: Code) -> str:
     """Returns the code's name, such as "version 2".
 
-    work/code.json lists the versions, and holds the first text that it saw of each file.
+    work/code.json has each version's hashes, and the first text that it saw of each file.
     """
     with locked(path := store.work / "code.json"):
-        before = read_json(path) if path.exists() else {"versions": [], "first": {}}
-        versions, first = [*before["versions"]], {**before["first"]}
+        before = read_json(path) if path.exists() else {"versions": {}, "first": {}}
+        versions, first = {**before["versions"]}, {**before["first"]}
         if code.fingerprint and code.fingerprint not in versions:
-            versions.append(code.fingerprint)
-            for file in code.edited:
-                if file not in first and (released := _released_text(code, file)):
+            hashes = {file: hash_of_source(code.sources[file]) for file in code.edited}
+            versions[code.fingerprint] = {"name": f"version {len(versions) + 1}", "hashes": hashes}
+            for file in hashes.keys() - first.keys():
+                if released := _released_text(code, file):
                     first[file] = [RELEASED, released]
             diff = "".join(_diff(code, file, first) for file in code.edited)
             write_atomically(store.root / f"code/version-{len(versions)}.diff", diff.encode())
-        name = f"version {versions.index(code.fingerprint) + 1}" if code.fingerprint else RELEASED
+        name = versions[code.fingerprint]["name"] if code.fingerprint else RELEASED
         for file in code.sources.keys() - first.keys():
             first[file] = [name if file in code.edited else RELEASED, _text(code.sources[file])]
         if (versions, first) != (before["versions"], before["first"]):
             write_json(path, {"versions": versions, "first": first})
     return name
+
+
+def files_that_differ(store: Store, name: str, other: str) -> list[str]:
+    """Between two versions. An earlier release's edit counts as having changed no file."""
+    versions = read_json(store.work / "code.json")["versions"].values()
+    hashes = {version["name"]: version["hashes"].items() for version in versions}
+    return sorted({file for file, _ in {*hashes.get(name, ())} ^ {*hashes.get(other, ())}})
 
 
 def _released_text(code: Code, file: str) -> str:

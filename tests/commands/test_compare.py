@@ -142,6 +142,6 @@ def test_a_programs_sweep_is_one_curve_and_its_calls_are_never_averaged(run, com
     run("p1 --methods BBYOL --samples 1 --lr 0.2 --seeds 1")
     lines = compare(run.out)
     assert [line["code"] for line in lines] == [
-        *["version 1 (a program)"] * 2,
-        "version 1, run 2 (a program)",
+        *["version 1"] * 2,
+        "version 1, run 2",
     ]

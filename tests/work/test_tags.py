@@ -59,8 +59,8 @@ def test_edited_code_trains_each_time_overwrites_nothing_and_undoing_it_costs_no
     assert len(run.saved("pretraining-*")) == 3 and run.saved().items() > stored.items()
     steps = steps_taken(run.monkeypatch)
     assert run(BBYOL) == original and not steps
-    table = re.findall(r"BBYOL .* 1 +(\w.*?)  ", compared(run))
-    assert table == ["the unedited code", "version 1 (byol.py)", "version 1, run 2 (byol.py)"]
+    table = re.findall(r"BBYOL +100% +1 +(\w.*?)  ", compared(run))
+    assert table == ["the unedited code", "version 1", "version 1, run 2"]
 
 
 def test_resume_reuses_the_work_of_the_same_statements_and_flags_alone(run):
@@ -118,10 +118,12 @@ def test_seeds_of_one_version_are_joined_and_those_of_two_never(run):
 def test_a_seed_that_now_gives_other_numbers_ends_the_earlier_run(run):
     with loss_times(2, "reads a file"):
         run(f"{BBYOL} --seeds 0 1")
-        assert seeds(run(BBYOL)) == {0, 1}
+        assert "several commands" not in run.printed
+        assert seeds(run(BBYOL)) == {0, 1} and "seeds are from several commands" in run.printed
     with loss_times(3, "reads a file"):
         assert seeds(run(BBYOL)) == {0}
         assert run(f"{BBYOL} --seeds 0 1 --resume") == fresh(run, f"{BBYOL} --seeds 0 1")
+        assert seeds(run(f"{BBYOL} --seeds 2 --retrain")) == {2}
 
 
 def test_baselines_run_once_and_every_comparison_across_versions_says_so(run):
@@ -165,8 +167,11 @@ def test_adopt_takes_all_seeds_from_the_last_version_that_has_them(run):
         run(f"{BBYOL} --seeds 2")
     with edited(name="a metric"):
         assert run(f"{BBYOL} --adopt --seeds 0 1") == original
-        assert run(f"{BBYOL} --adopt") == doubled and "from version 1." in run.printed
-        assert "at seeds 1, 2" in run.fails(f"{BBYOL} --adopt --seeds 1 2")
+        assert run(f"{BBYOL} --adopt") == doubled
+        assert "from version 1. That code differs from this in byol.py." in run.printed
+        assert "seed 1: the unedited code; seed 2: version 1" in run.fails(
+            f"{BBYOL} --adopt --seeds 1 2"
+        )
         assert values(run(f"{BBYOL} --adopt --seeds 1")) == values(original)
         assert run(f"{BBYOL} --adopt --finetune-lr 0.03 --seeds 2")
 
