@@ -4,13 +4,19 @@ A checkpoint may hold only tensors, numbers, text and Python's own containers. A
 is packed into those. What cannot be, such as a function, stays as your code has built it.
 """
 
+import sys
 from collections import deque
-from types import FunctionType, ModuleType
+from enum import Enum
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .edits import is_library
 
 TORCHS_OWN = {*vars(nn.Module()), "defaults", "state", "param_groups"}
 AS_BUILT = {"packed": "as built"}
@@ -44,11 +50,20 @@ def pack(value: Any, inside: tuple = ()) -> Any:
         return {"packed": "generator", "items": value.get_state()}
     if isinstance(value, np.random.Generator):
         return {"packed": "NumPy's generator", "items": pack(value.bit_generator.state)}
-    is_yours = hasattr(value, "__dict__") and not type(value).__module__.startswith("ssl_harness")
-    is_saved_apart = isinstance(value, nn.Module | torch.optim.Optimizer) or id(value) in inside
-    if not is_yours or is_saved_apart or isinstance(value, type | ModuleType | FunctionType):
-        return AS_BUILT
-    return {"packed": "object", "items": pack_attributes(value, inside)}
+    if _holds_your_state(value) and id(value) not in inside:
+        return {"packed": "object", "items": pack_attributes(value, inside)}
+    return AS_BUILT
+
+
+def _holds_your_state(value: Any) -> bool:
+    """A library's object, such as a logger, is left alone. Layers are saved by themselves."""
+    if isinstance(value, SimpleNamespace | torch.optim.lr_scheduler.LRScheduler):
+        return True
+    module = type(value).__module__
+    file = getattr(sys.modules.get(module), "__file__", None)
+    is_yours = module == "__main__" or (file and not is_library(Path(file)))
+    is_plain = hasattr(value, "__dict__") and not isinstance(value, nn.Module | Optimizer | Enum)
+    return bool(is_yours) and is_plain and not module.startswith("ssl_harness")
 
 
 def unpack_attributes(owner: Any, saved: dict[str, Any], device: torch.device) -> None:

@@ -139,7 +139,7 @@ class Chain:
             self.saved_losses, self.readings = saved["loss"], dict(saved.get("readings", {}))
             for name, part in self.parts.items():
                 if saved.get(name):
-                    part.load_state_dict(unpack(copy.deepcopy(saved[name]), None, CPU))
+                    part.load_state_dict(unpack(copy.deepcopy(saved[name]), part.state_dict(), CPU))
             for name, attributes in copy.deepcopy(saved.get("attributes", {})).items():
                 unpack_attributes(self.owners[name], attributes, self.job.device)
 

@@ -48,8 +48,8 @@ class Code:
 
     def changed_since_start(self) -> list[str]:
         """Python may have read these files before the change, or after it."""
-        times = {path.name: max(path.stat().st_mtime, path.stat().st_ctime) for path in self.paths}
-        return [name for name in times if self.started_at < times[name] <= time.time()]
+        times = {path: max(path.stat().st_mtime, path.stat().st_ctime) for path in self.paths}
+        return [path.name for path in times if self.started_at < times[path] <= time.time()]
 
 
 def current_code(script: Path, argv: Sequence[str] | None) -> Code:
@@ -73,7 +73,7 @@ def read_code(script: Path, is_program: bool = False) -> Code:
     paths = {name: path for name, path in our_files(script).items() if name in SHIPPED["files"]}
     edited = [name for name, path in paths.items() if hash_of_file(path) != SHIPPED["files"][name]]
     program = Path(getattr(sys.modules["__main__"], "__file__", script))
-    if is_program and program.suffix == ".py" and not _is_library(program):
+    if is_program and program.suffix == ".py" and not is_library(program):
         paths[program.name] = program
         edited.append(program.name)
     for name in edited:  # the list grows as modules are found
@@ -114,13 +114,13 @@ def _imported_by(path: Path) -> Iterator[tuple[str, Path]]:
             elif isinstance(node, ast.ImportFrom):
                 names.add(HARNESS.name if node.level else str(node.module).partition(".")[0])
     for name in sorted(names):
-        yield from ((module, file) for module, file in _files_of(name) if not _is_library(file))
+        yield from ((module, file) for module, file in _files_of(name) if not is_library(file))
 
 
 def _files_of(module: str) -> Iterator[tuple[str, Path]]:
     spec = None if module == "__main__" else importlib.util.find_spec(module)
     for place in map(Path, spec.submodule_search_locations or [spec.origin or ""]) if spec else ():
-        is_entered = place.is_dir() and (place == HARNESS or not _is_library(place))
+        is_entered = place.is_dir() and (place == HARNESS or not is_library(place))
         for file in sorted(place.rglob("*.py")) if is_entered else [place]:
             name = file.relative_to(place.parent).as_posix()
             is_hidden = "/." in name  # as an editor's copies are
@@ -128,7 +128,7 @@ def _files_of(module: str) -> Iterator[tuple[str, Path]]:
                 yield name, file
 
 
-def _is_library(path: Path) -> bool:
+def is_library(path: Path) -> bool:
     """Does it belong to Python, or has pip installed it?"""
     is_standard = path.is_relative_to(Path(ast.__file__).parent)
     return is_standard or any(part.endswith(("-packages", "DLLs")) for part in path.parts)

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -22,7 +23,7 @@ import evaluate
 from ssl_harness import files
 from ssl_harness.options.experiments import BBYOL, EXPERIMENTS
 from ssl_harness.options.settings import Settings
-from ssl_harness.work import store
+from ssl_harness.work import attributes, store
 from ssl_harness.work.specs import key
 
 BBYOL_ONLY = "p1 --methods BBYOL --epochs 3 --finetune-epochs 2 --explore 0.5"  # so it samples
@@ -172,6 +173,7 @@ class Counting(byol.BYOL):
         self.steps, self.schedule, self.recent = 0, Schedule(), deque([0.0], maxlen=2)
         self.centre, self.table, self.history = torch.zeros(()), np.zeros(2), {"taus": []}
         self.random, self.dice = torch.Generator().manual_seed(0), np.random.default_rng(0)
+        self.log = logging.getLogger("mine")  # which must be left alone
 
     def after_step(self):
         self.steps += 1
@@ -204,6 +206,7 @@ def test_plain_attributes_and_numpys_numbers_survive_a_stop(run, monkeypatch):
     with pytest.raises(SystemExit, match="130"):
         run(command)
     assert run(command) == expected and steps[3:5] == steps[5:7]
+    assert attributes.pack(logging.getLogger("mine")) == attributes.AS_BUILT
 
 
 def test_one_changed_pixel_is_trained_anew_and_the_old_report_is_kept(run):
