@@ -7,15 +7,15 @@ Each pre-training is kept under --out, and so are each finished job's numbers. W
 trains depends on whether the code is as we released it. (Comments do not count.)
 
 - Unedited code reuses its work. It skips a job that has finished with the same flags, and goes on
-  with one that was stopped. Other flags for fine-tuning or scoring need no new pre-training.
+  with one that was stopped. With other flags for fine-tuning or scoring, it only fine-tunes again.
 - Edited code trains all the --methods that it names afresh, even if it has run them before.
-  --resume makes it reuse its own work, as unedited code does. If the same command was stopped,
-  it trains nothing until you pass --resume, or --retrain to start again.
+  --resume makes it reuse its own work, as unedited code does. After a stop, the same command ends
+  with a message, which asks for --resume, or for --retrain to start again.
 - --adopt pre-trains nothing. It fine-tunes and scores the last encoders that any version of the
-  code has made with these settings, and stops if there are none.
+  code has made with these settings for pre-training. If there are none, it ends with a message.
 
-The report also keeps the methods that earlier commands ran with the same flags. It says which
-version of the code each is from.
+The report also keeps the methods that earlier commands ran with the same settings and images. It
+says which version of the code each is from.
 """
 
 from collections.abc import Callable, Sequence

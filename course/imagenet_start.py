@@ -40,7 +40,6 @@ from ssl_harness import (
     probe,
     two_views,
 )
-from ssl_harness.comparing import weight_cosine
 from ssl_harness.errors import clear_failures
 
 SIZE, BATCH, STEPS, CYCLES, LABELS, TEST_IMAGES = 64, 64, 160, 4, 5000, 2000
@@ -89,7 +88,6 @@ def study(
             "probe %": 100 * ood.accuracy(predict(frozen, x_test).log_softmax(dim=1), y_test),
             "fine-tuned %": 100 * ood.accuracy(log_probs, y_test),
             "its NLL": ood.nll(log_probs, y_test),
-            "cosine to the start": weight_cosine(encoder, start),
         }
 
     yield "the given weights", scores(start)
