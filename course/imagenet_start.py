@@ -5,9 +5,10 @@ code, the baselines have a momentum of 0.9 and the sampler has almost none. So t
 are a twentieth of theirs. This study runs that sampler beside the baselines, and beside its own
 steps with no noise and no prior. We do not know whether that code made the tables.
 
-The plan was fixed before the first run. The main comparisons are the authors' sampler against SGD,
-and against the same steps without noise, by fine-tuned accuracy within each of three seeds. Every
-method is fine-tuned at one rate, as in P1. With --bfloat16 it takes 80 minutes on one core.
+The main comparisons were fixed before the first run. They are the authors' sampler against SGD, and
+against the same steps without noise, by fine-tuned accuracy within each of three seeds. Every
+method is fine-tuned at one rate, as in P1: the one that suits the given weights best on held-out
+training images. With --bfloat16 it takes 80 minutes on one core.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Reproduce other people's figures with our code: python tests/published.py RECIPE [--data SOURCE]
 
     gaussians       the sampler, on Zhang et al.'s 25 Gaussians        under a minute
-    conv4           SimCLR, with four small convolutions               40 minutes a seed on one core
+    conv4           SimCLR, with four small convolutions               45 minutes a seed on one core
     beside-lightly  BYOL and SimCLR, with lightly's run beside each    15 minutes on two cores
     resnet-simclr   SimCLR, with a ResNet-18                           for a GPU
     resnet-byol     BYOL, with a ResNet-18                             for a GPU
