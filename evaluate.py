@@ -206,13 +206,16 @@ def new_csghmc(theta: Any, run: Pretraining, n: int, K: int) -> torch.optim.Opti
 
 
 def new_sgd(theta: Any, run: Pretraining, n: int, K: int) -> torch.optim.Optimizer:
-    decay = 1 / (n * run.prior_scale**2) if run.prior else run.weight_decay
-    return SGD(theta, run.lr, momentum=run.momentum, weight_decay=decay)
+    return SGD(theta, run.lr, momentum=run.momentum, weight_decay=decay(run, n))
 
 
 def new_cyclic_sgd(theta: Any, run: Pretraining, n: int, K: int) -> torch.optim.Optimizer:
-    decay = 1 / (n * run.prior_scale**2) if run.prior else run.weight_decay
-    return csghmc.CyclicSGD(theta, run.lr, K, momentum=run.momentum, weight_decay=decay)
+    return csghmc.CyclicSGD(theta, run.lr, K, momentum=run.momentum, weight_decay=decay(run, n))
+
+
+def decay(run: Pretraining, n: int) -> float:
+    """SGD's weight decay. The prior N(0, σ² I), shared among n images, is a decay of 1 / (n σ²)."""
+    return 1 / (n * run.prior_scale**2) if run.prior else run.weight_decay
 
 
 # An augmentation follows the usual crops and colour changes, in a method such as "BBYOL+blur".

@@ -12,7 +12,7 @@ import re
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations, product
 from pathlib import Path
 from typing import Any
@@ -220,6 +220,17 @@ def vary_folds(train: Any, test: Any, seed: int, epochs: int) -> Findings:
         yield f"{name}, {size}", {k: statistics.fmean(s[k] for s in each) for k in each[0]}
 
 
+def tabulate(study: Callable[[int], Findings], seeds: Iterable[int]) -> Table:
+    """Run the study once for each seed, and gather its numbers."""
+    table: Table = defaultdict(lambda: defaultdict(list))
+    for seed in seeds:
+        for name, numbers in study(seed):
+            print(f"seed {seed}: {name} is done", file=sys.stderr)
+            for metric, value in numbers.items():
+                table[name][metric].append(value)
+    return table
+
+
 def show(table: Table) -> None:
     """Means ± standard errors, in columns."""
 
@@ -318,12 +329,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     args.seeds = [*dict.fromkeys(args.seeds)]  # a seed that is repeated is no new evidence
     train, test = load_images(args.data, size=32, limit=args.limit)
-    table: Table = defaultdict(lambda: defaultdict(list))
-    for seed in args.seeds:
-        for name, numbers in EXPERIMENTS[args.experiment](train, test, seed, args.epochs):
-            print(f"seed {seed}: {name} is done", file=sys.stderr)
-            for metric, value in numbers.items():
-                table[name][metric].append(value)
+    study = EXPERIMENTS[args.experiment]
+    table = tabulate(lambda seed: study(train, test, seed, args.epochs), args.seeds)
     print("Means and standard errors over the seeds:")
     show(table)
     print("\nDifferences within each seed:")

@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import csghmc
 import ood
 import simclr
-from course.experiments import Findings, Table, show
+from course.experiments import Findings, show, tabulate
 from ssl_harness import load_images, predict, probe, two_views
 from ssl_harness.comparing import weight_cosine
 from ssl_harness.errors import clear_failures
@@ -86,12 +86,7 @@ def study(train: Any, test: Any, seed: int) -> Findings:
 
 def main(source: str = "cifar10") -> None:
     train, test = load_images(source, size=32, limit=10_000)
-    table: Table = defaultdict(lambda: defaultdict(list))
-    for seed in range(SEEDS):
-        for name, numbers in study(train, test, seed):
-            print(f"seed {seed}: {name} is done", file=sys.stderr)
-            for metric, value in numbers.items():
-                table[name][metric].append(value)
+    table = tabulate(lambda seed: study(train, test, seed), range(SEEDS))
     print("Means and standard errors over the seeds:")
     show(table)
 

@@ -29,7 +29,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import byol
 import ood
 import simclr
-from course.experiments import Findings, Table, show
+from course.experiments import Findings, Table, show, tabulate
 from csghmc import CSGHMC, CyclicSGD, sample
 from ssl_harness import (
     finetune,
@@ -122,12 +122,7 @@ def main(argv: list[str] | None = None) -> None:
     x = load_unlabelled(args.pretrain_data, SIZE, limit=STEPS * BATCH).x
     train, test = load_images(args.data, SIZE, limit=LABELS)
 
-    table: Table = defaultdict(lambda: defaultdict(list))
-    for seed in args.seeds:
-        for name, numbers in study(start, x, train, test, seed, args.bfloat16):
-            print(f"seed {seed}: {name}: {numbers}", file=sys.stderr)
-            for metric, value in numbers.items():
-                table[name][metric].append(value)
+    table = tabulate(lambda seed: study(start, x, train, test, seed, args.bfloat16), args.seeds)
     print("Means and standard errors over the seeds:")
     show(table)
     print("\nThe lead of the authors' sampler, within each seed:")
