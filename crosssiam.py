@@ -14,7 +14,8 @@ Online network i has no direct exposure to fold i. That is less than "no leakage
 trained on fold i. And CrossSiam's target i gathers BatchNorm statistics from fold i, so never
 evaluate or export a target.
 
-Does fold i leak in all the same? The paper leaves that open, and `membership_score` is our test.
+Does fold i leak in all the same? The paper leaves that open. `membership_score` and
+`validation_loss` are our tests. course/cross_teaching.py shows when the teaching helps, and why.
 """
 
 import copy
@@ -152,8 +153,32 @@ def membership_score(network: nn.Module, pairs: Iterable[tuple[Tensor, Tensor]])
     comes from image i, and the score is the mean over the pairs of the projections' cosine.
     """
     network = copy.deepcopy(network).eval()  # so that no image's score depends on its batch
-    cosines = [F.cosine_similarity(network(x1), network(x2)) for x1, x2 in pairs]
+    cosines = [F.cosine_similarity(in_parts(network, a), in_parts(network, b)) for a, b in pairs]
     return torch.stack(cosines).mean(dim=0)
+
+
+@torch.no_grad()
+def validation_loss(network: BYOL, pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
+    """One network's four-pair loss on images that it does not learn from now: pairs of [N, ...].
+
+    The online network stands in for the targets, since CrossSiam's have all met its validation
+    fold. Compare the result with this same function's on other images, and not with the loss that
+    training reports. The network is left as it was.
+    """
+    network = copy.deepcopy(network).eval()  # so that no image's loss depends on its batch
+    online = nn.Sequential(network.encoder, network.projector)
+    total, count = 0.0, 0
+    for x1, x2 in pairs:
+        z1, z2 = in_parts(online, x1), in_parts(online, x2)
+        loss = four_pair_loss(network.predictor(z1), network.predictor(z2), z1, z2)
+        total += len(x1) * loss.item()
+        count += len(x1)
+    return total / count
+
+
+def in_parts(network: nn.Module, x: Tensor) -> Tensor:
+    """network(x) in eval mode. A whole fold at once would be slow, and might not fit in memory."""
+    return torch.cat([network(part) for part in x.split(256)])
 
 
 def who_teaches(method: type[ParaSiam], k: int) -> list[list[list[int]]]:

@@ -14,6 +14,7 @@ distance are our additions. Logarithms are natural.
     I = H(p) − (1 / S) Σₛ H(pₛ)
 """
 
+import functools
 import math
 from typing import Any
 
@@ -161,6 +162,30 @@ def knn_distance(features: Tensor, known: Tensor, k: int = 5, power: float = 0.5
     return nearest[:, -1]
 
 
+def mean_and_margin(values: Any) -> tuple[float, float]:
+    """The mean of independent repeats, and the ± of its 95% interval. Every ± of ours is this.
+
+    It is Student's t times the standard error. With a single repeat, it is infinite.
+    """
+    values = torch.as_tensor(values, dtype=torch.float64)
+    n, mean = len(values), values.mean().item()
+    if n < 2:
+        return mean, math.inf
+    return mean, student_t(n - 1) * values.std().item() / math.sqrt(n)
+
+
+@functools.cache
+def student_t(freedom: int) -> float:
+    """95% of Student's distribution lies within ± this. torch has no function for it.
+
+    Write t as √ν tan a, for ν degrees of freedom. The angle a then has a density of cos(a)^(ν − 1).
+    """
+    angles = torch.linspace(0, math.pi / 2, 100_000, dtype=torch.float64)
+    areas = torch.cumulative_trapezoid(angles.cos() ** (freedom - 1))
+    angle = angles[torch.searchsorted(areas, 0.95 * areas[-1]) + 1]
+    return math.sqrt(freedom) * math.tan(angle)
+
+
 def toy_ensemble(x: Tensor, y: Tensor, points: Tensor) -> Tensor:
     """Fit 20 classifiers, each on its own random features. Returns their logits at `points`."""
     waves = 0.7 * torch.randn(20, 2, 32)
@@ -226,10 +251,13 @@ def as_floats(x: Any) -> Tensor:
 def as_logits(logits: Tensor) -> Tensor:
     logits = as_floats(logits)
     sums_to_1 = (logits >= 0).all() and ((logits.sum(dim=-1) - 1).abs() < 0.01).all()
-    if (
-        logits.dim() != 3 or logits.shape[2] < 2 or (sums_to_1 and len(logits.unique()) > 2)
-    ):  # one-hot votes may pass
+    if logits.dim() != 3 or logits.shape[2] < 2:
         raise ValueError("expected logits [S, N, C], with C > 1. For probabilities, take their log")
+    if sums_to_1 and len(logits.unique()) > 2:  # one-hot votes may pass
+        raise ValueError(
+            "expected logits, but each row sums to 1. For probabilities, take their log. If these "
+            "really are logits, add 1 to them all, which changes no prediction"
+        )
     return logits
 
 

@@ -13,13 +13,14 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import combinations, product
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from matplotlib.figure import Figure
-from torch import nn
+from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -30,7 +31,7 @@ import frechet
 import ood
 import simclr
 from course import plots
-from course.plots import Table, mean_and_error
+from course.plots import Table
 from ssl_harness import (
     build_encoder,
     embed,
@@ -46,11 +47,11 @@ from ssl_harness import (
 from ssl_harness.comparing import weight_cosine
 from ssl_harness.errors import clear_failures
 from ssl_harness.health import spread
-from ssl_harness.networks import each_encoder
 from ssl_harness.report.tables import align
 
 Findings = Iterator[tuple[str, dict[str, float]]]  # a row's name, and its numbers
 DATA_WEIGHTS, TEMPERATURES = (1, 0.1, 0.025), (0.1, 0)
+SMALL_VIEWS: Any = {"view_scale": 0.625, "max_crop": 0.7, "layout": torch.channels_last}
 FOLD_SHARES = 1 / 200, 1 / 50, 1 / 5  # of the training images, in each of two folds
 
 
@@ -124,7 +125,7 @@ def vary_members(train: Any, test: Any, seed: int, epochs: int) -> Findings:
 
     for size in 1, 2, 4:
         each = [scores([*chosen]) for chosen in combinations(range(4), size)]
-        yield f"members: {size}", {k: statistics.fmean(s[k] for s in each) for k in each[0]}
+        yield f"members: {size}", mean_of(each)
 
 
 def quick_model(train: Any, seed: int) -> byol.BYOL:
@@ -144,8 +145,7 @@ def chain(
     while the prior's pull and the noise's variance both grow.
     """
     model, n = quick_model(train, seed), max(round(data_weight * len(train)), 1)
-    small: Any = {"view_scale": 0.625, "max_crop": 0.7, "layout": torch.channels_last}
-    views = two_views(train.x, cycles * epochs, seed=seed, **small)
+    views = two_views(train.x, cycles * epochs, seed=seed, **SMALL_VIEWS)
     sampler = csghmc.CSGHMC(model.parameters(), 0.2, n, len(views) // cycles, temperature=T)
     readings = []  # after every step
     sampler.register_step_post_hook(lambda *_: readings.append(sampler.temperatures()))
@@ -177,19 +177,19 @@ def vary_mixing(train: Any, test: Any, seed: int, epochs: int) -> Findings:
     yield "independent runs", scores([chain(train, run, 1, 2 * epochs, 1, 0)[0][0] for run in runs])
 
 
-class Alone(byol.BYOL):
-    """The baseline that P2 lacks: one network with the same loss, which holds nothing out."""
+def train_folds(
+    model: crosssiam.ParaSiam, folds: list[Tensor], lr: float, batch: int, steps: int, seed: int
+) -> None:
+    """P2's recipe, on a list of each fold's images. They may overlap, as in the controls."""
+    numbers = torch.cat([torch.full((len(x),), i) for i, x in enumerate(folds)])
+    recipe: Any = {"batch_size": batch, "min_steps": steps, "seed": seed}
+    views = two_views(torch.cat(folds), folds=numbers, **recipe, **SMALL_VIEWS)
+    sgd = csghmc.CyclicSGD(model.parameters(), lr, len(views), momentum=0.9, weight_decay=5e-4)
+    list(csghmc.sample(model, sgd, views))
 
-    def loss(self, x1: torch.Tensor, x2: torch.Tensor) -> torch.Tensor:
-        targets = self.target(x1), self.target(x2)
-        return crosssiam.four_pair_loss(self.predict(x1), self.predict(x2), *targets)
 
-
-FOLD_METHODS: dict[str, Callable] = {  # each is given two networks
-    "all images": lambda nets: Alone(nets[0].encoder, nets[0].projector, nets[0].predictor, 0.9),
-    "ParaSiam": crosssiam.ParaSiam,
-    "CrossSiam": crosssiam.CrossSiam,
-}
+def mean_of(rows: list[dict[str, float]]) -> dict[str, float]:
+    return {name: statistics.fmean(row[name] for row in rows) for name in rows[0]}
 
 
 def vary_folds(train: Any, test: Any, seed: int, epochs: int) -> Findings:
@@ -202,22 +202,23 @@ def vary_folds(train: Any, test: Any, seed: int, epochs: int) -> Findings:
     labelled = train.part(order[2 * max(sizes) :], "others")
     start = quick_model(labelled, seed)
     yield "untrained", judge(start.encoder, labelled, test)
-    recipe: Any = {"view_scale": 0.625, "max_crop": 0.7, "layout": torch.channels_last}
-    recipe |= {"batch_size": min(sizes), "min_steps": 250, "seed": seed}
-    for size, (name, method) in product(sizes, FOLD_METHODS.items()):
-        x, folds = train.x[order[: 2 * size]], torch.arange(2 * size) % 2
-        model = method([copy.deepcopy(start), copy.deepcopy(start)])
-        views = two_views(x, epochs, folds=None if isinstance(model, Alone) else folds, **recipe)
-        sgd = csghmc.CyclicSGD(model.parameters(), 0.3, len(views), momentum=0.9, weight_decay=5e-4)
-        encoders = each_encoder(*csghmc.sample(model, sgd, views))
-        each = [judge(encoder, labelled, test) for encoder in encoders]
-        for i, encoder in enumerate(() if isinstance(model, Alone) else encoders):
-            a, b = (nn.functional.normalize(embed(encoder, x[folds == j])) for j in (1 - i, i))
-            each[i] |= {
-                "FD": frechet.frechet_distance(a, b),
-                "its floor": frechet.noise_floor(a, b),
-            }
-        yield f"{name}, {size}", {k: statistics.fmean(s[k] for s in each) for k in each[0]}
+    for size in sizes:
+        x = train.x[order[: 2 * size]]
+        halves = [x[0::2], x[1::2]]
+        arms = {
+            "all images": (crosssiam.ParaSiam, [x, x]),  # neither network holds anything out
+            "ParaSiam": (crosssiam.ParaSiam, halves),
+            "CrossSiam": (crosssiam.CrossSiam, halves),
+        }
+        for name, (method, folds) in arms.items():
+            model = method([copy.deepcopy(start), copy.deepcopy(start)])
+            train_folds(model, folds, 0.3, min(sizes), 250 * epochs, seed)
+            each = [judge(encoder, labelled, test) for encoder in model.encoder]
+            for i, encoder in enumerate(model.encoder if folds is halves else ()):
+                z_train, z_val = (F.normalize(embed(encoder, halves[j])) for j in (1 - i, i))
+                each[i]["FD"] = frechet.frechet_distance(z_train, z_val)
+                each[i]["its floor"] = frechet.noise_floor(z_train, z_val)
+            yield f"{name}, {size}", mean_of(each)
 
 
 def tabulate(study: Callable[[int], Findings], seeds: Iterable[int]) -> Table:
@@ -232,11 +233,11 @@ def tabulate(study: Callable[[int], Findings], seeds: Iterable[int]) -> Table:
 
 
 def show(table: Table) -> None:
-    """Means ± standard errors, in columns."""
+    """Means with their 95% intervals, in columns."""
 
     def cell(metric: str, values: list[float]) -> str:
-        (mean, error), digits = mean_and_error(values), 2 if "%" in metric else 3
-        return f"{mean:.{digits}f}" + f" +- {error:.{digits}f}" * (len(values) > 1)
+        (mean, margin), digits = ood.mean_and_margin(values), 2 if "%" in metric else 3
+        return f"{mean:.{digits}f}" + f" +- {margin:.{digits}f}" * (len(values) > 1)
 
     metrics = [*dict.fromkeys(metric for row in table.values() for metric in row)]
     lines = [
@@ -245,11 +246,11 @@ def show(table: Table) -> None:
     print(*align([["", *metrics], *lines]), sep="\n")
 
 
-def differences(table: Table) -> Table:
+def differences(table: Table, controls: dict[str, str]) -> Table:
     """Rows share each seed's start, views and labels, so we subtract within a seed first."""
     found: Table = defaultdict(dict)
     for name, row in table.items():
-        control = CONTROLS.get(name) or re.sub("all images|CrossSiam", "ParaSiam", name)
+        control = controls.get(name) or re.sub("all images|CrossSiam", "ParaSiam", name)
         for metric in (m for m in row if control != name and m in table[control] and m[-1] != "T"):
             pairs = zip(row[metric], table[control][metric], strict=True)
             found[f"({name}) - ({control})"][metric] = [a - b for a, b in pairs]
@@ -331,10 +332,10 @@ def main(argv: list[str] | None = None) -> None:
     train, test = load_images(args.data, size=32, limit=args.limit)
     study = EXPERIMENTS[args.experiment]
     table = tabulate(lambda seed: study(train, test, seed, args.epochs), args.seeds)
-    print("Means and standard errors over the seeds:")
+    print("Means and 95% intervals over the seeds:")
     show(table)
     print("\nDifferences within each seed:")
-    show(differences(table))
+    show(differences(table, CONTROLS))
     path = args.figure or FIGURES[args.experiment]
     draw(args.experiment, table, train, test).savefig(path, dpi=110)
     print(f"Wrote {path}")

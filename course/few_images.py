@@ -87,7 +87,7 @@ def study(train: Any, test: Any, seed: int) -> Findings:
 def main(source: str = "cifar10") -> None:
     train, test = load_images(source, size=32, limit=10_000)
     table = tabulate(lambda seed: study(train, test, seed), range(SEEDS))
-    print("Means and standard errors over the seeds:")
+    print("Means and 95% intervals over the seeds:")
     show(table)
 
     print("\nHow far T = 0.1 lies above each other row, within each seed:")

@@ -123,7 +123,7 @@ def main(argv: list[str] | None = None) -> None:
     train, test = load_images(args.data, SIZE, limit=LABELS)
 
     table = tabulate(lambda seed: study(start, x, train, test, seed, args.bfloat16), args.seeds)
-    print("Means and standard errors over the seeds:")
+    print("Means and 95% intervals over the seeds:")
     show(table)
     print("\nThe lead of the authors' sampler, within each seed:")
     show(leads(table))

@@ -9,16 +9,18 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+import ood
 from ssl_harness.augment import viewable
 
 Table = dict[str, dict[str, list[float]]]  # a row's name -> each number's name -> one for each seed
 Strips = dict[str, torch.Tensor]  # a name -> a few images, or a few views
-DOTS = "Each gray line is one seed. The blue marks are the means, with their standard errors."
+DOTS = "Each gray line is one seed. The blue marks are the means, with their 95% intervals."
 
 
-def mean_and_error(values: list[float]) -> tuple[float, float]:
-    error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0
-    return statistics.fmean(values), error
+def mean_and_bar(values: list[float]) -> tuple[float, float]:
+    """With a single seed, there is no interval to draw."""
+    mean, margin = ood.mean_and_margin(values)
+    return mean, margin if len(values) > 1 else 0
 
 
 def rows_side_by_side(table: Table, panels: dict[str, list[str]], strips: Strips) -> Figure:
@@ -54,7 +56,7 @@ def _draw_column(ax: Axes, table: Table, names: list[str], metric: str, colour: 
     places = [place for place, name in enumerate(names) if metric in table[name]]
     values = [table[names[place]][metric] for place in places]
     ax.plot(places, values, ".-", color="0.75", linewidth=0.7)
-    means, errors = zip(*map(mean_and_error, values), strict=True)
+    means, errors = zip(*map(mean_and_bar, values), strict=True)
     ax.errorbar(places, means, errors, fmt="o", color=colour, capsize=3, label=metric, zorder=3)
 
 
@@ -68,7 +70,7 @@ def mixing(table: Table, temperatures: Sequence[float], weights: Sequence[float]
         colour = f"C{number}"
         x = [statistics.fmean(table[name]["disagreement %"]) for name in names]
         for metric, style, fill in ("ensemble %", "o-", colour), ("member %", "o:", "white"):
-            y, error = zip(*(mean_and_error(table[name][metric]) for name in names), strict=True)
+            y, error = zip(*(mean_and_bar(table[name][metric]) for name in names), strict=True)
             shown = f"{label}: {metric.removesuffix(' %')}"
             left.errorbar(x, y, error, fmt=style, color=colour, mfc=fill, label=shown)
         if label not in chains:
@@ -83,7 +85,7 @@ def mixing(table: Table, temperatures: Sequence[float], weights: Sequence[float]
     left.axhline(statistics.fmean(table["untrained"]["member %"]), color="0.5", label="untrained")
     left.set_title("The weight on the data stands beside each point")
     left.set_xlabel("% of the test images on which two members disagree")
-    left.set_ylabel("test accuracy %, ± standard error")
+    left.set_ylabel("test accuracy %, with 95% intervals")
     left.margins(0.1)
     right.axhline(max(temperatures), color="black", linestyle="--", linewidth=1, label="T")
     right.set_xticks(range(len(weights)), [*map(str, weights)])
@@ -100,11 +102,11 @@ def folds(table: Table) -> Figure:
     rows = [name.split(", ") for name in table if name != "untrained"]
     for method in dict.fromkeys(method for method, _ in rows):
         sizes = [int(size) for name, size in rows if name == method]
-        scores = (mean_and_error(table[f"{method}, {size}"]["linear %"]) for size in sizes)
+        scores = (mean_and_bar(table[f"{method}, {size}"]["linear %"]) for size in sizes)
         means, errors = zip(*scores, strict=True)
         ax.errorbar(sizes, means, errors, fmt="o-", capsize=3, label=method)
     ax.axhline(statistics.fmean(table["untrained"]["linear %"]), color="0.5", label="untrained")
-    ax.set(xscale="log", xlabel="images in each fold", ylabel="linear accuracy %, ± standard error")
+    ax.set(xscale="log", xlabel="images in each fold", ylabel="linear accuracy %, 95% intervals")
     ax.set_xticks(sizes, [*map(str, sizes)])
     ax.minorticks_off()
     ax.legend()
@@ -116,17 +118,17 @@ def ratios(
 ) -> None:
     """Week 5. `found` gives each ratio's name with your prediction, and the values of your draws.
 
-    The band reaches 2.3 standard errors to each side of their mean, as in the hand-out's rule.
+    The band is the 95% interval of their mean.
     """
     figure = Figure(figsize=(7, 4), layout="constrained")
     ax = figure.subplots()
     for place, (predicted, draws) in enumerate(found.values()):
-        mean, error = mean_and_error([*map(float, draws)])
-        band = ax.bar(place, 4.6 * error, 0.5, mean - 2.3 * error, color="C0", alpha=0.3)
+        mean, margin = mean_and_bar([*map(float, draws)])
+        band = ax.bar(place, 2 * margin, 0.5, mean - margin, color="C0", alpha=0.3)
         (dots,) = ax.plot([place] * len(draws), draws, ".", color="C0")
         line = ax.hlines(predicted, place - 0.35, place + 0.35, color="C3")
     ax.set_xticks(range(len(found)), [*found])
     ax.set_ylabel("ratio to FD(train, test)")
     ax.use_sticky_edges = False
-    ax.legend([dots, band, line], ["one draw", "their mean ± 2.3 standard errors", "predicted"])
+    ax.legend([dots, band, line], ["one draw", "their mean's 95% interval", "predicted"])
     figure.savefig(path, dpi=110)

@@ -142,15 +142,14 @@ def plot_clouds(ax: Axes, x: Tensor, w: Tensor, colours: list[str]) -> None:
 def plot_gains(ax: Axes, found: list[dict[str, Tensor]]) -> None:
     ax.axhline(0, color="black", linewidth=0.8)
     for i, (name, colour) in enumerate(zip(found[0], ("C3", "C4", "C9", "0.5"), strict=True)):
-        mean = [each[name].mean() for each in found]
-        margin = [2 * each[name].std() / len(each[name]) ** 0.5 for each in found]
+        mean, margin = zip(*(ood.mean_and_margin(each[name]) for each in found), strict=True)
         places = torch.arange(len(SIZES)) + 0.06 * (i - 1.5)
         ax.errorbar(places, mean, margin, marker="o", color=colour, label=name)
         cells = [f"{m:+6.1f} +- {e:3.1f}" for m, e in zip(mean, margin, strict=True)]
         print(f"{name:<27}", *cells)
     ax.set_title("4. What averaging gains over the best encoder")
     ax.set(xlabel="points without labels", xticks=range(len(SIZES)), xticklabels=SIZES)
-    ax.set_ylabel("gain in accuracy (± 2 standard errors)")
+    ax.set_ylabel("gain in accuracy (with 95% intervals)")
     ax.legend(frameon=False, fontsize=8, ncols=2, loc="upper right")
     ax.margins(y=0.15)
 

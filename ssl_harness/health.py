@@ -22,3 +22,13 @@ def check_health(name: str, losses: Tensor, model: nn.Module, steps_before: int)
 def spread(features: Tensor) -> float:
     """√d times the deviation of a coordinate of the unit vectors: at most 1, and 0 if collapsed."""
     return F.normalize(features, dim=1).std(dim=0).norm().item()
+
+
+def effective_rank(features: Tensor) -> float:
+    """How many directions the features use: [N, D] -> 1 to D.
+
+    It is exp(H), where H is the entropy of the principal axes' shares of the variance.
+    """
+    variances = torch.linalg.eigvalsh(features.double().T.cov()).clamp(min=0)
+    shares = variances / variances.sum()
+    return torch.special.entr(shares).sum().exp().item()

@@ -26,7 +26,6 @@ import byol
 import csghmc
 import ood
 import simclr
-from course.plots import mean_and_error
 from ssl_harness import build_encoder, embed, load_images, mlp, two_views
 from ssl_harness.device import choose_device, memory_format
 from ssl_harness.errors import clear_failures
@@ -180,8 +179,8 @@ def reproduce(name, train, test, epochs, seeds, device, out):
 
     print(f"{name}, on {len(train):,} images for {epochs} epochs")
     for row, scores in ("untrained", untrained), ("ours", trained):
-        mean, error = mean_and_error(scores)
-        print(f"  {row:<10} {mean:.1f}" + (f" +- {error:.1f}" if len(scores) > 1 else ""))
+        mean, margin = ood.mean_and_margin(scores)
+        print(f"  {row:<10} {mean:.1f}" + (f" +- {margin:.1f}" if len(scores) > 1 else ""))
     print(f"  published  {published}, on CIFAR-10's 50,000 images for {own_epochs} epochs")
     for checkpoint in checkpoints.values():
         checkpoint.unlink()  # so that the next run checks the code as it is by then

@@ -18,7 +18,6 @@ import byol
 import csghmc
 import ood
 import simclr
-from course.plots import mean_and_error
 from ssl_harness import build_encoder, mlp, predict, probe, two_views
 
 BATCH, HIDDEN, OUTPUT, TAU, TEMPERATURE = 128, 512, 128, 0.99, 0.5
@@ -95,11 +94,11 @@ def summarise(method, curves):
     goal = min(mean[-1, 1] for mean in means.values())
     print(f"{method}: the untrained encoder scores {means['ours'][0, 1]:.1f}%")
     for name, mean in means.items():
-        score, error = mean_and_error(curves[name][:, -1, 1].tolist())
-        end = f"{score:.1f} +- {error:.1f}% after {mean[-1, 0]:.0f} s"
+        score, margin = ood.mean_and_margin(curves[name][:, -1, 1].tolist())
+        end = f"{score:.1f} +- {margin:.1f}% after {mean[-1, 0]:.0f} s"
         print(f"  {name}: {end}, and {goal:.1f}% after {seconds_to_reach(goal, mean):.0f} s")
-    gap, error = mean_and_error((curves["ours"] - curves["lightly"])[:, -1, 1].tolist())
-    print(f"  ours less lightly's, within each seed: {gap:+.1f} +- {error:.1f} points")
+    gap, margin = ood.mean_and_margin((curves["ours"] - curves["lightly"])[:, -1, 1].tolist())
+    print(f"  ours less lightly's, within each seed: {gap:+.1f} +- {margin:.1f} points")
 
 
 def draw(found, file):

@@ -170,3 +170,14 @@ def test_parasiam_loss_against_a_loop_over_images(method, k):
             total -= cos(nets[i].predict(x[a, image]), teacher.target(x[b, image])) / (2 * k - 2)
     fast = getattr(crosssiam, method)(nets).loss(*x.view(2, k, 2, 4))
     assert_same_value_and_gradient(fast, total, [net.encoder.weight for net in nets])
+
+
+def test_validation_loss_is_the_online_networks_own_whatever_the_batches_and_the_target():
+    (network,), (x1, x2) = networks(1), torch.randn(2, 10, 4)
+    nn.init.normal_(network.target[1].weight)
+    before = copy.deepcopy(network).eval()
+    z = [before.projector(before.encoder(x)) for x in (x1, x2)]
+    cosines = [cos(before.predictor(a[i]), b[i]) for a in z for b in z for i in range(10)]
+    found = crosssiam.validation_loss(network, [(x1[:3], x2[:3]), (x1[3:], x2[3:])])
+    assert found == pytest.approx(-sum(cosines).item() / 10, abs=1e-5)
+    assert network.training and network.encoder[1].num_batches_tracked == 0

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import torch
+from scipy import stats
 
 import ood
 
@@ -187,3 +188,19 @@ def test_marginalize_takes_a_list_of_members_but_not_their_probabilities():
     for function in (ood.marginalize, ood.mutual_information):
         with pytest.raises(ValueError, match="take their log"):
             function(logits.softmax(dim=2))
+
+
+@pytest.mark.parametrize("n", [2, 3, 8, 50, 5000])
+def test_mean_and_margin_is_students_95_percent_interval(n):
+    values = torch.randn(n).tolist()
+    low, high = stats.ttest_1samp(values, 0).confidence_interval()
+    expected = (low + high) / 2, (high - low) / 2
+    assert ood.mean_and_margin(values) == pytest.approx(expected, rel=1e-3)
+    assert ood.mean_and_margin([0.5]) == (0.5, math.inf)
+
+
+def test_logits_that_look_like_probabilities_are_refused_with_a_way_to_pass_them():
+    logits = torch.tensor([[[0.2, 0.3, 0.5]], [[1, 0, 0]]])
+    with pytest.raises(ValueError, match="add 1 to them all"):
+        ood.marginalize(logits)
+    assert ood.marginalize(logits + 1).exp().allclose(logits.softmax(dim=2).mean(dim=0))
