@@ -37,7 +37,7 @@ from ssl_harness.commands.run import plan_jobs, report, run_jobs, run_tool
 from ssl_harness.errors import clear_failures
 from ssl_harness.options.methods import Objective, Rule, Wiring
 from ssl_harness.prediction import embed_on
-from ssl_harness.randomness import generator_for, keep_together
+from ssl_harness.randomness import generator_for
 from ssl_harness.work import extras
 from ssl_harness.work.chain import new_networks, view_settings
 from ssl_harness.work.jobs import Job, Pretraining
@@ -93,8 +93,7 @@ def pretrain(job: Job, run: Pretraining) -> list[nn.Module]:
     folds = deal(job) if run.folds > 1 else None
     nets = new_networks(job, run, x, folds)  # one, or k in P2
     if run.objective == "Random":  # the baseline that is not pre-trained
-        encoder, _, _ = nets[0]
-        return sample_or_load(job, run, encoder)
+        return sample_or_load(job, run, nn.ModuleList(encoder for encoder, _, _ in nets))
 
     model = OBJECTIVES[run.objective].build(nets, run)  # for BBYOL, a byol.BYOL
     options = view_settings(run, job.device, transform=own_augmentation(run))
@@ -150,14 +149,13 @@ def cross_validate(job: Job) -> list[nn.Sequential]:
             job.report(fold_distances(job, encoders[i], sets), members=1, fold=i)
 
     score(job, members, job.ensemble_sizes, "linear_accuracy")  # section 6.2: all k together
-    extras.study(job, encoders)  # our addition: the membership test, a sharper test for a leak
+    extras.study_folds(job, encoders, folds)  # our additions, such as a sharper test for a leak
     return members
 
 
 def deal(job: Job) -> Tensor:
-    """P2, section 4.3: each training image's fold. Twins, such as a video's frames, share one."""
-    folds = crosssiam.stratified_folds(job.train.y, job.folds, generator_for("folds", job.seed))
-    return keep_together(folds, job.train.y, job.train.twins, job.seed)
+    """P2, section 4.3: each training image's fold, by `crosssiam.stratified_folds`."""
+    return job.train.folds(job.folds, job.seed)
 
 
 def fold_distances(job: Job, encoder: nn.Module, sets: dict[str, Tensor]) -> dict[str, float]:

@@ -15,6 +15,7 @@ from .errors import Refused
 from .progress import progress
 
 NEARLY_BLACK = 32
+FOR_VECTORS = " For a table of numbers, see 'Data that are no images' in docs/python.md."
 BITS_PER_SAMPLE, PHOTOMETRIC, MAX_SAMPLE_VALUE = 258, 262, 281  # TIFF tags
 _OVERSHOOT = 0.25  # a bicubic resize leaves floats up to this far beyond black and white
 
@@ -82,9 +83,11 @@ def channels_last(x: np.ndarray, where: str) -> np.ndarray:
         x = x.transpose(0, 2, 3, 1)
     is_a_strip = min(x.shape[1:3], default=0) < min(5, max(x.shape[1:3], default=0))
     if x.ndim != 4 or not x.size or x.shape[3] not in (1, 3, 4) or is_a_strip:
+        advice = FOR_VECTORS if len(shape) == 2 else ""
         raise Refused(
             f"{where} has shape {shape}. Images must be N x H x W, N x H x W x C or N x C x H x W, "
             "with H and W above 4, and 1, 3 or 4 channels. For one image, add a first axis."
+            f"{advice}"
         )
     return x
 

@@ -36,7 +36,11 @@ EDITS = {  # name -> the file, what it says, and what it says instead
     "n counts the validation fold": (MAIN, "run, views.n, K)", "run, len(x), K)"),
     "no prior for EnsembleBYOL": (MAIN, "**2) if run.prior", "**2) * 0 if run.prior"),
     "the default tau": (MAIN, ", run.tau)", ")"),
-    "the first sample probed": ("ssl_harness/work/extras.py", "encoders[0], x", "encoders[-1], x"),
+    "the first sample probed": (
+        "ssl_harness/work/extras.py",
+        "(job, encoders[0], job",
+        "(job, encoders[-1], job",
+    ),
     "the earliest members": (MAIN, "each[:S]", "each[-S:]"),
     "all the labels": (MAIN, "finetune_options(share)", "finetune_options(1.0)"),
     "the first sample reseeded": (MAIN, "reseed(job, encoders[0],", "reseed(job, encoders[-1],"),

@@ -11,7 +11,10 @@ import psutil
 import torch
 from torch import Tensor
 
-from ..errors import UserError
+import crosssiam
+
+from ..errors import Refused, UserError
+from ..randomness import generator_for, keep_together
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +45,18 @@ class Images:
         twins = None if self.twins is None else if_any(self.twins[index])
         key = f"{self.key}/{which}"
         return replace(self, key=key, x=self.x[index], labels=labels, files=files, twins=twins)
+
+    def folds(self, k: int, seed: int = 0) -> Tensor:
+        """Each image's fold, by `crosssiam.stratified_folds`. Twins always share a fold."""
+        stratified = crosssiam.stratified_folds(self.y, k, generator_for("folds", seed))
+        for classes in self.y, torch.zeros_like(self.y):  # with few groups, the classes give way
+            folds = keep_together(stratified, classes, self.twins, seed)
+            if folds.bincount(minlength=k).min() >= 2:
+                return folds
+        raise Refused(
+            f"{len(self)} images of {self.name} are too few for {k} folds of at least two. "
+            f"Twins share a fold, and only {self.different} of these images are different."
+        )
 
     @property
     def different(self) -> int:

@@ -65,7 +65,7 @@ class Request:
     def settings(self, experiment: str | None = None) -> tuple[Settings, dict[str, str]]:
         """Their values, and where each comes from."""
         row = EXPERIMENTS[experiment] if experiment else None
-        has_folds = bool(row and self.wiring.has_folds(row.methods[0]))
+        has_folds = bool(row and self.wiring.has_folds(*row.methods))
         preset = self.row
         if self.from_photos and not has_folds and not (row and row.imagenet_weights):
             preset = replace(preset, changes=preset.changes | preset.from_photos)
@@ -150,7 +150,7 @@ def with_weights(request: Request, weights: Path) -> Request:
     encoder, widths = kind_of(state)
     if "encoder" not in request.overrides:
         for name in request.experiments:  # P2 takes no weights, so its own widths do not count
-            is_p2 = request.wiring.has_folds(EXPERIMENTS[name].methods[0])
+            is_p2 = request.wiring.has_folds(*EXPERIMENTS[name].methods)
             s, _ = request.settings(None if is_p2 else name)
             if encoder != re.sub("-shallow$|-fast$", "", s.encoder) or widths not in ((), s.widths):
                 implied |= {"encoder": encoder} | ({"widths": widths} if widths else {})
@@ -212,7 +212,7 @@ def parse(argv: Sequence[str], wiring: Wiring) -> Request:
     tables = [EXPERIMENTS[name].methods for name in request.experiments]
     for name, methods in zip(request.experiments, tables, strict=True):
         settings, _ = request.settings(name)  # this checks every value, before images are loaded
-        if not wiring.has_folds(methods[0]):
+        if not wiring.has_folds(*methods):
             settings.cycles()
     for name in request.methods:
         if not any(wiring.chosen(methods, [name]) for methods in tables):

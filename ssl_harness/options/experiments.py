@@ -54,7 +54,9 @@ RESEEDED = replace(BBYOL, reseeded=True)
 RESTARTS = [replace(BBYOL, name=f"BBYOL lr x{scale}", scale=scale) for scale in (0.5, 1.5)]
 TEMPERATURES = [replace(BBYOL, name=f"BBYOL T={t:g}", temperature=t) for t in (0.0, 0.01, 1.0)]
 
-_OF_P2 = partial(Experiment, methods=(PARASIAM, CROSSSIAM), contrasts=(("CrossSiam", "ParaSiam"),))
+_OF_P2 = partial(
+    Experiment, methods=(RANDOM, PARASIAM, CROSSSIAM), contrasts=(("CrossSiam", "ParaSiam"),)
+)
 AVERAGING = ("BBYOL ENS", "BBYOL"), ("BBYOL ENS", "BBYOL reseeded")
 FOUR_SETS = ("cifar10", "cifar100", "stl10", "imagenet10")
 FRACTIONS: Changes = {"labels": ((0.1, 0.25, 0.5, 1.0), "P1 Table 2")}
@@ -99,7 +101,7 @@ EXPERIMENTS = {
     "p2": _OF_P2(
         "A tour of P2: ParaSiam and CrossSiam with two folds",
         tables=("linear", "distances"),
-        figures=(),
+        figures=("folds",),
         changes={"folds": ((2,), "us")},
         measures=("distances",),
     ),
@@ -203,7 +205,7 @@ EXPERIMENTS = {
     ),
     "bayesian-crosssiam": Experiment(
         "CrossSiam sampled with cSGHMC; ensembles over folds and samples, agreement and OOD",
-        (PARASIAM, CROSSSIAM, MATCHED_CROSSSIAM, BCROSSSIAM),
+        (RANDOM, PARASIAM, CROSSSIAM, MATCHED_CROSSSIAM, BCROSSSIAM),
         ("fold-ensembles", "ood"),
         ("entropy", "reliability"),
         (

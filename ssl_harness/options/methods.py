@@ -54,7 +54,11 @@ class Wiring:
     rules: dict[str, Rule]
     augmentations: dict[str, Callable] = field(default_factory=dict)
 
-    def has_folds(self, method: Method) -> bool:
+    def has_folds(self, *methods: Method) -> bool:
+        """Are these P2's? The untrained encoder takes its folds from the methods beside it."""
+        return any(map(self._is_cross_validated, methods))
+
+    def _is_cross_validated(self, method: Method) -> bool:
         if method.objective == "Random":
             return False
         if method.objective not in self.objectives:
@@ -79,7 +83,7 @@ class Wiring:
             return None
         if last in self.rules:
             crossed = Method(name, first, last)
-            return crossed if self.has_folds(crossed) == self.has_folds(methods[0]) else None
+            return crossed if self.has_folds(crossed) == self.has_folds(*methods) else None
         if last not in self.augmentations:
             raise unknown("update rule or augmentation", last, [*self.rules, *self.augmentations])
         plain = self.named(first, methods)

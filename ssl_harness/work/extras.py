@@ -165,31 +165,47 @@ def _histograms(job: Job, values: list[Tensor], low: float, high: float) -> dict
 
 
 def study(job: Job, encoders: list[nn.Module]) -> None:
-    """What the encoders have learned by themselves."""
+    """What P1's encoders have learned by themselves."""
+    _look_back(job, encoders[:1])
+    if 1 in job.ensemble_sizes:  # EnsembleBYOL has no single encoder to probe
+        _probe_each_share(job, encoders[0], job.train.x, job.train.y, [1.0, *_few_labels(job)])
+    _count_labels(job, job.train.y)
+    if "diversity" in job.measures and len(encoders) > 1:
+        _compare_samples(job, encoders)
+
+
+def study_folds(job: Job, encoders: list[nn.Module], folds: Tensor) -> None:
+    """What each of P2's k encoders has learned, from its training folds and from the other."""
     x, y = job.train.x, job.train.y
-    few = [share for share in job.settings.probe_labels if share < 1 and not job.method.restarts]
+    _look_back(job, encoders[: job.folds])
+    for i, encoder in enumerate(encoders[: job.folds]):
+        _probe_each_share(job, encoder, x[folds != i], y[folds != i], _few_labels(job), fold=i)
+        if "membership" in job.measures:
+            assess_membership(job, encoder, i, folds == i)
+    _count_labels(job, y[folds != 0])
+
+
+def _look_back(job: Job, encoders: list[nn.Module]) -> None:
+    """Keep what the report needs of the pre-training, and see whether it has collapsed."""
     trace(job, job.history)
     if getattr(job.history.views, "transform", None):  # for the picture of pairs
         job.curve("views", example_pairs(job.history.views))
     if job.test.twins is not None:  # for the intervals
         job.curve("twins", {"test": job.test.twins.tolist()})
-    features = [embed(each, x[varied(job.train)], job.device) for each in encoders[: job.folds]]
+    features = [embed(encoder, job.train.x[varied(job.train)], job.device) for encoder in encoders]
     if min(map(spread, features)) < COLLAPSED:
         job.warn(f"{job.name} has collapsed: all images get nearly the same embedding.")
-    if job.folds > 1:
-        for i, encoder in enumerate(encoders[: job.folds]):
-            seen = job.history.folds != i
-            _probe_each_share(job, encoder, x[seen], y[seen], few, fold=i)
-            if "membership" in job.measures:
-                assess_membership(job, encoder, i)
-        return
-    if 1 in job.ensemble_sizes:  # EnsembleBYOL has no single encoder to probe
-        _probe_each_share(job, encoders[0], x, y, [1.0, *few])
-    shares = [*few, *job.settings.labels, 1.0]
+
+
+def _few_labels(job: Job) -> list[float]:
+    return [share for share in job.settings.probe_labels if share < 1 and not job.method.restarts]
+
+
+def _count_labels(job: Job, y: Tensor) -> None:
+    """How many images each share of the labels is, for the figures' axes."""
+    shares = [*_few_labels(job), *job.settings.labels, 1.0]
     counts = [[share, len(labelled_subset(y, share, 0, 0)[0])] for share in shares]
     job.curve("labels", {"numbers": counts})
-    if "diversity" in job.measures and len(encoders) > 1:
-        _compare_samples(job, encoders)
 
 
 def trace(job: Job, history: History) -> None:
@@ -260,28 +276,40 @@ def varied(images: Images) -> Tensor:
     return order[earlier.argsort(stable=True)]
 
 
-def assess_membership(job: Job, encoder: nn.Module, i: int) -> None:
+def assess_membership(job: Job, encoder: nn.Module, i: int, is_held: Tensor) -> None:
     """Can network i tell its training images, or its validation fold, from images that none saw?"""
-    x, held = job.train.x, job.history.folds == i
-    train, val, unseen = _agreements(job, encoder, [x[~held], x[held], job.unseen.x], i)
+    sets = {
+        "train": _tested(job, job.train, (~is_held).nonzero()[:, 0]),
+        "val": _tested(job, job.train, is_held.nonzero()[:, 0]),
+        "unseen": _tested(job, job.unseen, torch.arange(len(job.unseen))),
+    }
+    train, val, unseen = _agreements(job, encoder, [images.x for images in sets.values()], i)
     # How often does an image of the set outscore an unseen one? 0.5 is chance.
     found = {"membership_train": ood.auroc(unseen, train), "membership_val": ood.auroc(unseen, val)}
     job.report(found, members=1, fold=i)
-    parts = of_auroc("membership_val", unseen, val, f"validation fold {i}")
-    job.curve("images", parts, members=1, fold=i)
+
+    fold = f"validation fold {i}"
+    twins = {"test": sets["unseen"].twins, fold: sets["val"].twins}
+    groups = {name: [] if each is None else each.tolist() for name, each in twins.items()}
+    parts = of_auroc("membership_val", unseen, val, fold)
+    job.curve("images", parts | {"twins": groups}, members=1, fold=i)
     scores = {"train": train.tolist(), "val": val.tolist(), "unseen": unseen.tolist()}
-    job.curve("membership", scores | {"n": len(x)}, fold=i)
+    job.curve("membership", scores | {"n": len(job.train)}, fold=i)
+
+
+def _tested(job: Job, images: Images, index: Tensor) -> Images:
+    if len(index) > MOST_TESTED:
+        order = torch.randperm(len(index), generator=generator_for("tested", job.seed))
+        index = index[order[:MOST_TESTED]]
+    return images.part(index, "tested")
 
 
 def _agreements(job: Job, encoder: nn.Module, sets: list[Tensor], fold: int) -> list[Tensor]:
     """For each set, how well the views of each image agree."""
     network = copy_to(nn.Sequential(encoder, job.projectors[fold]), job.device)
-    views = TwoViews(job.train.x, **view_settings(job.runs[0], job.device, stream=fold))
+    views = TwoViews(job.train.x, **view_settings(job.runs[0], job.device, stream=fold, epochs=1))
 
     def agreement(images: Tensor) -> Tensor:
-        if len(images) > MOST_TESTED:
-            order = torch.randperm(len(images), generator=generator_for("tested", job.seed))
-            images = images[order[:MOST_TESTED]]
         parts = images.split(256)  # a batch at a time, to save memory
         return torch.cat([crosssiam.membership_score(network, views.pairs(p)) for p in parts])
 

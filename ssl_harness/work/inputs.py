@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torchvision.models import ResNet18_Weights
 
 from ..data.downloads import Download, NoDownload, Unreachable, fetch
 from ..data.images import Images, require_memory
@@ -22,7 +21,7 @@ from ..randomness import generator_for, keep_together
 from .specs import key
 
 T = TypeVar("T")
-RESNET = Download(ResNet18_Weights.IMAGENET1K_V1.url, None, 45)
+RESNET = Download("https://download.pytorch.org/models/resnet18-f37072fd.pth", None, 45)
 EXPORTS = "encoder.pt", "model.pt"
 UNSEEN = 500  # images, for the membership test
 
@@ -53,7 +52,7 @@ class Loader:
     def inputs_of(self, name: str) -> list[Inputs]:
         """For each of an experiment's data sets."""
         experiment, (s, _) = EXPERIMENTS[name], self.request.settings(name)
-        has_folds = self.request.wiring.has_folds(experiment.methods[0])
+        has_folds = self.request.wiring.has_folds(*experiment.methods)
         weights = ("", None) if has_folds else self.starting_weights(experiment, s)
         found = []
         for source, train, test in self.data_sets(experiment, s):

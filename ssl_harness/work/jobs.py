@@ -35,6 +35,7 @@ def pretrainings(
     }
     if method.objective == "Random":
         used |= {"epochs": 0, "samples": 1, "images": start.images if used["whiten"] else ""}
+        used["same_start"] = s.same_start or start.folds == 1
     elif start.folds == 1:
         used |= _in_both_papers(method, s, wiring, "lr") | _in_p1(method, s, wiring)
     else:
@@ -102,7 +103,6 @@ class History(NamedTuple):
     untrained: nn.Module  # the encoder that it started from
     K: int  # the steps in a cycle
     n: int  # the images that a network trained on
-    folds: Any  # each image's fold, in P2
     loss: list[float]  # of each step
     rate: list[float]
     samples: list[int]  # the steps that gave one

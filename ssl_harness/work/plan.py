@@ -7,7 +7,7 @@ from functools import cache
 from itertools import product
 
 from ..options.cli import Request
-from ..options.experiments import EXPERIMENTS
+from ..options.experiments import EXPERIMENTS, RANDOM
 from ..options.methods import Method
 from ..options.settings import Settings
 from .edits import Code
@@ -32,8 +32,7 @@ class Plan:
         self.loader = Loader(request)
         self.sources = self.loader.sources
         self.inputs_of = cache(self.loader.inputs_of)
-        methods = {name: request.methods_of(name, request.methods) for name in request.experiments}
-        methods = {name: chosen for name, chosen in methods.items() if chosen}
+        methods = _methods_of(request)
         for name in methods:  # whether a download fails is part of the group
             self.inputs_of(name)
 
@@ -57,7 +56,7 @@ class Plan:
 
     def _jobs_of(self, name: str, methods: list[Method]) -> Iterator[Job]:
         experiment, wiring = EXPERIMENTS[name], self.request.wiring
-        has_folds = wiring.has_folds(methods[0])
+        has_folds = wiring.has_folds(*experiment.methods)
         tests_membership = "membership" in experiment.measures
         for inputs in self.inputs_of(name):
             settings = self._with_enough_labels(self.request.settings(name)[0], inputs)
@@ -106,6 +105,8 @@ class Plan:
         if count < len(unlabelled):
             unlabelled, unseen = few_images(unlabelled, count, seed, whole_groups=k > 1)
         train = unlabelled if k > 1 else inputs.train
+        if k > 1 and train.twins is not None:
+            train.folds(k, seed)  # if it must refuse, it does so before any training
         sets = {"unlabelled": unlabelled, "train": train, "test": inputs.test, "ood": inputs.ood}
         return sets | {"unseen": unseen}
 
@@ -116,3 +117,17 @@ class Plan:
             about["commonest"] = inputs.test.y.bincount().max().item() / len(inputs.test)
         about |= {"settings": asdict(settings), "origins": self.request.settings(name)[1]}
         return about | {"given": self.given, "notes": self.sources.notes}
+
+
+def _methods_of(request: Request) -> dict[str, list[Method]]:
+    """The methods of each experiment that has any.
+
+    Both papers have the untrained baseline. `--methods Random BBYOL` asks only for BBYOL's.
+    """
+    chosen = {name: request.methods_of(name, request.methods) for name in request.experiments}
+    has_trained = any(own not in ([], [RANDOM]) for own in chosen.values())
+    for name, own in [*chosen.items()]:
+        is_p2 = request.wiring.has_folds(*EXPERIMENTS[name].methods)
+        if not own or (is_p2 and own == [RANDOM] and has_trained):
+            del chosen[name]
+    return chosen

@@ -22,7 +22,7 @@ def sample_or_load(
 ) -> list[nn.Module]:
     """`csghmc.sample`, from its checkpoint. Returns the encoders that `run` keeps, latest first.
 
-    With no sampler, `model` is an encoder, and is kept as it is.
+    With no sampler, `model` is a ModuleList of encoders, which are kept as they are.
     """
     # Your code may loop over several models with one `run`. They must not get each other's work.
     earlier = [key(replace(history.run, asked_before=0)) for history in job.histories]
@@ -35,7 +35,8 @@ def sample_or_load(
     def train(checkpoint: Checkpoint) -> Payload:
         if views is not None:
             return Chain(job, run, model, sampler, views, K, checkpoint).train()
-        job.store.save_encoder(run.snapshots()[0], model.state_dict())
+        for snapshot, encoder in zip(run.snapshots(), starts, strict=True):
+            job.store.save_encoder(snapshot, encoder.state_dict())
         return {"loss": [], "rate": [], "samples": []}
 
     stored = job.store.pretraining(run, train, environment(job.device))
@@ -43,9 +44,9 @@ def sample_or_load(
     content = stored["content"]
     for projector, state in zip(job.projectors, content.get("projectors", ()), strict=False):
         projector.load_state_dict(state)
-    n, folds = (0, None) if views is None else (views.n, views.folds)
+    n = 0 if views is None else views.n
     steps = content["loss"], content["rate"], content["samples"], content.get("readings", [])
-    job.histories.append(History(run, untrained, K, n, folds, *steps, views))
+    job.histories.append(History(run, untrained, K, n, *steps, views))
 
     torch.manual_seed(seed_for("later", run.seed))  # your code draws the same, trained or loaded
     kept = [snapshot for snapshot in run.snapshots() if job.method.dense or not snapshot.back]

@@ -117,7 +117,8 @@ def test_mistakes_get_one_message(run, compare, tmp_path):
 
 
 def test_renamed_data_keeps_its_seeds_and_weights_count_only_where_they_are_used(run, compare):
-    run("p1 p2 --methods Random CrossSiam")
+    run("p1 --methods Random")
+    run("p2 --methods CrossSiam")
     run("p1 --methods Random --seeds 1 --data", shutil.copy(run.data, run.data.with_stem("copy")))
     assert [
         line["seeds"] for line in compare(run.out, run.out / "../out", "--methods", "Random")

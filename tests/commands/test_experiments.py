@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from helpers import fine_tunings, flat, values, write_npz
+from helpers import fine_tunings, flat, plan_of, values, write_npz
 
 from crosssiam import stratified_folds
 from ssl_harness import probing
@@ -28,7 +28,7 @@ EXPECTED = {  # its methods; and a key of its rows, with the values that it take
         | {"Random", RESEEDED},
         ("ood", {"odd"}),
     ),
-    "p2": (with_ensembles("ParaSiam", "CrossSiam"), ("folds", {2})),
+    "p2": (with_ensembles("Random", "ParaSiam", "CrossSiam"), ("folds", {2})),
     "semi-supervised": (FIG_2, ("labels", {0.1, 0.25, 0.5, 1.0})),
     "ensemble-size": (with_ensembles("BBYOL"), ("members", {1, 2})),
     "restart-lr": (with_ensembles("BBYOL", "BBYOL lr x0.5", "BBYOL lr x1.5"), ("members", {1, 2})),
@@ -48,19 +48,19 @@ EXPECTED = {  # its methods; and a key of its rows, with the values that it take
         | {"Given weights"},
         ("members", {1, 2}),
     ),
-    "crosssiam": (with_ensembles("ParaSiam", "CrossSiam"), ("fold", {0, 1, 2, 3, 4})),
+    "crosssiam": (with_ensembles("Random", "ParaSiam", "CrossSiam"), ("fold", {0, 1, 2, 3, 4})),
     "controls": (
         with_ensembles("Step-matched SGD", "BBYOL", "BBYOL T=0", "BBYOL T=0.01", "BBYOL T=1"),
         ("members", {1, 2}),
     ),
     "bayesian-crosssiam": (
-        with_ensembles("ParaSiam", "CrossSiam", "Step-matched CrossSiam", "BCrossSiam"),
+        with_ensembles("Random", "ParaSiam", "CrossSiam", "Step-matched CrossSiam", "BCrossSiam"),
         ("members", {1, 2, 4, 5, 10}),
     ),
     "scale-model": (FIG_2 | with_ensembles("Step-matched SGD", "BBYOL T=0"), ("members", {1, 2})),
-    "leakage": (with_ensembles("ParaSiam", "CrossSiam"), ("folds", {2})),
-    "full-leakage": (with_ensembles("ParaSiam", "CrossSiam"), ("folds", {2})),
-    "p2-leakage": (with_ensembles("ParaSiam", "CrossSiam"), ("folds", {2})),
+    "leakage": (with_ensembles("Random", "ParaSiam", "CrossSiam"), ("folds", {2})),
+    "full-leakage": (with_ensembles("Random", "ParaSiam", "CrossSiam"), ("folds", {2})),
+    "p2-leakage": (with_ensembles("Random", "ParaSiam", "CrossSiam"), ("folds", {2})),
 }
 
 
@@ -92,7 +92,7 @@ def test_each_experiment(run, tmp_path, name):
         tables = re.sub(r"^\| | \|", " ", tables.split("</details>")[0], flags=re.MULTILINE)
         tables = re.sub(r"^ (?=\S)", "", tables, flags=re.MULTILINE)
     lines_with_numbers = re.findall(r"^(?!method)(\S.*?)  .*\d\.\d", tables, re.MULTILINE)
-    assert set(lines_with_numbers) == ({"ParaSiam", "CrossSiam"} if "leakage" in name else methods)
+    assert set(lines_with_numbers) == methods - {f"{m} ENS" for m in methods if "leakage" in name}
     assert "no reproduction" in run.printed
 
 
@@ -185,3 +185,14 @@ def test_fine_tuning_that_loses_to_a_probe_is_noted_in_the_report_and_is_no_warn
     assert "warning" not in run.printed
     run(f"{line} 0.1")
     assert "below a probe's" not in (run.out / "report.md").read_text("utf-8")
+
+
+def test_p2_has_the_untrained_baseline_but_not_for_a_command_that_asks_only_for_p1s(run):
+    rows = run("p2 --methods Random ParaSiam CrossSiam", draw=True)
+    assert len(values(rows, method="Random", metric="linear_accuracy")) == 2  # one for each fold
+    assert (run.out / "figures/p2-folds-toy.png").stat().st_size > 10_000
+    jobs = plan_of(run.arguments("--methods Random BBYOL")).jobs
+    assert [(job.experiment, job.name) for job in jobs] == [
+        ("p1", "Random, seed 0"),
+        ("p1", "BBYOL, seed 0"),
+    ]

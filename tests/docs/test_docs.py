@@ -17,7 +17,7 @@ from helpers import ROOT, imports, pictures, write_folder
 from PIL import Image
 
 from course.assignments import TASKS
-from ssl_harness import build_encoder, embed, load_encoder
+from ssl_harness import build_encoder, embed, load_encoder, two_views
 from ssl_harness.commands.run import TOOLS
 from ssl_harness.inputs import square
 from ssl_harness.options.cli import build_parser
@@ -142,13 +142,26 @@ def test_the_papers_from_python(run, tmp_path, monkeypatch, capsys):
     """The page's own code, on a few tiny images."""
     monkeypatch.chdir(tmp_path)
     before, text = set(tmp_path.iterdir()), (ROOT / "docs/python.md").read_text("utf-8")
-    code = "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    code = "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[:2])
     code = code.replace('"shapes"', '"toy.npz", 16').replace('"unseen-shapes"', '"odd.npz", 16')
     exec(re.sub(r"labels=[\d.]+", "labels=0.5", code), names := {})
     assert len(names["members"]) == 4
     accuracies = re.findall(r"accuracy ([\d.]+)", capsys.readouterr().out)
     assert len(accuracies) == 3 and min(map(float, accuracies)) > 0.9
     assert set(tmp_path.iterdir()) == before
+
+
+def test_both_papers_on_a_table_of_numbers(capsys):
+    page = (ROOT / "docs/python.md").read_text("utf-8").split("## Data that are no images")[1]
+    code = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
+    exec(code.replace("range(800)", "range(400)"), names := {})
+    printed = capsys.readouterr().out
+    accuracies = re.findall(r"(?:untrained|samples|Siam) ([\d.]+)", printed)
+    assert len(accuracies) == 4 and min(map(float, accuracies)) > 0.7  # guessing gives a third
+    assert printed.count("validation loss -") == 4
+    for function in two_views, lambda x: embed(names["start"].encoder, x):
+        with pytest.raises(ValueError, match=r"'Data that are no images' in docs/python\.md"):
+            function(names["x"])
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("course/*.ipynb")), ids=lambda path: path.name)

@@ -130,7 +130,7 @@ def test_a_quick_gpu_tour_keeps_to_its_budget_of_steps():
             epoch_shape(1 + int(p * n), s.probe_batch_size, s.min_steps)[0] for p in shares
         )
         total += job.steps + members * tuned * s.finetune_epochs + k * probed * s.probe_epochs
-    assert max(job.steps for job in jobs) <= 2500 and 15_000 < total <= 20_000
+    assert max(job.steps for job in jobs) <= 2500 and 15_000 < total <= 21_500
 
 
 def test_a_quick_gpu_step_takes_few_operations():

@@ -24,7 +24,7 @@ from ssl_harness.work.specs import describe
 
 def traced(job, n, K):
     rate = [cyclical_lr(step, K, 0.2) for step in range(2 * K)]
-    trace(job, History(job.runs[0], None, K, n, None, [1.0] * 2 * K, rate, [K, 2 * K], []))
+    trace(job, History(job.runs[0], None, K, n, [1.0] * 2 * K, rate, [K, 2 * K], []))
     return job.curves[0]
 
 

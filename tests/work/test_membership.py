@@ -36,7 +36,7 @@ def test_pairs_of_views_keep_the_order_of_the_images():
 @pytest.mark.parametrize("limit, few", [(10, 10), (0, 24), (100, 24)])
 def test_unseen_images_are_training_images_that_no_network_gets(run, limit, few):
     line = f"leakage --seeds 0 1 --pretrain-limit {limit}"
-    first, rival, second, _ = plan_of(run.arguments(line)).jobs
+    _, first, rival, _, second, _ = plan_of(run.arguments(line)).jobs
     assert (len(first.train), len(first.unseen)) == (few, 48 - few)
     assert first.unlabelled is first.train is rival.train
     assert {*first.train.files, *first.unseen.files} == {f"x_train[{i}]" for i in range(48)}

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY, edited, make_job, parse, plan_of, scaled, steps_taken
+from helpers import ROOT, TINY, WIRING, edited, make_job, parse, plan_of, scaled, steps_taken
 from matplotlib.figure import Figure
 from release import record_2_0, record_2_1
 
@@ -74,12 +74,15 @@ def assert_released_numbers(rows, *methods):
 
 
 @pytest.mark.parametrize("release", ALL)
-def test_a_finished_run_is_not_pre_trained_again_and_nothing_of_it_is_lost(released, release):
+def test_a_finished_run_is_not_pre_trained_again_and_nothing_of_it_is_lost(
+    released, release, capsys
+):
     before = {path: path.read_bytes() for path in Path("out").glob("*/**/[!.]*.*")}
     report = Path("out/results.json").read_bytes()
     assert_released_numbers(released(FINISHED), *FINISHED.split())
     assert not released.pretraining_steps and len(before) > 20
-    assert bool(released.steps) == (release != "2.1")  # the others are scored again
+    # The other releases' jobs are scored again. For 2.1, only P2's untrained baseline is new.
+    assert ("3 of 4 jobs have their results" in capsys.readouterr().out) == (release == "2.1")
     changed = {
         path.parent.name
         for path in before
@@ -241,7 +244,8 @@ def test_each_experiment_gives_the_recorded_rows(released, name):
 
 def was_added_in_2_2(experiment, method):
     is_control = re.search("as coded|Small-step|Random|Given weights", method)
-    return EXPERIMENTS[experiment].imagenet_weights and is_control
+    row = EXPERIMENTS[experiment]
+    return (row.imagenet_weights or WIRING.has_folds(*row.methods)) and is_control
 
 
 def finetuning_spec(job, snapshot, share):
