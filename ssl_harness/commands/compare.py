@@ -53,7 +53,7 @@ def main(argv: Sequence[str]) -> None:
     names, columns = [*NAMES, *settings], tables.columns_of(sweep.rows_of(lines), metrics)
     table = table_of(lines, names, columns)
     print(*tables.align(table, text_columns=3), sep="\n")
-    print("Values are means over the seeds, with standard errors where there are several.")
+    print("Values are means over the seeds, with 95% intervals where there are several.")
     if "code" in settings:
         print("The folder code/ of each run has the changes of each version of the code.")
 

@@ -3,31 +3,19 @@
 A question yields comparisons, each of which names two scores. intervals.py takes their difference.
 """
 
-import math
 import re
 from collections.abc import Callable, Iterator
-from statistics import fmean
 from typing import Any, NamedTuple
 
-from ..comparing import MARKED
 from ..options.experiments import EXPERIMENTS
-from ..work.evidence import from_text
 from .figures import UNTRAINED, family
-from .intervals import RowKeys, cells_of, difference, over_images
+from .intervals import RowKeys, cells_of, difference
 from .tables import Row, distinct, select
 
 HEADING = ["", "score", "baseline", "difference", "verdict"]
 MATCHED = "Step-matched SGD"
 OURS = {*UNTRAINED, *(method.name for row in EXPERIMENTS.values() for method in row.methods)}
 COMPARED = {"linear_accuracy": "frozen", "accuracy": "fine-tuned", "nll": "NLL"}
-
-
-def caught(curves: list[Row], score: RowKeys, false_alarms: float) -> float | None:
-    """The share of the foreign images that outscore all but `false_alarms` of the test images."""
-    ranks = [from_text(curve["sets"]["foreign"]) for curve in select(curves, **score)]
-    if not ranks or over_images(curves, score, None)[0] == math.inf:
-        return None
-    return fmean((each > 1 - false_alarms).double().mean().item() for each in ranks)
 
 
 def in_words(share: float) -> str:
@@ -41,7 +29,7 @@ def in_words(share: float) -> str:
 class Comparison(NamedTuple):
     name: str
     score: RowKeys
-    baseline: RowKeys | None  # None is guessing
+    baseline: RowKeys
 
 
 class Findings:
@@ -49,14 +37,17 @@ class Findings:
 
     def __init__(self, rows: list[Row], curves: list[Row], baseline: str | None) -> None:
         self.rows, self.curves, self.has_folds = rows, curves, "folds" in rows[0]
+        self.has_few_images = bool(select(curves, kind="membership"))
         self.baseline = baseline if select(rows, method=baseline) else None  # if one is chosen
         names = [
             name for name in dict.fromkeys(map(family, rows)) if not name.endswith(" reseeded")
         ]
+        self.names = names
         trained = [name for name in names if name not in UNTRAINED]
         self.untrained = next((name for name in names if name in UNTRAINED), "")
         self.methods = sorted(trained, key=lambda name: name != "BBYOL")
         self.main = self.methods[0] if self.methods else ""  # the method that is asked about
+        self.start = "untrained" if self.untrained == "Random" else "its start"
         self.labels = max(distinct(select(rows, metric="accuracy"), "labels"), default=None)
         self.place = rows[0]["data"] + (f", k = {rows[0]['folds']}" if self.has_folds else "")
 
@@ -68,9 +59,9 @@ class Findings:
         return score | {"members": max(distinct(select(self.rows, **score), "members"), default=0)}
 
     def line(
-        self, name: str, method: str, baseline: str, metric: str = "linear_accuracy"
+        self, name: str, method: str, baseline: str, metric: str = "linear_accuracy", **keys: Any
     ) -> Comparison:
-        return Comparison(name, self.keys_of(method, metric), self.keys_of(baseline, metric))
+        return Comparison(name, *(self.keys_of(m, metric, **keys) for m in (method, baseline)))
 
 
 # Each question is given the findings `f`. It yields comparisons, and sentences to go with them.
@@ -78,63 +69,37 @@ class Findings:
 
 
 def pretraining(f: Findings) -> Iterator[Comparison | str]:
-    start = "untrained" if f.untrained == "Random" else "its start"
-    yield f.line(f"{f.main} vs {start}, frozen", f.main, f.untrained)
-    yield f.line(f"{f.main} vs {start}, fine-tuned", f.main, f.untrained, "accuracy")
+    yield f.line(f"{f.main} vs {f.start}, frozen", f.main, f.untrained)
+    yield f.line(f"{f.main} vs {f.start}, fine-tuned", f.main, f.untrained, "accuracy")
 
 
 def sampling(f: Findings) -> Iterator[Comparison | str]:
-    yield f.line("BBYOL vs BYOL, frozen", "BBYOL", "BYOL")
-    yield f.line("BBYOL vs BYOL, fine-tuned", "BBYOL", "BYOL", "accuracy")
-    yield f.line(f"  the step size: {MATCHED} vs BYOL", MATCHED, "BYOL", "accuracy")
-    yield f.line(f"  the noise: BBYOL vs {MATCHED}", "BBYOL", MATCHED, "accuracy")
+    for rival in "BYOL", MATCHED:
+        yield f.line(f"BBYOL vs {rival}, frozen", "BBYOL", rival)
+        yield f.line(f"BBYOL vs {rival}, fine-tuned", "BBYOL", rival, "accuracy")
     if MATCHED in f.methods:
-        yield f"{MATCHED} takes BBYOL's larger steps, but adds no noise."
+        yield f"{MATCHED} has BBYOL's steps, but no noise."
     traces = select(f.curves, kind="training", method="BBYOL")
     noise = max((trace.get("noise", 1) for trace in traces), default=1)
     if noise < 0.5:
-        yield (
-            f"This run has {in_words(noise)} of the paper's noise, too little to judge by. "
-            "The experiment scale-model has all of it."
-        )
+        yield f"BBYOL's noise is {in_words(noise)} of the paper's."
 
 
 def averaging(f: Findings) -> Iterator[Comparison | str]:
     samples, seeds = f"{f.main} ENS", f"{f.main} reseeded"
     S = f.keys_of(samples, "accuracy")["members"]
-    yield f.line(f"{S} {f.main} samples vs one, fine-tuned", samples, f.main, "accuracy")
-    yield f.line(f"one sample fine-tuned {S} times vs once", seeds, f.main, "accuracy")
+    yield f.line(f"{S} {f.main} samples vs one", samples, f.main, "accuracy")
     yield f.line(f"{S} samples vs one fine-tuned {S} times", samples, seeds, "accuracy")
-
-
-def calibration(f: Findings) -> Iterator[Comparison | str]:
     if not f.has_folds:
-        ensemble, rival = f"{f.main} ENS", f.main
-        if f.main == "BBYOL" and MATCHED in f.methods:
-            rival = MATCHED
-        yield f.line(f"{f.main}'s ensemble vs one BYOL", ensemble, "BYOL", "nll")
-        yield f.line(f"the ensemble vs one {rival}, calibrated", ensemble, rival, "calibrated_nll")
-        yield "'Calibrated' first corrects both for being too sure or too modest."
+        yield f.line(f"{S} samples vs one, calibrated NLL", samples, f.main, "calibrated_nll")
 
 
 def foreign(f: Findings) -> Iterator[Comparison | str]:
     method = f"{f.main} ENS" if select(f.rows, method=f"{f.main} ENS") else f.main
-    rival = {"": "guessing", "Random": "untrained"}.get(f.untrained, "its start")
-    yield "The entropy measures doubt about the class. The distance is from the training images."
+    rival = f"{f.untrained} ENS" if f.has_folds else f.untrained  # with folds, it has k networks
     for ood in distinct(select(f.rows, metric="auroc"), "ood"):
-        entropy = f.keys_of(method, "auroc", ood=ood)
-        distance = f.keys_of(method, "auroc_distance", ood=ood)
-        start = f.keys_of(f.untrained, "auroc_distance", ood=ood) if f.untrained else None
-        yield Comparison(f"{ood} by entropy vs guessing", entropy, None)
-        yield Comparison(f"{ood} by distance vs {rival}", distance, start)
-
-        by_entropy = caught(f.curves, entropy, MARKED)
-        by_distance = caught(f.curves, distance, MARKED)
-        if by_entropy is not None and by_distance is not None:
-            yield (
-                f"An alarm that goes off for {MARKED:.0%} of the test images catches "
-                f"{by_entropy:.0%} of {ood} by entropy, and {by_distance:.0%} by distance."
-            )
+        for metric, score in ("auroc", "entropy"), ("auroc_distance", "distance"):
+            yield f.line(f"{ood} by {score} vs {f.start}", method, rival, metric, ood=ood)
 
 
 def crossing(f: Findings) -> Iterator[Comparison | str]:
@@ -146,10 +111,7 @@ def crossing(f: Findings) -> Iterator[Comparison | str]:
                 n = tests[0].get("n") or len(tests[0]["train"] + tests[0]["val"])
                 name = f"{method} vs ParaSiam, leak AUROC"
                 yield f.line(name, method, "ParaSiam", "membership_val")
-                yield (
-                    f"After training on {n:,} images, the leak AUROC says how well a network "
-                    "recognises those that it held out. 50 is not at all."
-                )
+                yield f"The leak: after training on {n:,} images, does it know its held-out fold?"
 
 
 def against_baseline(f: Findings) -> Iterator[Comparison | str]:
@@ -185,9 +147,8 @@ def rival_of(name: str, baseline: str, names: list[str]) -> str:
 
 QUESTIONS: dict[str, Callable[[Findings], Iterator[Comparison | str]]] = {
     "Does pre-training help?": pretraining,
-    "Does the paper's sampler (BBYOL) beat ordinary training (BYOL), and why?": sampling,
-    "Does averaging classifiers help, and must they come from different samples?": averaging,
-    "Are the probabilities better? (Negative log likelihood: lower is better)": calibration,
+    "Does the paper's sampler (BBYOL) beat ordinary training?": sampling,
+    "Does averaging samples help? (NLL judges the probabilities: lower is better)": averaging,
     "Are foreign images noticed? (AUROC: 50 is guessing, and 100 is perfect)": foreign,
     "Do networks that teach each other (CrossSiam) beat separate ones (ParaSiam)?": crossing,
     "How do your methods compare with the baseline?": against_baseline,
@@ -201,21 +162,24 @@ class Answer(NamedTuple):
     intervals_over: list[str]
 
 
-def answers(
-    sections: list[tuple[list[Row], list[Row]]], baseline: str | None = None
-) -> Iterator[Answer]:
+def findings_of(
+    sections: list[tuple[list[Row], list[Row]]], baseline: str | None
+) -> list[Findings]:
     """`sections` are the rows and the curves of each experiment on each data set."""
     findings = [
         Findings(select(rows, folds=k), select(curves, folds=k), baseline)
         for rows, curves in sections
         for k in distinct(rows, "folds")
     ]
-    findings.sort(key=lambda each: bool(select(each.curves, kind="membership")))  # few images: last
+    return sorted(findings, key=lambda each: each.has_few_images)  # those never stand for the rest
+
+
+def answers(findings: list[Findings]) -> Iterator[Answer]:
     has_several_sets = len({each.rows[0]["data"] for each in findings}) > 1
     for question, ask in QUESTIONS.items():
         by_place: dict[str, Answer] = {}
         for each in findings:
-            is_answered_by_p1 = ask is foreign and each.has_folds and by_place
+            is_answered_by_p1 = ask in (pretraining, foreign) and each.has_folds and by_place
             if each.main and not is_answered_by_p1:
                 add_lines(by_place, question, each, [*ask(each)])
         for place, answer in by_place.items():

@@ -35,7 +35,7 @@ def contrast_table(
                 label = tables.label(index._replace(method=f"{method} - {rival}"), line)
                 gaps = [each[2] if each else "" for each in found]
                 cells.append([*label, *gaps, " - ".join(codes) if len(codes) > 1 else ""])
-    return Table(without_empty_columns(cells), "Here each ± is half of a paired 95% interval.")
+    return Table(without_empty_columns(cells), "Each difference is taken within a seed.")
 
 
 def table_of(lines: list[Line], baseline: str, names: list[str], columns: list) -> list[list[str]]:

@@ -4,7 +4,7 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import cycle
 from statistics import fmean
 from typing import Any
@@ -16,6 +16,8 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
+import ood
+
 from ..work.extras import RANGES
 from ..work.jobs import GIVEN_WEIGHTS
 from .tables import (
@@ -24,7 +26,6 @@ from .tables import (
     by_seed,
     distinct,
     grouped,
-    mean_and_error,
     one_line,
     select,
     share_of,
@@ -102,11 +103,16 @@ def most_labels(rows: list[Row]) -> list[Row]:
     return select(rows, labels=max(distinct(rows, "labels"), key=lambda share: share or 0))
 
 
+def means_and_bars(groups: Iterable[list[Row]]) -> np.ndarray:
+    """Each group's mean over its seeds, and the ± of that, which is 0 for one seed: [2, groups]."""
+    points = [ood.mean_and_margin([*by_seed(rows).values()]) for rows in groups]
+    return np.nan_to_num(points, posinf=0).T
+
+
 def plot_means(ax: Axes, rows: list[Row], across: str, **style: Any) -> None:
-    """The mean over the seeds, with its standard error, for each value of `across`."""
+    """The mean over the seeds, with its 95% interval, for each value of `across`."""
     xs, factor = sorted(distinct(rows, across)), style_of(rows[0]["metric"]).factor
-    points = [mean_and_error(by_seed(select(rows, **{across: x})).values()) for x in xs]
-    means, errors = factor * np.array([(mean, error or 0) for mean, error in points]).T
+    means, errors = factor * means_and_bars(select(rows, **{across: x}) for x in xs)
     style = {"marker": "o", "markersize": 4, **style}
     ax.errorbar(xs, means, errors if errors.any() else None, **style)
 
@@ -145,12 +151,31 @@ def probes(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     against_labels(tuned, rows, ["accuracy"], counts)
     frozen.set_title("frozen, with a linear probe")
     tuned.set_title("fine-tuned")
-    seeds = len(distinct(rows, "seed"))
-    spread = f"mean ± standard error of {seeds} seeds" if seeds > 1 else "one seed"
-    frozen.set_ylabel(f"test accuracy %, {spread}")
+    frozen.set_ylabel(accuracy_axis(rows))
     if any(row["members"] > 1 for row in select(rows, metric="accuracy")):
         tuned.plot([], [], "*", color="black", markersize=8, label="an ensemble")
     legend(figure, tuned)
+
+
+def fold_probes(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
+    """A network's probe, as a mean over the folds. It has a panel for each k."""
+    singles = [row for row in select(rows, members=1) if "fold" in row]
+    counts = {curve["folds"]: dict(curve["numbers"]) for curve in select(curves, kind="labels")}
+    axes = panels(figure, len(counts), sharey=True)
+    figure.set_size_inches(9, 4)
+    for ax, k in zip(axes, counts, strict=True):
+        against_labels(
+            ax, select(singles, folds=k), ["probe_accuracy", "linear_accuracy"], counts[k]
+        )
+        ax.set(title=f"k = {k}", xlabel="labelled images, from a network's training folds")
+    axes[0].set_ylabel(accuracy_axis(rows))
+    legend(figure, axes[0])
+
+
+def accuracy_axis(rows: list[Row]) -> str:
+    seeds = len(distinct(rows, "seed"))
+    spread = f"{seeds} seeds, with 95% intervals" if seeds > 1 else "one seed"
+    return f"test accuracy %, {spread}"
 
 
 def against_labels(ax: Axes, rows: list[Row], metrics: list[str], counts: dict) -> None:
@@ -184,8 +209,7 @@ def distances(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     for ax, (method, folds) in zip(axes, groups, strict=True):
         mine = select(rows, method=method, folds=folds)
         for shift, prefix, name, paint in bars:
-            values = [by_seed(select(mine, metric=f"{prefix}fd_{pair}")).values() for pair in pairs]
-            means, errors = np.array([(m, e or 0) for m, e in map(mean_and_error, values)]).T
+            means, errors = means_and_bars(select(mine, metric=f"{prefix}fd_{p}") for p in pairs)
             ax.bar(np.arange(3) + shift, means, 0.4, yerr=errors, label=name, color=paint)
         ax.set_xticks(range(3), [pair.replace("_", "-") for pair in pairs])
         ax.set_title(f"{method}, k = {folds}")
@@ -313,7 +337,7 @@ def reliability(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
 
 def leakage(figure: Figure, rows: list[Row], curves: list[Row]) -> None:
     groups = grouped(select(curves, kind="membership"), "method", "folds")
-    axes = panels(figure, len(groups), across=2, sharey=True)
+    axes = panels(figure, len(groups), across=3, sharey=True)
     sets = {"train": "training images", "val": "validation fold", "unseen": "unseen images"}
     for ax, ((method, folds), mine) in zip(axes, groups.items(), strict=True):
         mine = select(mine, seed=mine[0]["seed"])
@@ -336,6 +360,7 @@ FIGURES = {  # how to draw it, and its title
     "thermometers": (thermometers, "The chain's two temperatures"),
     "ensemble-size": (ensemble_size, "Accuracy and NLL against ensemble size"),
     "probes": (probes, "Accuracy against the number of labels"),
+    "folds": (fold_probes, "Accuracy of a linear probe on each network"),
     "labels": (labels, "Accuracy and NLL against the share of labels"),
     "entropy": (entropy, "Test images and foreign ones"),
     "reliability": (reliability, "Reliability"),
@@ -348,7 +373,9 @@ FIGURES = {  # how to draw it, and its title
 def has_data(kind: str, rows: list[Row], curves: list[Row]) -> bool:
     """Random has no training curve, and a single sample has no others to differ from."""
     needs = {
-        "probes": select(rows, metric="probe_accuracy") and select(curves, kind="labels"),
+        "probes": select(rows, metric="probe_accuracy", folds=None)
+        and select(curves, kind="labels"),
+        "folds": select(curves, kind="labels"),
         "training": any(curve.get("loss") for curve in curves),
         "thermometers": select(curves, kind="thermometers"),
         "diversity": select(rows, metric="cka"),

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import ood
+
 from ..comparing import FEWEST_TO_JUDGE
 from ..work.evidence import from_text
-from .tables import Row, by_seed, distinct, mean_and_error, select, style_of, t_95
+from .tables import Row, by_seed, distinct, select, style_of
 
 RowKeys = dict[str, Any]  # they select the rows of one score
 WORDS = {1: "better", 0: "no clear difference", -1: "worse"}
@@ -39,37 +41,36 @@ class Difference:
         return self.margin < abs(self.score - self.baseline) < 1.5 * self.margin
 
 
-def difference(
-    rows: list[Row], curves: list[Row], a: RowKeys, b: RowKeys | None
-) -> Difference | None:
-    """Compare the score `a` with `b`, or if that is None with 0.5, at the seeds that both have.
+def difference(rows: list[Row], curves: list[Row], a: RowKeys, b: RowKeys) -> Difference | None:
+    """Compare the score `a` with `b`, at the seeds that both have.
 
     The interval is the wider of two: that over the seeds, and that over the test images.
     """
-    first = by_seed(select(rows, **a))
-    second = by_seed(select(rows, **b)) if b else dict.fromkeys(first, 0.5)
+    first, second = by_seed(select(rows, **a)), by_seed(select(rows, **b))
     seeds = [seed for seed in first if seed in second]
     if not seeds:
         return None
     score, baseline = fmean(first[seed] for seed in seeds), fmean(second[seed] for seed in seeds)
     margin, images = over_images([curve for curve in curves if curve["seed"] in seeds], a, b)
-    _, error = mean_and_error(first[seed] - second[seed] for seed in seeds)
-    if error is not None:
-        margin = max(t_95(len(seeds) - 1) * error, margin)
+    if len(seeds) > 1:
+        _, over_seeds = ood.mean_and_margin([first[seed] - second[seed] for seed in seeds])
+        margin = max(over_seeds, margin)
     elif not images:
         return None
-    over = f"{images:,} images" if error is None else f"{len(seeds)} seeds"
-    versions = distinct(select(rows, **a) + select(rows, **b or a), "code")
+    over = f"{len(seeds)} seeds" if len(seeds) > 1 else f"{images:,} images"
+    versions = distinct(select(rows, **a) + select(rows, **b), "code")
     return Difference(score, baseline, margin, over, len(versions) > 1)
 
 
-def over_images(curves: list[Row], a: RowKeys, b: RowKeys | None) -> tuple[float, int]:
+def over_images(curves: list[Row], a: RowKeys, b: RowKeys) -> tuple[float, int]:
     """Half of the interval, and the number of images. Both are 0 if a score has no such curve.
 
     With too few images to judge by, the interval is infinite.
     """
     parts: dict[tuple, Any] = defaultdict(float)  # each image's part in the difference, by its set
-    for sign, score in [(1, a), (-1, b)] if b else [(1, a)]:
+    twins: dict[tuple, list | None] = {}  # the number that each image shares with its twins
+    of_the_test_set = next(iter(select(curves, kind="twins")), {})
+    for sign, score in (1, a), (-1, b):
         found = select(curves, kind="images", **score)
         if not found:
             return 0, 0
@@ -77,17 +78,17 @@ def over_images(curves: list[Row], a: RowKeys, b: RowKeys | None) -> tuple[float
             seed = curve["seed"] if "membership" in score["metric"] else None
             for name, text in curve["sets"].items():
                 parts[name, seed] += sign * from_text(text) * curve.get("unit", 1) / len(found)
-    groups = [by_twins(part, name, curves) for (name, _), part in parts.items()]
+                twins[name, seed] = curve.get("twins", of_the_test_set).get(name)
+    groups = [by_twins(parts[images], twins[images]) for images in parts]
     sizes = [len(each) for each in groups]
     if min(sizes) < FEWEST_TO_JUDGE:
         return math.inf, sum(sizes)
-    error = sum(each.var().item() / len(each) for each in groups) ** 0.5
-    return t_95(min(sizes) - 1) * error, sum(sizes)
+    margins = [ood.mean_and_margin(each)[1] for each in groups]
+    return math.hypot(*margins), sum(sizes)  # the sets are independent
 
 
-def by_twins(parts: Tensor, name: str, curves: list[Row]) -> Tensor:
+def by_twins(parts: Tensor, twins: list[int] | None) -> Tensor:
     """A video's frames are one piece of evidence, so their parts are summed."""
-    twins = next((curve.get(name) for curve in select(curves, kind="twins")), None)
     if not twins or len(twins) != len(parts):
         return parts
     numbers, group = torch.tensor(twins).unique(return_inverse=True)

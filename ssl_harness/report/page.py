@@ -67,6 +67,10 @@ LOOK_FOR = {
     "labels. That is called a probe. On the right the whole network learns from them, and a star "
     "is the average of a method's samples. The untrained baseline is gray, if it has run. Only "
     "the gain above it comes from pre-training.",
+    "folds": "Each network is frozen, and a linear classifier learns from the labels of its "
+    "training folds. Only the gain above the gray line comes from pre-training. CrossSiam can win "
+    "back only what holding a fold out costs, and in a short run that is little. "
+    "course/cross_teaching.py shows a case in which it is much.",
     "diversity": "An ensemble gains only if its members differ. Each line runs from the members' "
     "mean accuracy up to their ensemble's, so its length is the gain. Further to the right, the "
     "members differ more. CKA is 1 if two encoders' features are alike, so the axis shows 1 − "

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import ScaledTranslation
 
 from . import figures, tables
-from .tables import Column, Row, by_seed, mean_and_error, one_line, select
+from .tables import Column, Row, by_seed, one_line, select
 
 
 class Line(NamedTuple):
@@ -127,9 +127,8 @@ def _points_of(curve: list[Line], across: str, column: Column) -> list[tuple]:
     """For each line that has this metric: its x, its mean, and half of its 95% interval."""
     factor, points = tables.style_of(column[0]).factor, []
     for cells, rows, _ in curve:
-        if seeds := by_seed(tables.in_column(rows, column)):
-            mean, error = mean_and_error(seeds.values())
-            margin = error * tables.t_95(len(seeds) - 1) if error else 0
+        if own := tables.in_column(rows, column):
+            (mean,), (margin,) = figures.means_and_bars([own])
             points.append((cells.get(across), factor * mean, factor * margin))
     return points
 

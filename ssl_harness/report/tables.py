@@ -1,11 +1,12 @@
 """Rows of results as tables. A row is one number of one job, and a cell their mean over seeds."""
 
+import math
 import statistics
 import unicodedata
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from scipy.special import stdtrit
+import ood
 
 from .published import published
 
@@ -16,7 +17,7 @@ Column = tuple[str, str | None]  # a metric, and the foreign set that it is of, 
 class Style(NamedTuple):
     factor: int
     form: str  # of a mean
-    error_form: str
+    margin_form: str
 
 
 PERCENT, PLAIN, SMALL = Style(100, ".1f", ".1f"), Style(1, ".3f", ".3f"), Style(1, ".2e", ".0e")
@@ -53,7 +54,10 @@ SCORES = (
     "Scores are of the fine-tuned network, and ENS is an ensemble. NLL is the negative log "
     "likelihood, and ECE the gap between confidence and accuracy. For both, lower is better."
 )
-LINEAR = "'linear' scores a linear classifier on the frozen encoder, with all the labels."
+LINEAR = (
+    "'linear' scores a linear classifier on the frozen encoder. It has all the labels, or with "
+    "folds those of its network's training folds."
+)
 AGREEMENT = "Agreement is how often two members predict the same class."
 _AS_CODED = (
     "'as coded' is the sampler of the authors' code, which has almost no momentum. "
@@ -152,17 +156,6 @@ def by_seed(rows: Iterable[Row]) -> dict[int, float]:
     return {seed: statistics.fmean(row["value"] for row in folds) for (seed,), folds in seeds}
 
 
-def mean_and_error(values: Iterable[float]) -> tuple[float, float | None]:
-    values = list(values)
-    error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
-    return statistics.fmean(values), error
-
-
-def t_95(freedom: int) -> float:
-    """Half of a 95% interval, in standard errors."""
-    return float(stdtrit(freedom, 0.975))
-
-
 def style_of(metric: str) -> Style:
     return METRICS[metric][1] if metric in METRICS else YOURS
 
@@ -172,11 +165,11 @@ def own_metrics(rows: list[Row]) -> list[str]:
 
 
 def show(metric: str, values: Iterable[float]) -> str:
-    """Their mean, with its standard error if there are several."""
-    mean, error = mean_and_error(values)
-    factor, form, error_form = style_of(metric)
+    """Their mean, with its 95% interval if there are several."""
+    mean, margin = ood.mean_and_margin([*values])
+    factor, form, margin_form = style_of(metric)
     text = f"{factor * mean:{form}}"
-    return text if error is None else f"{text} ± {factor * error:{error_form}}"
+    return text if margin == math.inf else f"{text} ± {factor * margin:{margin_form}}"
 
 
 def columns_of(rows: list[Row], metrics: Iterable[str]) -> list[Column]:
@@ -275,7 +268,7 @@ def own_table(rows: list[Row], samples: int) -> Table:
         numbers = [cell(line, column) for column in columns]
         if any(numbers):
             cells.append([*label(index, line), *numbers])
-    note = "These metrics are your own: means over the seeds, ± standard errors."
+    note = "These metrics are your own."
     return Table(without_empty_columns(cells), note)
 
 

@@ -19,15 +19,14 @@ from ..work.results import labelled_rows
 from ..work.specs import as_json, key
 from ..work.store import FORMAT, Payload, all_of
 from . import figures, galleries, tables
-from .answers import HEADING, answers, in_words, is_ours
+from .answers import answers, findings_of, in_words, is_ours
 from .differences import contrast_table
 from .page import EXPORT_TITLES, LOOK_FOR, Page
+from .screen import WIDTH, last_screen, write_top
 from .tables import Row, Table, align, distinct, grouped, one_line, select, share_of
 
-NO_REPRODUCTION = "This run is far smaller than the papers', so it is no reproduction."
+NO_REPRODUCTION = "So small a run is no reproduction."
 CHANGED = "These are not the papers' own settings and data, so this is no reproduction."
-ONE_SEED = "With one seed, it leaves out the luck of training. --seeds 0 1 2 would include that."
-WIDTH = 100  # of the console
 
 
 def write_report(plan: Plan, results: list[Payload], remarks: list[str], export: Payload) -> None:
@@ -45,7 +44,8 @@ def write_report(plan: Plan, results: list[Payload], remarks: list[str], export:
         outdated += figures_in((out / "report.md").read_bytes())
     publish(out, files | report.figures, outdated)
 
-    print("", *report.console, *report.last_screen, sep="\n")
+    screen = last_screen(report.findings, report.answers, report.caveats())
+    print("", *report.console, *screen, sep="\n")
     for remark in remarks:
         print(f"note: {remark}")
     print(one_line(export["summary"]))
@@ -100,7 +100,7 @@ class Section(NamedTuple):
 
 
 class Report:
-    """Fills the `page`, its `figures`, and the lines for the `console` and its `last_screen`."""
+    """Fills the `page`, its `figures`, and the lines for the `console`."""
 
     def __init__(self, plan: Plan, results: list[Payload]) -> None:
         self.plan, self.results, self.sections = plan, results, list[Section]()
@@ -111,13 +111,14 @@ class Report:
             rows, curves = (figures.with_colours(each, all_rows) for each in (rows, curves))
             self.sections.append(Section(experiment, data, own, rows, curves))
         found = [(section.rows, section.curves) for section in self.sections]
-        self.answers = [*answers(found, plan.request.baseline)]
+        self.findings = findings_of(found, plan.request.baseline)
+        self.answers = [*answers(self.findings)]
         is_paper = plan.request.row.papers_data and set(plan.request.overrides) <= {"seeds"}
         # A user's own file is known by a fingerprint, whatever it is called.
         self.at_paper_settings = is_paper and all(g["contents"] in NAMED for g in plan.given)
 
         self.page, self.figures = Page(), dict[str, bytes]()
-        self.console, self.last_screen = list[str](), list[str]()
+        self.console: list[str] = []
         self.printed_sentences: set[str] = set()
 
     def write(self, summary: Payload, remarks: list[str], export: Payload) -> None:
@@ -130,7 +131,7 @@ class Report:
             page.paragraph(text, "Warning:")
         for text in remarks:
             page.paragraph(text, "Note:")
-        self.write_answers()
+        write_top(page, self.findings, self.answers, self.caveats())
         self.write_main_figures(export)
         page.heading("The data")
         notes = {text for result in self.results for text in result.get("notes", ())}
@@ -142,52 +143,14 @@ class Report:
         with page.folded("Encoders and settings"):
             self.write_appendix(summary)
 
-    def write_answers(self) -> None:
-        """For the top of the page, and for the end of the console."""
-        preamble = " ".join(self.preamble())
-        self.last_screen.append(textwrap.fill(one_line(preamble), WIDTH))
-        if not self.answers:
-            self.page.paragraph(preamble)
-            return
-        comparisons = [cells for answer in self.answers for cells in answer.cells]
-        aligned = iter(align([["== Answers ==", *HEADING[1:]], *comparisons]))
-        self.last_screen.append(next(aligned))
-        self.page.heading("Answers")
-        self.page.paragraph(preamble)
-        for question, cells, notes, _ in self.answers:
-            note = one_line(" ".join(notes))
-            self.last_screen += [one_line(question), *(next(aligned) for _ in cells)]
-            self.last_screen += [f"  {line}" for line in textwrap.wrap(note, WIDTH - 2)]
-            self.page.heading(question, level=3)
-            self.page.table([HEADING, *cells])
-            if note:
-                self.page.paragraph(note)
-
-    def preamble(self) -> list[str]:
-        """What a reader must know before the answers."""
-        sentences = []
+    def caveats(self) -> list[str]:
+        """What a reader must know beside the scores."""
+        shares = {each["data"]: each["commonest"] for each in self.results if "commonest" in each}
+        listed = ", ".join(f"{share:.1%} of {data}" for data, share in shares.items())
+        sentences = [f"The commonest class is {listed}."] if shares else []
         if not self.at_paper_settings:
             sentences.append(CHANGED if self.plan.request.row.papers_data else NO_REPRODUCTION)
-        shares = {each["data"]: each["commonest"] for each in self.results if "commonest" in each}
-        if shares:
-            listed = ", ".join(f"{share:.1%} on {data}" for data, share in shares.items())
-            sentences.append(f"Always answering the commonest class scores {listed}.")
-        if not self.answers:
-            return sentences
-
-        tuned = [select(section.rows, metric="accuracy") for section in self.sections]
-        tuned = [figures.most_labels(rows) for rows in tuned if rows]
-        labels = " or ".join(dict.fromkeys(share_of(rows[0]["labels"], rows) for rows in tuned))
-        sentences.append("Scores are test accuracy in %, unless a question names another.")
-        sentences.append("'Frozen' trains only a linear classifier, on all the labels.")
-        if labels:
-            sentences.append(f"'Fine-tuned' trains the encoder too, on {labels} of the labels.")
-        everything = {over for answer in self.answers for over in answer.intervals_over}
-        seeds = sorted(over for over in everything if over.endswith("seeds"))
-        has_one_seed = len(seeds) < len(everything)
-        over = " or ".join([*seeds, "images"] if has_one_seed else seeds)
-        sentences.append(f"Each difference has a 95% interval over {over}.")
-        return [*sentences, ONE_SEED] if has_one_seed else sentences
+        return sentences
 
     def write_main_figures(self, export: Payload) -> None:
         """The pictures that say most."""
@@ -205,14 +168,14 @@ class Report:
     def write_section(self, section: Section) -> None:
         experiment, seeds = EXPERIMENTS[section.experiment], sorted(distinct(section.rows, "seed"))
         about = f"{experiment.about}. Seeds: {', '.join(map(str, seeds))}"
-        about += ". Scores are means ± standard errors." if len(seeds) > 1 else "."
+        about += ". Scores are means, with 95% intervals." if len(seeds) > 1 else "."
         if len(section.results) < len(seeds) * len(grouped(section.results, "method", "folds")):
             about += " Some methods have not yet run on every seed."
         about += on_noise(select(section.curves, kind="training"))
         self.page.heading(section.title)
         self.page.paragraph(about)
 
-        is_printed = not (section.experiment in QUICK and self.answers)  # or the answers say enough
+        is_printed = section.experiment not in QUICK  # there, the last screen says enough
         if is_printed:
             self.console += [f"== {one_line(section.title)} ==", textwrap.fill(about, WIDTH), ""]
         with self.page.folded("Tables"):
@@ -235,7 +198,7 @@ class Report:
         for kind in kinds:
             is_theirs = self.at_paper_settings and has_their_images
             table = tables.build_table(kind, rows, samples_of(section), is_theirs)
-            if self.at_paper_settings and not has_their_images:  # or the preamble has said so
+            if self.at_paper_settings and not has_their_images:  # or a caveat has said so
                 table = Table(table.cells, f"{table.note} {CHANGED}")
             found.append(table)
         if "membership" not in kinds:

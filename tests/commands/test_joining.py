@@ -109,8 +109,8 @@ def test_published_numbers_stand_only_beside_the_papers_own_data(
     row = who | {"members": 1, "fold": 0, "metric": "linear_accuracy", "value": 0.5}
     result = who | {"rows": [row], "curves": [], "pretrain_data": name, "settings": {"samples": 4}}
     report = writer.Report(plan, [result | {"label": "ours"}])
-    report.write_answers()
     report.write_section(report.sections[0])
+    report.page.bullets(report.caveats())
     text = str(report.page.blocks)
     assert ("published" in text, "no reproduction" in text) == (is_theirs, not is_theirs)
 
@@ -120,7 +120,8 @@ def test_the_real_share_of_the_labels_is_shown(run):
     rows = run("p1 --methods Random --labels 0.1 0.5")
     used = {row["labels"]: row.get("labels_used") for row in rows if "labels" in row}
     assert used == {0.01: 0.25, 0.1: 0.25, 0.5: None}
-    assert "25% (asked: 10%)" in run.printed and "gives 12 of the 48 labels" in run.printed
+    assert "25% (asked: 10%)" in (run.out / "report.md").read_text("utf-8")
+    assert "gives 12 of the 48 labels" in run.printed
 
 
 def test_too_few_images_choose_no_epoch_unless_asked_and_then_with_a_warning(run):

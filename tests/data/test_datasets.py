@@ -133,7 +133,7 @@ def test_pre_training_and_downstream_images_may_differ_in_size(run, server):
 def test_offline_a_quick_run_says_so_and_goes_on_with_shapes(run):
     rows = run("p1 --methods Random --train-limit 100", local=False)
     assert f"save it as {run.cache / CIFAR10.filename}" in run.printed
-    assert "going on with 'shapes'" in run.printed and "== p1 on shapes ==" in run.printed
+    assert "going on with 'shapes'" in run.printed and "p1 on shapes: " in run.printed
     assert {row["data"] for row in rows} == {"shapes"}
     assert {row["ood"] for row in rows if "ood" in row} == {"unseen-shapes"}
 

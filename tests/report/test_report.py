@@ -27,9 +27,9 @@ def rows_of(method, by_seed, metric="linear_accuracy", **keys):
     ]
 
 
-def test_the_standard_error_is_over_seeds_and_not_over_folds():
+def test_the_interval_is_over_seeds_and_not_over_folds():
     rows = rows_of("CrossSiam", [(0.3, 0.5), (0.5, 0.5), (0.7, 0.5)])
-    assert build_table("linear", rows, 4, False).cells[1:] == [["CrossSiam", "2", "50.0 ± 5.8"]]
+    assert build_table("linear", rows, 4, False).cells[1:] == [["CrossSiam", "2", "50.0 ± 24.8"]]
 
 
 def test_differences_are_taken_within_a_seed():
@@ -189,7 +189,7 @@ def test_each_of_many_foreign_sets_gets_a_row_of_its_own(drawn, tmp_path):
 
 def test_a_questions_remarks_follow_its_own_table(run):
     write_npz(run.data, x_test=pictures(60, seed=2)[0], y_test=pictures(60)[1])
-    run("p1 --methods BYOL BBYOL --ood", run.data)
+    run("p1 --methods BYOL BBYOL", "Step-matched SGD")
     parts = (run.out / "report.md").read_text("utf-8").split("\n### ")
-    (part,) = [part for part in parts if "An alarm" in part]
-    assert part.startswith("Are foreign images noticed?")
+    (part,) = [part for part in parts if "but no noise." in part]
+    assert part.startswith("Does the paper's sampler")
