@@ -6,9 +6,9 @@ import platform
 import re
 import shutil
 import sys
+from importlib.metadata import version
 
 import torch
-import torchvision
 from torch import Tensor, nn
 
 from .errors import UserError
@@ -75,8 +75,8 @@ def prepare(name: str) -> torch.device:
     if device.type == "cuda":
         if not torch.cuda.is_available():
             advice = f"On Windows, pip's default torch has no CUDA. {INSTALL}"
-            if version := torch.version.cuda:
-                advice = f"It needs a visible card, and a driver for CUDA {version}."
+            if cuda := torch.version.cuda:
+                advice = f"It needs a visible card, and a driver for CUDA {cuda}."
             raise UserError(f"torch {torch.__version__} finds no CUDA GPU. {advice}")
         if (device.index or 0) >= torch.cuda.device_count():
             raise UserError(f"no {name}: the last GPU is cuda:{torch.cuda.device_count() - 1}.")
@@ -112,6 +112,6 @@ def describe_device(device: torch.device) -> str:
 
 def environment(device: torch.device) -> dict[str, str]:
     """What computes a result. It is stored with each."""
-    versions = {"torch": str(torch.__version__), "torchvision": torchvision.__version__}
+    versions = {"torch": str(torch.__version__), "torchvision": version("torchvision")}
     machine = {"system": platform.system(), "python": platform.python_version()}
     return {"device": describe_device(device), **machine, **versions}

@@ -1,5 +1,6 @@
 """Pre-training speed: python tests/benchmark.py [--device D] [--short] [--json] [--count] [--host].
 
+--loop [OTHER] times the wait between an edit and its number, beside another copy of the project.
 Each contender trains for an epoch in turn, round after round, so that a machine's moods fall on
 all alike. A ratio is the median over the rounds of that round's ratio.
 """
@@ -10,6 +11,7 @@ import json
 import multiprocessing
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -52,6 +54,8 @@ RATIOS = {  # of the first contender's speed to the second's
     "csghmc_over_sgd_time": ("SGD", "BBYOL"),
     "crosssiam_over_parasiam_time": ("ParaSiam", "CrossSiam"),
 }
+LOOP = "p1 --quick --data shapes --train-limit 500 --epochs 4 --cycle-epochs 1 --no-reseed"
+LOOP += " --methods BBYOL"
 THREADS = torch.get_num_threads()
 METHODS = {
     "BBYOL": BBYOL,
@@ -210,6 +214,18 @@ def time_the_host():
     print("'card s' is this CPU's time for the work that a card would get, without the networks.")
 
 
+def time_the_loop(others):
+    """The shortest useful command, from its start to its exit. A first round warms the caches."""
+    seconds = {folder: [] for folder in (Path(__file__).resolve().parents[1], *others)}
+    for _, folder in itertools.product(range(6), seconds):
+        with tempfile.TemporaryDirectory() as out:
+            start, command = time.perf_counter(), [sys.executable, folder / "evaluate.py"]
+            subprocess.run([*command, *LOOP.split(), "--out", out], check=True, capture_output=True)
+            seconds[folder].append(time.perf_counter() - start)
+    for folder, (_, *timed) in seconds.items():
+        print(f"{statistics.median(timed):.1f} s ({min(timed):.1f}-{max(timed):.1f})  {folder}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="cuda, mps or cpu (default: the best there is)")
@@ -220,7 +236,10 @@ def main():
     parser.add_argument("--short", action="store_true", help="two rounds, and no peak memory")
     parser.add_argument("--count", action="store_true", help="only count a step's work")
     parser.add_argument("--host", action="store_true", help="time the host's share of quick-gpu")
+    parser.add_argument("--loop", nargs="*", type=Path, metavar="OTHER", help="time a tiny run")
     args = parser.parse_args()
+    if args.loop is not None:
+        return time_the_loop(args.loop)
     if args.host:
         return time_the_host()
     if args.count:

@@ -1,5 +1,7 @@
 """The three steps of evaluate.py's `main`: plan the jobs, run them, and write the report."""
 
+import atexit
+import gc
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -37,10 +39,19 @@ TOOLS = {"predict": predict.main, "compare": compare.main}  # these use what a r
 
 def run_tool(argv: Sequence[str] | None) -> bool:
     """Run `predict` or `compare`, if that is the command's first word. Was it?"""
+    if argv is None:  # it is a command, so this process is ours
+        _spare_the_collector()
     first, *rest = (sys.argv[1:] if argv is None else argv) or [""]
     if first in TOOLS:
         TOOLS[first](rest)
     return first in TOOLS
+
+
+def _spare_the_collector() -> None:
+    """Python would search torch's million objects for garbage, again and again, and at its exit."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def plan_jobs(argv: Sequence[str] | None, wiring: Wiring, script: str) -> Plan:

@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torchvision import datasets
-from torchvision.datasets.utils import check_integrity, download_url, extract_archive
 
 from ..errors import UserError
 from ..files import locked, rename
@@ -50,12 +48,7 @@ NAMED = {  # the side in pixels, the number of classes, and the size of each spl
     "tiny-imagenet": (64, 200, {"train": 100_000, "test": 10_000}),
     "imagenet10": (96, 10, {"train": 13_000, "test": 500}),
 }
-TORCHVISION: dict[str, Any] = {
-    "cifar10": datasets.CIFAR10,
-    "cifar100": datasets.CIFAR100,
-    "svhn": datasets.SVHN,
-    "stl10": datasets.STL10,
-}
+TORCHVISION = "cifar10", "cifar100", "svhn", "stl10"  # its classes have these names, in capitals
 TINY_IMAGENET = Download(
     "http://cs231n.stanford.edu/tiny-imagenet-200.zip", "90528d7ca1a48142e341f4ef8d21d0de", 248
 )
@@ -77,10 +70,17 @@ IMAGENET_10 = (  # as Yunfan-Li/Contrastive-Clustering lists them
 )
 
 
+def torchvisions(name: str) -> Any:
+    """A part of torchvision.datasets. It is imported only now, which takes most of a second."""
+    import torchvision
+
+    return getattr(torchvision.datasets, name)
+
+
 def fetch(download: Download, folder: Path) -> Path:
     """The file's path, after downloading it if need be. It gets that name only when it is whole."""
     path, part = folder / download.filename, folder / f"{download.filename}.part"
-    if path.exists() and not check_integrity(path, download.md5):
+    if path.exists() and not torchvisions("utils").check_integrity(path, download.md5):
         raise UserError(f"{path} is damaged, or only half downloaded. Delete it, and run again.")
     if path.exists():
         return path
@@ -93,7 +93,7 @@ def fetch(download: Download, folder: Path) -> Path:
             try:
                 socket.setdefaulttimeout(PATIENCE_SECONDS)
                 part.unlink(missing_ok=True)
-                download_url(url, folder, part.name, download.md5)
+                torchvisions("utils").download_url(url, folder, part.name, download.md5)
                 rename(part, path)
             except (OSError, RuntimeError, HTTPException) as error:
                 causes.append(f"{url.split('/')[2]}: {getattr(error, 'reason', error)}")
@@ -113,7 +113,7 @@ def download_of(name: str, split: str) -> Download | None:
     """The file that holds a split. ImageNet is the user's own."""
     if name not in TORCHVISION:
         return TINY_IMAGENET if name == "tiny-imagenet" else None
-    source = TORCHVISION[name]
+    source = torchvisions(name.upper())
     if name == "svhn":
         url, _, md5 = source.split_list[split]
         return Download(url, md5, 64 if split == "test" else 182)
@@ -122,14 +122,15 @@ def download_of(name: str, split: str) -> Download | None:
 
 def is_here(name: str, download: Download, folder: Path) -> bool:
     """The archive, or the folder that torchvision unpacks it to."""
-    unpacked = getattr(TORCHVISION.get(name), "base_folder", download.filename)
+    source = torchvisions(name.upper()) if name in TORCHVISION else None
+    unpacked = getattr(source, "base_folder", download.filename)
     return (folder / unpacked).exists() or (folder / download.filename).exists()
 
 
 def unpack(archive: Path) -> None:
     """Each file appears whole, and the largest last: by then a reader finds all the others."""
     scratch = archive.with_name(archive.name + ".unpacking")
-    extract_archive(archive, scratch)
+    torchvisions("utils").extract_archive(archive, scratch)
     files = [path for path in scratch.rglob("*") if path.is_file()]
     for file in sorted(files, key=lambda file: file.stat().st_size):
         target = archive.parent / file.relative_to(scratch)
@@ -144,7 +145,7 @@ def open_torchvision(name: str, folder: Path, split: str, labelled: bool) -> Spl
 
     def attempt() -> Any:
         with suppress(RuntimeError):  # not there, or not unpacked
-            return TORCHVISION[name](folder, **which)
+            return torchvisions(name.upper())(folder, **which)
 
     if (data := attempt()) is None:
         download = download_of(name, split)
@@ -152,7 +153,7 @@ def open_torchvision(name: str, folder: Path, split: str, labelled: bool) -> Spl
         with locked(archive := fetch(download, folder)):
             if (data := attempt()) is None:  # or another job has unpacked it meanwhile
                 unpack(archive)  # its checksum is right, so that is safe
-                data = TORCHVISION[name](folder, **which)
+                data = torchvisions(name.upper())(folder, **which)
     x = data.data if cifar else data.data.transpose(0, 2, 3, 1)
     files, read = [f"{split}[{i}]" for i in range(len(x))], partial(array_reader, x, 255)
     if split == "unlabelled":

@@ -140,10 +140,16 @@ def hash_of_file(path: Path) -> str:
 
 @cache
 def hash_of_source(source: bytes) -> str:
+    if known := SHIPPED["by_bytes"].get(hash_of_bytes(source)):  # it need not be parsed
+        return known
     try:
         return _hash(ast.parse(source))
     except (SyntaxError, ValueError):  # it lies in a package of yours, and may never be imported
-        return hashlib.sha256(source).hexdigest()[:16]
+        return hash_of_bytes(source)
+
+
+def hash_of_bytes(source: bytes) -> str:
+    return hashlib.sha256(source).hexdigest()[:16]
 
 
 def hash_of_start(script: Path) -> str:
@@ -156,7 +162,7 @@ def hash_of_start(script: Path) -> str:
 
 
 def _hash(tree: Any) -> str:
-    return hashlib.sha256(ascii(_plain(tree)).encode()).hexdigest()[:16]
+    return hash_of_bytes(ascii(_plain(tree)).encode())
 
 
 def _plain(tree: Any) -> Any:

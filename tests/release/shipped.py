@@ -6,6 +6,7 @@ Run it before committing a change to the code. Work that was stored before the c
 after it, so the file is written only if every experiment still gives the rows that are on record.
 """
 
+import ast
 import json
 import subprocess
 import sys
@@ -24,8 +25,11 @@ PATH = ROOT / "ssl_harness/work/shipped.json"
 
 def description():
     files = edits.our_files(ROOT / "evaluate.py")
+    sources = {name: path.read_bytes() for name, path in files.items()}
+    hashes = {name: edits._hash(ast.parse(source)) for name, source in sources.items()}
     return {
-        "files": {name: edits.hash_of_file(path) for name, path in files.items()},
+        "files": hashes,
+        "by_bytes": {edits.hash_of_bytes(sources[name]): hashes[name] for name in files},
         "start": edits.hash_of_start(ROOT / "evaluate.py"),
         "methods": sorted({method.name for row in EXPERIMENTS.values() for method in row.methods}),
         "settings": " ".join(entry.name for entry in fields(Settings)),

@@ -33,7 +33,11 @@ def project(tmp_path, monkeypatch):
 
 
 def test_the_description_of_the_released_code_is_up_to_date():
-    assert description() == json.loads(PATH.read_bytes()), "run tests/release/shipped.py"
+    only_a_shortcut = {"by_bytes": None}  # a new comment, or Windows's line ends, may outdate it
+    shipped = json.loads(PATH.read_bytes())
+    assert description() | only_a_shortcut == shipped | only_a_shortcut, (
+        "run tests/release/shipped.py"
+    )
     assert read_code(ROOT / "evaluate.py").fingerprint == ""
 
 
