@@ -290,6 +290,7 @@ def guarded(views: Iterable, model: Any, sampler: Optimizer, K: int, done: int) 
         if k == done + 1:
             check_gradients(model, sampler)
         if is_sample(k, K):
+            _require(all(w.isfinite().all() for w in model.parameters()), "the chain has diverged")
             train_mode(model)  # in case the caller has evaluated it meanwhile
 
 

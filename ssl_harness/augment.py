@@ -16,6 +16,8 @@ from .errors import Refused
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, so that its weights fit
 LUMA = (0.2989, 0.587, 0.114)
+FURTHEST_STRAY = 0.25  # beyond 0 and 1, on average. Noise of deviation 0.5 stays below it.
+Transform = Callable[[Tensor], Tensor]
 
 
 def colour_matrix(gain: Tensor, saturation: Tensor, hue: Tensor) -> Tensor:
@@ -69,6 +71,35 @@ def viewable(images: Tensor) -> Tensor:
     return (images.permute(0, 2, 3, 1) * torch.tensor(STD) + torch.tensor(MEAN)).clamp(0, 1)
 
 
+def _checked(transform: Transform, pixels: Tensor) -> Tensor:
+    changed = transform(pixels)
+    is_images = isinstance(changed, Tensor) and changed.is_floating_point()
+    if not is_images or changed.shape[:-2] != pixels.shape[:-2]:
+        found = f"{changed.dtype} {[*changed.shape]}" if torch.is_tensor(changed) else changed
+        raise Refused(
+            f"an augmentation must return floats like the views that it is given, "
+            f"{[*pixels.shape]}, and not {found!s:.60}"
+        )
+    changed = changed.float()
+    if not changed.sum().isfinite():
+        raise Refused("your augmentation has returned NaN or infinity. Does it divide by 0?")
+    return changed
+
+
+def check_range(transform: Transform, pixels: Tensor) -> None:
+    """Refuse a transform that leaves the scale from 0 to 1, as `Normalize` does.
+
+    It is tried on a dark and on a bright copy of some views, so that the images do not decide.
+    """
+    for trial in 0.1 * pixels, 0.9 + 0.1 * pixels:
+        changed = torch.cat([_checked(transform, trial.clone()).flatten() for _ in range(8)])
+        if (changed - changed.clamp(0, 1)).abs().mean() > FURTHEST_STRAY:
+            raise Refused(
+                f"your augmentation must return pixels from 0 to 1, and gave {changed.min():.3g} "
+                f"to {changed.max():.3g}. If it ends in Normalize, leave that out: we normalise."
+            )
+
+
 class Augmenter:
     """Turns square uint8 images [N, S, S, 3] into normalised float inputs [N, 3, S, S].
 
@@ -97,18 +128,15 @@ class Augmenter:
         x = x.mul_(self.gain[..., None]).add_(self.black[..., None])
         return x.contiguous(memory_format=self.layout)
 
-    def through(self, transform: Callable[[Tensor], Tensor], views: Tensor) -> Tensor:
+    def as_shares(self, views: Tensor) -> Tensor:
+        """Normalised views -> pixels from 0 to 1."""
+        return ((views - self.black[..., None]) / (255 * self.gain[..., None])).clamp(0, 1)
+
+    def through(self, transform: Transform, views: Tensor) -> Tensor:
         """Normalised views after a transform, which takes and gives pixels from 0 to 1."""
-        gain, black = 255 * self.gain[..., None], self.black[..., None]
-        changed = transform(((views - black) / gain).clamp(0, 1).contiguous())
-        is_images = isinstance(changed, Tensor) and changed.is_floating_point()
-        if not is_images or changed.shape[:-2] != views.shape[:-2]:
-            found = f"{changed.dtype} {[*changed.shape]}" if torch.is_tensor(changed) else changed
-            raise Refused(
-                f"an augmentation must return floats like the views that it is given, "
-                f"{[*views.shape]}, and not {found!s:.60}"
-            )
-        return (changed.float() * gain + black).contiguous(memory_format=self.layout)
+        changed = _checked(transform, self.as_shares(views).contiguous())
+        normalised = changed * (255 * self.gain[..., None]) + self.black[..., None]
+        return normalised.contiguous(memory_format=self.layout)
 
     def resampling(self, start: Tensor, length: Tensor) -> Tensor:
         """Bilinear weights that stretch part of an axis over a view: [...] -> [..., S, view]."""

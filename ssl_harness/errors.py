@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 KEPT = "Finished work is kept. The same command goes on, with --resume if the code is edited."
 OUT_OF_MEMORY = (
-    "out of memory. Lower --batch-size (--fold-batch-size for ParaSiam and CrossSiam, "
+    "out of memory. In training, lower --batch-size (--fold-batch-size for ParaSiam and CrossSiam, "
     "--finetune-batch-size in fine-tuning), --image-size or --train-limit. Finished work is kept."
 )
 SHORTAGE = (  # each allocator words it differently

@@ -18,7 +18,7 @@ from .errors import UserError
 from .health import check_health
 from .inputs import as_labels, as_pixels, count_classes, require
 from .networks import new_classifier
-from .precision import LossScaler, autocast_dtype
+from .precision import LossScaler, autocast_dtype, without_tf32
 from .prediction import predict
 from .progress import progress
 from .randomness import (
@@ -104,6 +104,7 @@ def finetune(
     return copy.deepcopy(model).eval()  # a copy has no gradients, and no loss scaler's hooks
 
 
+@without_tf32()
 def train_epoch(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,

@@ -5,12 +5,12 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import Tensor, nn
 
 import csghmc
@@ -46,10 +46,22 @@ class Mixed(nn.Sequential):
     precision = torch.float32
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.precision == torch.float32 or not self.training:
+        if self.precision == torch.float32 or not self.training or not self.is_safe_for(input):
             return super().forward(input)
         with torch.autocast(input.device.type, self.precision):
             return super().forward(input).float()
+
+    def is_safe_for(self, input: Tensor) -> bool:
+        """Does its precision give right gradients for an input of this size? It looks once."""
+        if self.precision != torch.bfloat16 or input.device.type != "cpu" or input.dim() != 4:
+            return True
+        if input.shape[2:] not in self.safe_sizes:
+            self.safe_sizes[input.shape[2:]] = not _shrinks_to_a_stride(self, input[:2])
+        return self.safe_sizes[input.shape[2:]]
+
+    @cached_property
+    def safe_sizes(self) -> dict[torch.Size, bool]:
+        return {}
 
 
 class Encoder(Mixed):
@@ -67,6 +79,13 @@ class Encoder(Mixed):
     def place(self, device: torch.device) -> "Encoder":
         self.layout = memory_format(device)
         return self.to(device, memory_format=self.layout)  # type: ignore[call-overload]
+
+    def _apply(self, *arguments: Any, **named: Any) -> "Encoder":
+        """Every `.to` comes here. Channels-last must not follow it onto an Apple GPU."""
+        super()._apply(*arguments, **named)
+        device = device_of(self)
+        is_wrong = self.layout == torch.channels_last != memory_format(device)
+        return self.place(device) if is_wrong else self
 
     def __getitem__(self, index: Any) -> Any:
         """A slice is an ordinary Sequential: `encoder[:-1]` gives the maps before pooling."""
@@ -158,6 +177,8 @@ def _fast_pooled_encoder(widths: tuple[int, ...]) -> Encoder:
 
 def resnet18(cifar_stem: bool) -> Encoder:
     """It keeps torchvision's layer names, so its state dict loads into torchvision's own."""
+    import torchvision  # here, since that takes most of a second
+
     layers = OrderedDict(list(torchvision.models.resnet18().named_children())[:-2])
     if cifar_stem:
         # P2's Table 4 prints a 7×7 stride-2 stem, but a 32×32 output, which needs this one.
@@ -271,7 +292,7 @@ def new_classifier(
     with evaluating(encoder):
         csghmc.check_copy(encoder, original, torch.zeros(2, 3, size, size, device=device))
     encoder = encoder if isinstance(encoder, Encoder) else Adapter(encoder, size)
-    encoder.precision = safe_precision(encoder, size, precision)
+    encoder.precision = precision
     width = feature_width(encoder, size)
     with seeded(torch.device("cpu"), "head", seed):
         head = nn.Linear(width, classes)  # any module will do here
@@ -322,25 +343,23 @@ def feature_width(encoder: nn.Module, size: int) -> int:
         return as_rows(encoder(images), 2).shape[1]
 
 
-def safe_precision(encoder: nn.Module, size: int, wanted: torch.dtype) -> torch.dtype:
-    """The wanted type, unless it would give wrong gradients for images of this size.
+@torch.no_grad()
+def _shrinks_to_a_stride(encoder: nn.Module, images: Tensor) -> bool:
+    """Does some convolution's input shrink to about its stride?
 
-    In bfloat16 on a CPU, torch 2.14 returns garbage as the gradient of a convolution's weights, if
-    its input has shrunk to about the stride. Only a side of 2 at a stride of 2 is known to be safe.
+    In bfloat16 on a CPU, torch 2.14 then returns garbage as the gradient of that convolution's
+    weights. Only a side of 2 at a stride of 2 is known to be safe.
     """
-    if wanted != torch.bfloat16 or device_of(encoder).type != "cpu":
-        return wanted
     shapes = []  # each convolution's side and stride
 
     def note(conv: Any, inputs: tuple[Tensor, ...]) -> None:
         shapes.append((min(inputs[0].shape[-2:]), max(conv.stride)))
 
-    with ExitStack() as hooks:
+    with ExitStack() as hooks, evaluating(encoder):
         for conv in (layer for layer in encoder.modules() if isinstance(layer, nn.Conv2d)):
             hooks.enter_context(conv.register_forward_pre_hook(note))
-        feature_width(encoder, size)
-    is_unsafe = any(side < stride or side == stride > 2 for side, stride in shapes)
-    return torch.float32 if is_unsafe else wanted
+        encoder.forward(images)
+    return any(side < stride or side == stride > 2 for side, stride in shapes)
 
 
 def as_rows(outputs: Any, n: int) -> Tensor:

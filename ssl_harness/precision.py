@@ -1,6 +1,8 @@
 """Mixed precision: which type a network trains in, and the loss scaling that float16 needs."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,7 +24,7 @@ def autocast_dtype(device: torch.device, precision: str) -> torch.dtype:
         return getattr(torch, precision)
     if device.type == "cpu" and cpu_has_bfloat16():
         return torch.bfloat16
-    if device.type != "cuda":
+    if device.type != "cuda" or torch.version.hip:  # a Radeon's capability is on another scale
         return torch.float32
     generation = torch.cuda.get_device_capability(device)[0]
     if generation >= 8:
@@ -40,6 +42,17 @@ def is_slow_gpu(device: torch.device) -> bool:
 def cpu_has_bfloat16() -> bool:
     """Both the instructions and oneDNN's kernels for them. Without either, it is slow."""
     return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Real float32. From Ampere on, cuDNN would round a convolution's inputs to ten bits."""
+    convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
 
 
 class LossScaler:

@@ -1,7 +1,5 @@
 """A network's outputs for a set of images: an encoder's features, or a classifier's logits."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from .device import device_of
 from .errors import UserError
 from .inputs import as_pixels, require
 from .networks import Encoder, as_rows, copy_to, evaluating
+from .precision import without_tf32
 from .progress import progress
 
 
@@ -61,17 +60,6 @@ def apply(model: nn.Module, pixels: Tensor, device: torch.device, home: torch.de
             outputs[done : done + len(rows)].copy_(rows)
             done += len(rows)
     return outputs
-
-
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    """From Ampere on, cuDNN would round a convolution's float32 inputs to ten bits."""
-    convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        convolutions.fp32_precision = before
 
 
 def chunks(pixels: Tensor) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@ gray. augment.py does that arithmetic, and a `transform` of your own may follow 
 `ssl_harness.two_views` is the class below.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .augment import Augmenter, draw
+from .augment import Augmenter, Transform, check_range, draw
 from .device import DeviceImages
 from .inputs import as_labels, as_pixels, require
 from .randomness import batches, epoch_shape, generator_for, seeded
@@ -47,7 +47,7 @@ class TwoViews:
     max_crop: float = 1.0  # and its largest
     view_scale: float = 1.0  # a view's side over the image's. Half costs a quarter as much.
     jitter: float = 0.5  # the strength of the colour changes; P1 uses 1
-    transform: Callable[[Tensor], Tensor] | None = None  # of views [B, 3, S, S] from 0 to 1
+    transform: Transform | None = None  # of views [B, 3, S, S] from 0 to 1
     min_steps: int = 1  # few images repeat until an epoch has this many steps
     seed: int = 0
     stream: int = 0  # another number gives other views under the same seed
@@ -69,6 +69,16 @@ class TwoViews:
         k = self.n_folds
         self.epoch_steps, self.share = epoch_of(smallest, k, self.batch_size, self.min_steps)
         self.n = n * max(k - 1, 1) // k
+        if self.transform:
+            self.try_out(self.transform)
+
+    def try_out(self, transform: Transform) -> None:
+        """On one batch, before any training. The caller's random numbers stay as they are."""
+        pixels = self.pixels[: self.share].to(self.images.device)
+        choices = draw(len(pixels), self.min_crop, self.jitter, generator_for("trial"))
+        (views,) = self.augment(pixels, choices[None].to(pixels.device))
+        with seeded(pixels.device, "trial"):
+            check_range(transform, self.augment.as_shares(views).contiguous())
 
     def __len__(self) -> int:
         return self.epochs * self.epoch_steps
@@ -120,7 +130,7 @@ class TwoViews:
         with seeded(self.images.device, "transform", self.seed, self.stream, *when):
             return [self.through(self.transform, view) for view in views]
 
-    def through(self, transform: Callable[[Tensor], Tensor], view: Tensor) -> Tensor:
+    def through(self, transform: Transform, view: Tensor) -> Tensor:
         """It sees one fold at a time, so that even one that mixes images cannot mix the folds."""
         if view.dim() == 4:
             return self.augment.through(transform, view)

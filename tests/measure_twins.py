@@ -58,7 +58,7 @@ def missed(photos):
     for name, twins_of in KINDS.items():
         scenes = [twins_of(Image.fromarray(photo.numpy())) for photo in photos]
         scene = torch.arange(len(scenes)).repeat_interleave(len(scenes[0]))
-        groups = find_twins(as_pixels(sum(scenes, []), 32), scene % 4).view(len(scenes), -1)
+        groups = find_twins([as_pixels(sum(scenes, []), 32)], scene % 4).view(len(scenes), -1)
         is_whole = (groups == groups[:, :1]).all(dim=1)
         print(f"{name}: {(~is_whole).sum()} of {len(scenes)} scenes are not found whole")
 
@@ -68,7 +68,7 @@ def false(images):
     for _ in range(DRAWS):
         order = torch.from_numpy(random.permutation(len(images)))
         some = torch.cat([order[images.y[order] == label][:EACH] for label in images.y.unique()])
-        groups = find_twins(images.x[some], images.y[some])
+        groups = find_twins([images.x[some]], images.y[some])
         found, total = found + (groups.bincount()[groups] > 1).sum(), total + len(some)
     print(f"{images.name}: {found} of {total} images get a twin, with up to {EACH} a class")
 

@@ -15,10 +15,12 @@ from ..errors import UserError, blamed_on, some
 from ..inputs import array_reader, channels_last, plain_labels, white_level
 from .folders import SPLIT_WORDS
 from .images import Note, Split, Splits, require_memory
+from .listing import MAX_PIXELS
 
 IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data"}
 LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
 CLASS_KEYS = ("classes", "class_names", "label_names")
+CHUNK_BYTES = 2**25
 
 
 def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -55,11 +57,26 @@ class Archive:
                 f"{path} has no images under a known key, only {list(self.headers)}. "
                 "Use x_train, y_train, x_test and y_test."
             )
+        for split in self.splits:
+            self.check_size(self.keys[split, "x"])
         plain = [key for key, (_, dtype) in self.headers.items() if not dtype.hasobject]
         self.names_key = next((key for key in CLASS_KEYS if key in plain), "")
         used = [key for (split, _), key in self.keys.items() if split in self.splits]
         unused = ", ".join(key for key in self.headers if key not in (*used, self.names_key))
         self.skipped = [f"the arrays {unused}"] if unused else []
+
+    def image_bytes(self, key: str) -> int:
+        shape, dtype = self.headers[key]
+        return math.prod(shape[1:]) * dtype.itemsize
+
+    def check_size(self, key: str) -> None:
+        """One image is the least that can be read, and converting it takes three float32 copies."""
+        shape, advice = self.headers[key][0], "Save smaller images."
+        if math.prod(sorted(shape[1:])[-2:]) > MAX_PIXELS:
+            limit = f"{MAX_PIXELS // 10**6} megapixels"
+            raise UserError(f"{self.path}: the images of '{key}' have over {limit}. {advice}")
+        needed = self.image_bytes(key) + 12 * math.prod(shape[1:])
+        require_memory(needed, f"{self.path}: reading one image of '{key}'", advice)
 
     def __getitem__(self, key: str) -> np.ndarray:
         (shape, dtype), where = self.headers[key], f"{self.path}: '{key}'"
@@ -70,8 +87,9 @@ class Archive:
             return archive[key]
 
     def chunks(self, key: str, rows: int) -> Iterator[np.ndarray]:
-        """An array, some rows at a time. Only one that is not stored by rows is read whole."""
+        """An array, up to so many rows at a time. One that is not stored by rows is read whole."""
         where = f"{self.path}: '{key}'"
+        rows = max(min(rows, CHUNK_BYTES // max(self.image_bytes(key), 1)), 1)
         with blamed_on(where), zipfile.Path(self.path, f"{key}.npy").open("rb") as file:
             shape, is_fortran, dtype = read_header(file)
             whole = self[key] if is_fortran or dtype.hasobject else None
@@ -86,10 +104,10 @@ class Archive:
     def labels(self, split: str) -> list:
         """One for each of the split's images."""
         x, y = self.keys.get((split, "x")), self.keys[split, "y"]
-        labels = plain_labels(self[y], f"{self.path}: '{y}'").tolist()
-        if x and (n := (*self.headers[x][0], 0)[0]) != len(labels):
-            raise UserError(f"{self.path}: '{x}' has {n} images, but '{y}' {len(labels)} labels.")
-        return labels
+        n, count = ((*self.headers[key][0], 0)[0] for key in (x or y, y))
+        if n != count:
+            raise UserError(f"{self.path}: '{x}' has {n} images, but '{y}' {count} labels.")
+        return plain_labels(self[y], f"{self.path}: '{y}'").tolist()
 
     def class_names(self, values: list, trained: Mapping | None = None) -> list[str]:
         """Names for the sorted label values: one for each, or else by position in the list.

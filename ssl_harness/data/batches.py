@@ -95,8 +95,9 @@ def from_arrays(path: Path, size: int, classes: Sequence[str], known: Any = ()) 
         chunks = partial(archive.chunks, key, BATCH)
         ends = [(x.min(), x.max()) for x in (channels_last(x, where) for x in chunks())]
         white = white_level(np.array(ends or [(0, 0)]), where)
-        for number, x in enumerate(progress(chunks(), "predicting", len(ends))):
-            rows = range(number * BATCH, number * BATCH + len(x))
+        rows = range(0)
+        for x in progress(chunks(), "predicting", len(ends)):
+            rows = range(rows.stop, rows.stop + len(x))
             x = channels_last(x, where)
             pixels = array_reader(x, white, torch.arange(len(x)), size)
             sets = [split if len(splits) > 1 else ""] * len(x)

@@ -5,11 +5,11 @@ import statistics
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from ..errors import UserError, blamed_on, some, unknown
@@ -27,8 +27,7 @@ SPLIT_WORDS = {
 NEVER_A_CLASS = SPLIT_WORDS.keys() - {"train"}
 IMAGES = r"(?i)images?|imgs?"
 OUR_TABLES = "predictions.csv", "comparison.csv", "watch.csv"
-MASK_WORDS = "masks?|segs?|segmentations?|gt|ground.?truth|labels?|annotations?"
-MASKS = rf"(?i)(.*[_ -])?({MASK_WORDS})"
+MASKS = r"(?i)(.*[_ -])?(masks?|segs?|segmentations?|gt|ground.?truth|labels?|annotations?)"
 
 
 def split_named(name: str) -> str | None:
@@ -141,41 +140,43 @@ def tiny_imagenet_val(source: str, files: dict[Parts, Opener], val: Tree) -> Tre
 
 
 def masks_among(below: dict[Parts, Parts], pictures: dict[Parts, Opener]) -> set[Parts]:
-    """A mask is named like one, lies beside other images, and has a partner there or flat colours.
+    """A mask is named like one, lies beside other images, and is painted in flat colours.
 
     `below` gives each path's part below its class, since a class may well be called "mask".
     """
-    homes: dict[Parts, Parts] = {}  # for each that is named like one, where its partner would lie
+    homes: dict[Parts, Parts] = {}  # for each that is named like one, where its photo would lie
     for path, rest in below.items():
         start = len(path) - len(rest)
         names = [*rest[:-1], re.sub(r"(_\d+)?\.\w+$", "", rest[-1])]
         for depth, name in enumerate(names, start):
             if re.fullmatch(MASKS, name):
                 homes.setdefault(path, path[:depth])
-    others = defaultdict(set)  # what the other images are called, by each folder above them
-    for path in below.keys() - homes.keys() if homes else ():
-        for depth in range(len(path)):
-            others[path[:depth]].add(_bare_name(path))
-    return {
-        path
-        for path, home in homes.items()
-        if others[home] and (_bare_name(path) in others[home] or _is_flat(path, pictures[path]))
-    }
+    others = below.keys() - homes.keys() if homes else ()
+    inhabited = {path[:depth] for path in others for depth in range(len(path))}
+    return {p for p, home in homes.items() if home in inhabited and _is_painted(p, pictures[p])}
 
 
-def _bare_name(path: Parts) -> str:
-    """What a mask and its image have in common: their numbers, or else the rest of their names."""
-    stem = re.sub(rf"(?i)[_ -]({MASK_WORDS})(_\d+)?$", "", path[-1].rpartition(".")[0])
-    return " ".join(re.findall(r"\d+", stem)) or stem
+def _is_painted(path: Parts, opener: Opener) -> bool:
+    """Apart from its ground, has it a few exact colours, flat patches, or just dark and bright?
 
-
-def _is_flat(path: Parts, opener: Opener) -> bool:
-    """Do a few colours cover nearly all of it?"""
-    with suppress(UserError):
-        colours = read_picture("/".join(path), opener, 64).reshape(-1, 3) // 8
-        counts = np.sort(np.unique(colours, axis=0, return_counts=True)[1])
-        return counts[-4:].sum() > 0.85 * len(colours)
-    return False
+    The ground is left out, since a photo of a product may be mostly white.
+    """
+    try:
+        with opened("/".join(path), opener) as image:
+            size = min(image.width, 128), min(image.height, 128)
+            pixels = np.asarray(image.resize(size, Image.Resampling.NEAREST))  # it blends none
+    except UserError:  # it is named when it is read
+        return False
+    rows = pixels.reshape(size[0] * size[1], -1)
+    _, colours, counts = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
+    colours = colours.reshape(pixels.shape[:2])
+    figure = colours != counts.argmax()
+    in_a_palette = np.sort(counts)[-9:-1].sum()
+    in_a_patch = (figure & (colours == np.roll(colours, (1, 1), (0, 1)))).sum()
+    if in_a_palette >= 0.9 * figure.sum() or in_a_patch >= 0.7 * figure.sum():
+        return True
+    (dark, *between, bright), _ = np.histogram(rows.mean(axis=1), bins=8)  # JPEG blurs the values
+    return sum(between) < 0.03 * min(dark, bright)
 
 
 def open_split(
@@ -231,9 +232,9 @@ def read_folder(
         top = branches(inner := unwrap(tree, classes))[0]
         has_images = any(re.fullmatch(IMAGES, name) for name in top)  # then these are no classes
         below = {path: rest if has_images else rest[1:] or rest for path, rest in inner.items()}
+        if labelled and has_images and any(re.fullmatch(MASKS, name) for name in top):
+            raise UserError(f"{source}: {some(top)} hold images and masks, and are no classes.")
         if masks := masks_among(below, pictures):
-            if labelled and has_images:
-                raise UserError(f"{source}: {some(top)} hold images and masks, and are no classes.")
             note(f"left out {len(masks)} masks, such as {'/'.join(min(masks))}")
             trees[kind] = {path: rest for path, rest in tree.items() if path not in masks}
     if len(classes) > 1:

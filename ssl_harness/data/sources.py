@@ -124,12 +124,18 @@ class Sources:
         names = [*map(str, range(classes))]
         return Images(self.name(source), f"{source}/{split}/{n}/{size}", x, None, names)
 
-    def read(self, source: str, split: Split, index: Tensor, size: int, limit: int = 0) -> Images:
+    def limited(self, source: str, split: Split, index: Tensor, limit: int) -> Tensor:
+        """About `limit` of these images, with the same mix of classes."""
+        if not 0 < limit < (n := len(index)):
+            return index
+        self.note(
+            f"{self.name(source)}: using about {limit} of {n} images; --train-limit 0 uses all"
+        )
+        strata = torch.zeros(n) if split.labels is None else split.labels[index]
+        return index[split_by_class(strata, limit / n, generator_for("limit"))[0]]
+
+    def read(self, source: str, split: Split, index: Tensor, size: int) -> Images:
         name, labels = self.name(source), split.labels
-        if 0 < limit < (n := len(index)):
-            self.note(f"{name}: using about {limit} of {n} images; --train-limit 0 uses all")
-            strata = torch.zeros(n) if labels is None else labels[index]
-            index = index[split_by_class(strata, limit / n, generator_for("limit"))[0]]
         held = sum(images.x.nbytes for group in self.loaded.values() for images in group)
         what = f"with {len(index)} of {name} at {size} x {size}, the images"
         needed = len(index) * size * size * 3
@@ -178,10 +184,13 @@ class Sources:
         self.note(f"{images.name}: left out {is_left_out.sum()} {what}, such as {first}")
         return chosen_of(images, ~is_left_out)
 
-    def with_twins(self, train: Images, test: Images, is_our_split: bool) -> tuple[Images, Images]:
-        """Find the twins, once, and see to it that no test image has one in training."""
-        x, y = torch.cat([train.x, test.x]), torch.cat([train.y, test.y])
-        twins, is_test = find_twins(x, y), torch.arange(len(x)) >= len(train)
+    def with_twins(self, train: Images, test: Images, both: Images | None) -> tuple[Images, Images]:
+        """Find the twins, once, and see to it that no test image has one in training.
+
+        If we have made the split, `both` holds the two in one tensor, and may be split anew.
+        """
+        y = torch.cat([train.y, test.y])
+        twins, is_test = find_twins([train.x, test.x], y), torch.arange(len(y)) >= len(train)
         if if_any(twins) is None:
             return train, test
         for label in test.y.unique():
@@ -194,10 +203,8 @@ class Sources:
         count = (twins.bincount()[twins] > 1).sum()
         self.note(f"{train.name}: {count} images have twins, and every split keeps those together")
 
-        moved = keep_together(is_test, y, twins) if is_our_split else is_test
-        if not moved.equal(is_test):
-            both = replace(train, x=x, labels=y, files=[*train.files, *test.files], twins=twins)
-            return chosen_of(both, ~moved), chosen_of(both, moved)
+        if both is not None:
+            return split_in_place(replace(both, twins=twins), keep_together(is_test, y, twins))
         train = replace(train, twins=if_any(twins[~is_test]))
         test = replace(test, twins=if_any(twins[is_test]))
         is_known = torch.isin(twins[is_test], twins[~is_test])
@@ -241,14 +248,19 @@ class Sources:
             self.note(f"{name}: no test split, so a seeded {TEST_SHARE:.0%} of each class is one")
             fit, held = split_by_class(train.labels, 1 - TEST_SHARE, generator_for("split"))
         if len(fit) >= 4 and len(held) >= 2:
-            sets = self.read(source, train, fit, size, limit), self.read(source, test, held, size)
+            fit, both = self.limited(source, train, fit, limit), None
+            if used:
+                sets = self.read(source, train, fit, size), self.read(source, test, held, size)
+            else:
+                both = self.read(source, train, torch.cat([fit, held]), size)
+                sets = split_in_place(both, torch.arange(len(both)) >= len(fit))
             for images in (images for images in sets if images.x.max() < NEARLY_BLACK):
                 raise UserError(
                     f"{source}: {images.files[0]} and the rest of its split are nearly black. If "
                     "they use only part of their type's range, such as 12 bits of 16, rescale them."
                 )
             if is_local(source) and not self.as_found:  # the papers' data sets stay whole
-                sets = self.with_twins(*sets, is_our_split=not used)
+                sets = self.with_twins(*sets, both)
             if len(sets[0]) >= 4 and len(sets[1]) >= 2:
                 return sets
         raise UserError(
@@ -271,7 +283,8 @@ class Sources:
                 kind, others = next(kind for kind in order if kind in splits), len(splits) > 1
                 split = replace(splits[kind](False), labels=None)
                 size = size or max(8, min(split.side(), LARGEST_OWN_SIZE))
-                images = self.read(source, split, torch.arange(len(split.files)), size, limit)
+                index = self.limited(source, split, torch.arange(len(split.files)), limit)
+                images = self.read(source, split, index, size)
             which = f" (its {kind} split only)" if others else ""
             if others and is_local(source) and purpose != "OOD":
                 count = sum(len(splits[other](False).files) for other in splits if other != kind)
@@ -286,6 +299,19 @@ def chosen_of(images: Images, is_chosen: Tensor) -> Images:
     """Some of the images, under a key of their own."""
     part = images.part(is_chosen.nonzero()[:, 0], "")
     return replace(part, key=fingerprint(part.x, part.labels))
+
+
+def split_in_place(both: Images, is_test: Tensor) -> tuple[Images, Images]:
+    """The training and the test images. They are sorted within `both.x`, to save a copy of it."""
+    order, count = is_test.byte().argsort(stable=True), int((~is_test).sum())
+    for row in both.x.unbind(dim=1):  # one row of pixels, in all the images
+        row.copy_(row[order])
+
+    def part(place: slice) -> Images:
+        no_pixels = replace(both, x=both.x[:, :0]).part(order[place], "")
+        return replace(no_pixels, x=both.x[place], key=fingerprint(both.x[place], no_pixels.labels))
+
+    return part(slice(count)), part(slice(count, None))
 
 
 def rekey(images: Images, pin: Images | None) -> Images:

@@ -12,11 +12,11 @@ import csghmc
 from ..device import memory_format
 from ..errors import UserError
 from ..health import check_health
-from ..networks import Mixed, build_encoder, copy_to, each_encoder, mlp, safe_precision
+from ..networks import Mixed, build_encoder, copy_to, each_encoder, mlp
 from ..precision import LossScaler, autocast_dtype
 from ..progress import progress
 from ..randomness import random_state, seed_for, set_random_state
-from ..views import TwoViews, view_size
+from ..views import TwoViews
 from ..whitening import freeze_if_whitened, whiten
 from .attributes import pack, pack_attributes, unpack, unpack_attributes
 from .jobs import Job
@@ -49,10 +49,7 @@ def new_networks(job: Job, run: Pretraining, x: Tensor, folds: Any) -> list[Any]
         projector, predictor = _new_heads(run, encoder.width) if run.epochs else (Mixed(), Mixed())
         encoder.place(job.device)
         precision = autocast_dtype(job.device, run.precision)
-        projector.precision = predictor.precision = precision
-        encoder.precision = safe_precision(
-            encoder, view_size(x.shape[1], run.view_scale), precision
-        )
+        encoder.precision = projector.precision = predictor.precision = precision
         if run.whiten:  # never with its validation fold
             whiten(encoder, x[folds != fold] if folds is not None else x)
         networks.append((encoder, projector.to(job.device), predictor.to(job.device)))

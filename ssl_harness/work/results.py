@@ -14,6 +14,7 @@ from ..device import environment
 from ..errors import UserError
 from ..files import locked
 from ..options.experiments import EXPERIMENTS
+from ..precision import without_tf32
 from . import migration
 from .jobs import Job
 from .specs import key
@@ -48,6 +49,7 @@ def result_of(job: Job, results: list[Payload]) -> Payload | None:
     return next(same, None) if all(map(job.store.is_finished, job.runs)) else None
 
 
+@without_tf32()
 def run_and_save(job: Job, run_paper: Callable, folder: Path) -> None:
     """Its classifiers' checkpoints are numbered in the order in which `run_paper` asks for them."""
     made_by = job.code.fingerprint, job.encoder_file, job.token if job.adopted else "", SCORING

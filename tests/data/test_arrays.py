@@ -1,11 +1,13 @@
 """Arrays as people keep them."""
 
 import random
+import zipfile
 
 import numpy as np
 import pytest
 from helpers import load, pictures, write_folder, write_npz
 
+from ssl_harness.data.batches import batches_of
 from ssl_harness.errors import UserError
 
 KEYS = [
@@ -113,3 +115,26 @@ def test_labels_without_their_images_are_named(tmp_path):
     x, y = pictures(30)
     np.savez(tmp_path / "half.npz", x_train=x, y_train=y, y_test=y)
     assert "skipped the arrays y_test" in load(tmp_path / "half.npz")[2]
+
+
+@pytest.mark.parametrize(
+    "shape, cause", [((1, 26000, 26000, 3), "megapixels"), ((9, 9000, 9000, 3), "GB")]
+)
+def test_images_that_are_too_large_to_unpack_are_refused_by_their_header(
+    tmp_path, monkeypatch, shape, cause
+):
+    monkeypatch.setattr("ssl_harness.data.images.memory_limit", lambda: 10**9)
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive, archive.open("x.npy", "w") as file:
+        header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(UserError, match=f"{cause}.*Save smaller images"):
+        next(batches_of(tmp_path / "a.npz", 8, ["a", "b"]))
+
+
+def test_predict_reads_large_images_a_few_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("ssl_harness.data.arrays.CHUNK_BYTES", 2 * 8 * 8 * 3)
+    np.savez(tmp_path / "a.npz", x=pictures(3)[0])
+    assert [batch.files for batch in batches_of(tmp_path / "a.npz", 8, [])] == [
+        ["x[0]", "x[1]"],
+        ["x[2]"],
+    ]

@@ -5,13 +5,15 @@ import random
 import re
 import shutil
 import zipfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import load, plan_of, write_folder
-from PIL import Image
+from helpers import load, plan_of, scenes, write_folder
+from PIL import Image, ImageDraw, ImageOps
 
+from ssl_harness.data.batches import batches_of
 from ssl_harness.data.sources import Sources
 from ssl_harness.errors import UserError
 
@@ -162,7 +164,9 @@ def test_sixty_unbalanced_images_get_through_the_quick_tour(run, tmp_path):
 def test_masks_are_left_out_and_counted_but_a_class_may_be_called_so(tmp_path, splits, mask):
     write_folder(tmp_path, names := tree(splits, ("mask", "no_mask"), 5))
     clean = [images.key for images in load(tmp_path)[:2]]
-    write_folder(tmp_path, [f"{Path(n).parent}/{mask.format(Path(n).stem)}" for n in names])
+    for name in map(Path, names):
+        (path := tmp_path / name.parent / mask.format(name.stem)).parent.mkdir(exist_ok=True)
+        Image.fromarray(np.tri(8, dtype=np.uint8)).save(path)
     *sets, notes = load(tmp_path)
     assert [images.key for images in sets] == clean and "left out 10 masks" in notes
     assert len(Sources(tmp_path).unlabelled(str(tmp_path), "pre-training", 8)) == 10
@@ -303,7 +307,7 @@ def test_photos_in_a_folder_that_is_named_like_masks_are_kept(tmp_path, classes)
     assert len(Sources(tmp_path).unlabelled(str(tmp_path), "pre-training", 8)) == len(names) + 1
 
 
-def test_a_mask_without_a_partner_is_known_by_its_flat_colours(tmp_path):
+def test_a_mask_is_known_by_its_flat_colours(tmp_path):
     write_folder(tmp_path, [*tree([""], each=5), "cat/masks/photo.png"])
     Image.fromarray(np.tri(40, dtype=np.uint8) * 255).save(tmp_path / "cat/masks/outline.png")
     assert "left out 1 masks, such as cat/masks/outline.png" in load(tmp_path)[2]
@@ -326,3 +330,25 @@ def test_the_test_images_of_a_source_in_parts_are_not_pre_trained_on(tmp_path):
     images = (sources := Sources(tmp_path)).unlabelled(str(tmp_path), "pre-training", 8)
     assert sorted(images.files) == tree(("part1/train", "part2/Train", "part3/test"))
     assert "12 other images are left out" in sources.notes[0]
+
+
+@pytest.mark.parametrize("name", ["Tracer GT/{}.png", "Trail/{}_mask.png", "Labels/{}.jpg"])
+@pytest.mark.parametrize("kind", ["colour", "gray", "on white"])
+def test_a_photo_is_never_a_mask_whatever_its_name(tmp_path, name, kind):
+    photos = iter(scenes(12, 40).byte().numpy())
+    for top, each, i in product(("Bikes", "Cars"), ("Trail/{}.png", name), range(3)):
+        photo = Image.fromarray(next(photos)).convert("L" if kind == "gray" else "RGB")
+        (path := tmp_path / top / each.format(i)).parent.mkdir(parents=True, exist_ok=True)
+        ImageOps.expand(photo, 50 * (kind == "on white"), "white").save(path)
+    assert "masks" not in load(tmp_path)[2]
+    assert sum(len(batch.files) for batch in batches_of(tmp_path, 8, ["Bikes", "Cars"])) == 12
+
+
+@pytest.mark.parametrize("file, colours", [("a.jpg", 1), ("a.png", 25)])
+def test_compressed_masks_and_those_of_many_objects_are_left_out(tmp_path, file, colours):
+    write_folder(tmp_path, [*tree([""], each=5), "cat/masks/photo.png"])
+    mask = Image.new("L", (200, 200))
+    for i in range(colours):
+        ImageDraw.Draw(mask).circle((30 + i % 5 * 35, 30 + i // 5 * 35), 28, 255 - 9 * i)
+    mask.save(tmp_path / "cat/masks" / file)
+    assert f"left out 1 masks, such as cat/masks/{file}" in load(tmp_path)[2]

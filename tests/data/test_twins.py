@@ -1,15 +1,18 @@
 """Copies and frames of one video are found, nothing else is, and no split parts them."""
 
+import re
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from helpers import load, plan_of, scenes
+from helpers import ROOT, load, plan_of, scenes, steps_taken, values
 from PIL import Image, ImageDraw
 
 import evaluate
 from ssl_harness import finetuning
+from ssl_harness.data import twins
 from ssl_harness.data.sources import load_images
 from ssl_harness.errors import UserError
 from ssl_harness.randomness import generator_for, keep_together, split_by_class
@@ -143,3 +146,68 @@ def test_held_out_labels_and_the_choice_of_a_rate_keep_twins_together(run, clips
     monkeypatch.setattr(finetuning, "predict", note_the_held)
     run("p1 --methods Random --image-size 16 --labels 1 --holdout 0.2 --finetune-rates 0.01 0.1")
     assert len(overlaps) >= 3 and not any(overlaps)
+
+
+def test_the_folds_of_the_python_page_part_no_twins(run, clips):
+    page = (ROOT / "docs/python.md").read_text("utf-8")
+    train, _ = load_images(run.data)
+    exec(re.search("^folds = .*", page, re.MULTILINE)[0], names := {"train": train})
+    first, second = (clips(train.x[names["folds"] == i]) for i in range(2))
+    assert len(first) == len(second) == 32 and not first & second
+
+
+def write_bursts(path, count, frames):
+    x = scenes(count, 16).repeat_interleave(frames, 0) + torch.randn(count * frames, 16, 16, 3)
+    np.savez(path, images=x.byte(), labels=torch.arange(count * frames) // frames % 2)
+
+
+def test_three_bursts_a_class_give_a_report(run):
+    write_bursts(run.data, 6, 8)
+    rows = run("p2 p2-leakage --image-size 16 --seeds 0 1 2")
+    assert len(values(rows, method="CrossSiam", metric="membership_val")) == 6
+
+
+def test_too_few_groups_for_the_folds_are_refused_before_any_training(run, monkeypatch):
+    write_bursts(run.data, 6, 8)
+    steps = steps_taken(monkeypatch)
+    images = replace(load_images(run.data)[0], twins=torch.tensor([0] * 31 + [31]))
+    with pytest.raises(UserError, match="only 2 of these images are different"):
+        images.folds(2)
+    write_bursts(run.data, 10, 8)
+    assert "too few for 4 folds" in run.fails(
+        "p1 p2-leakage --image-size 16 --folds 4 --pretrain-limit 16"
+    )
+    assert not steps
+
+
+def test_a_burst_is_one_piece_of_evidence_for_a_leak(run):
+    write_bursts(run.data, 45, 20)
+    run("p2-leakage --image-size 16 --methods ParaSiam CrossSiam")
+    assert re.search("leak AUROC .* too few images to say", run.printed)
+    run("p2-leakage --image-size 16 --methods ParaSiam CrossSiam --as-found")
+    assert re.search("leak AUROC .* ± ", run.printed)
+
+
+def test_a_large_class_compares_far_fewer_pairs_and_finds_the_same_twins(monkeypatch):
+    x = scenes(700, 16)
+    x = torch.cat([x, x[:100].flip(2) + 3 * torch.randn(100, 16, 16, 3)]).clamp(0, 255).byte()
+    pairs, distances = [], twins._distances
+    monkeypatch.setattr(
+        twins, "_distances", lambda a, b: pairs.append(len(a) * len(b)) or distances(a, b)
+    )
+    monkeypatch.setattr(twins, "LARGEST_FULL_SEARCH", 100)
+    monkeypatch.setattr(twins, "CELL", 10)
+    groups = twins.find_twins([x[:500], x[500:]], torch.zeros(800))
+    assert groups[:100].equal(groups[700:]) and len(groups.unique()) > 680
+    assert sum(pairs) < 800**2 / 2
+    assert twins.has_near_copy(x[690:], x[:690]).tolist() == [False] * 10 + [True] * 100
+
+
+def test_a_split_that_is_mended_for_twins_copies_no_images(run, clips):
+    train, test = load_images(run.data)
+    assert train.x.untyped_storage().data_ptr() == test.x.untyped_storage().data_ptr()
+    stored = torch.from_numpy(np.load(run.data)["images"])
+    for images in train, test:
+        index = torch.tensor([int(name[7:-1]) for name in images.files])
+        assert images.x.equal(stored[index]) and images.y.equal(index % 2)
+    assert not clips(train.x) & clips(test.x)

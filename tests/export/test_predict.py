@@ -154,6 +154,7 @@ def test_what_could_spoil_the_accuracy_is_said(predict, tmp_path):
     shutil.copytree(tmp_path / "new", tmp_path / "outer/猫")
     assert [line["label"] for line in predict(tmp_path / "outer")] == expected
     write_folder(tmp_path / "new", ["猫/masks/1.png", "Train/1.png"])
+    Image.new("L", (8, 8)).save(tmp_path / "new/猫/masks/1.png")
     predict(tmp_path / "new")
     assert (
         "skipped 1 masks" in predict.printed and "Without a label: 1 in Train/" in predict.printed

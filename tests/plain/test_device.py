@@ -62,7 +62,7 @@ def test_mixed_precision_tracks_float32(kind, precision):
     full, half = steady_chain(KINDS[kind], "float32"), steady_chain(KINDS[kind], precision)
     start, seen = flat(full.encoder), set()
     for layer in (m for m in half.model.modules() if isinstance(m, nn.Conv2d | nn.Linear)):
-        layer.register_forward_hook(lambda m, x, y: seen.add(y.dtype))
+        layer.register_forward_hook(lambda m, x, y: seen.update([y.dtype] * m.training))
     losses = [chain.train(chain.views.epoch(0)) for chain in (half, full)]
     torch.testing.assert_close(*losses, atol=0.05, rtol=0.02)
     moved, expected = (flat(chain.encoder) - start for chain in (half, full))

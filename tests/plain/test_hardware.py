@@ -7,7 +7,8 @@ import pytest
 import torch
 from helpers import CPU, parse, pictures
 
-from ssl_harness import build_encoder, finetune, networks
+from course.grader._device import Pretend
+from ssl_harness import build_encoder, finetune, load_samples, networks
 from ssl_harness import device as hardware
 from ssl_harness.errors import UserError
 from ssl_harness.precision import autocast_dtype
@@ -144,7 +145,7 @@ def test_running_out_of_memory_is_never_blamed_on_a_file(run, monkeypatch, error
     ):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(owner, name, fail)
-            assert "Lower --batch-size" in run.fails(command)
+            assert "In training, lower --batch-size" in run.fails(command)
 
 
 @pytest.mark.parametrize("steps", [3, 20])
@@ -178,3 +179,41 @@ def test_the_c_library_is_asked_for_only_on_linux(monkeypatch):
     monkeypatch.setattr(hardware.sys, "platform", "win32")
     monkeypatch.setattr(hardware.platform, "libc_ver", lambda: open("", "rb"))  # noqa: SIM115
     assert hardware.prepare("cpu").type == "cpu"
+
+
+def test_a_radeon_trains_in_float32(card, monkeypatch):
+    card("AMD Radeon RX 6600", (10, 3))
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    assert autocast_dtype(torch.device("cuda"), "auto") == torch.float32
+
+
+def test_no_convolution_of_a_run_or_a_fine_tuning_may_use_tf32(run, monkeypatch):
+    allowed, forward = set(), torch.nn.Conv2d.forward
+
+    def note(conv, x):
+        if x.any():  # zeros only find out a shape
+            allowed.add(torch.backends.cudnn.conv.fp32_precision)
+        return forward(conv, x)
+
+    monkeypatch.setattr(torch.nn.Conv2d, "forward", note)
+    run("p1 p2-leakage --methods BBYOL CrossSiam --precision float32")
+    finetune(build_encoder("small", (4, 8)), *pictures(8), epochs=1)
+    assert allowed == {"ieee"} != {torch.backends.cudnn.conv.fp32_precision}
+
+
+def test_bfloat16_is_judged_by_each_size_that_the_encoder_really_gets():
+    encoder, types = build_encoder("resnet18"), []
+    encoder.precision = torch.bfloat16
+    encoder.conv1.register_forward_hook(lambda c, _, y: types.extend([y.dtype] * c.training))
+    for size in (32, 32), (16, 16), (32, 16), (32, 32):
+        encoder(torch.randn(2, 3, *size))
+    assert types == [torch.bfloat16, torch.float32, torch.float32, torch.bfloat16]
+
+
+def test_the_samples_take_an_apple_gpus_own_layout():
+    encoder = load_samples()[-1]
+    assert not encoder.conv1.weight.is_contiguous()
+    with Pretend("mps") as gpu:
+        torch.nn.Sequential(encoder).to(gpu.device)
+        assert all(weight.is_contiguous() for weight in encoder.parameters())
+        assert encoder.layout == torch.contiguous_format

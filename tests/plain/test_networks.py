@@ -52,7 +52,9 @@ def test_a_cpu_leaves_bfloat16_where_a_map_is_smaller_than_a_stride(size, dtype)
     options = {"encoder": "resnet18", "view_scale": 1.0, "precision": "bfloat16"}
     chain = Chain(make_job(BBYOL, n=4, size=size, **options))
     classifier = new_classifier(chain.encoder, size, 2, CPU, precision=torch.bfloat16)
-    assert chain.encoder.precision == classifier[0].precision == dtype
+    for encoder in chain.encoder, classifier[0]:
+        assert encoder.is_safe_for(torch.zeros(2, 3, size, size)) == (dtype == torch.bfloat16)
+        assert encoder.precision == torch.bfloat16
 
 
 @pytest.mark.filterwarnings("ignore")  # of jit's age

@@ -1,11 +1,14 @@
 """An augmentation of one's own, in `two_views`."""
 
+import itertools
+
 import pytest
 import torch
 from helpers import pictures
+from torchvision.transforms import Normalize
 
 from ssl_harness import two_views
-from ssl_harness.augment import viewable
+from ssl_harness.augment import MEAN, STD, viewable
 
 X = pictures(16)[0]
 
@@ -56,3 +59,33 @@ def test_one_that_mixes_the_images_of_a_batch_mixes_no_folds():
     assert before.shape == (2, 8, 3, 8, 8)
     assert before[1].equal(after[1]) and not before[0].equal(after[0])
     assert before[1].is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("brightness", [0, 155])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        Normalize(MEAN, STD),
+        Normalize(0.5, 0.5),
+        lambda v: 255 * v,
+        lambda v: v - 0.45,
+        lambda v: (v - v.mean()) / v.std(),
+    ],
+)
+def test_one_that_leaves_the_scale_is_refused_before_training(transform, brightness):
+    with pytest.raises(ValueError, match="from 0 to 1.*Normalize"):
+        two_views(X // 3 + brightness, transform=transform)
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda v: v + 0.3 * torch.randn_like(v), lambda v: 1.2 * v, lambda v: v - 0.1]
+)
+def test_one_that_strays_a_little_passes(transform):
+    assert flat(two_views(X, transform=transform)).isfinite().all()
+
+
+def test_a_nan_is_blamed_on_the_augmentation_even_if_it_comes_late():
+    calls = itertools.count()
+    views = two_views(X, 30, transform=lambda v: v * (torch.nan if next(calls) == 50 else 1))
+    with pytest.raises(ValueError, match="augmentation has returned NaN"):
+        list(views)
