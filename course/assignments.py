@@ -68,7 +68,7 @@ def build(out: Path, assignments: list[str]) -> None:
     patterns = [f"ssl_harness/**/*.{kind}" for kind in ("py", "json")]
     patterns += ["evaluate.py", "requirements.txt"]
     patterns += ["course/assignments.py", "course/_submissions.py", "course/_numbers.py"]
-    patterns += ["course/experiments.py", "course/plots.py"]
+    patterns += ["course/experiments.py", "course/plots.py", "course/tables.py"]
     patterns += ["course/grader/*.py", "course/students.md"]
     patterns += [] if {"byol", "ood", "csghmc"} & blanked else ["course/from_scratch.py"]
     patterns += ["course/posterior.py"] if {*assignments} & {*weeks[3:]} else []  # for week 4

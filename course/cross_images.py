@@ -23,17 +23,8 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from course.experiments import (
-    SMALL_VIEWS,
-    Findings,
-    differences,
-    judge,
-    mean_of,
-    quick_model,
-    show,
-    tabulate,
-    train_folds,
-)
+from course.experiments import SMALL_VIEWS, judge, quick_model, train_folds
+from course.tables import Findings, differences, mean_of, show, tabulate
 from crosssiam import CrossSiam, ParaSiam, stratified_folds, validation_loss
 from ssl_harness import embed, load_images, two_views
 from ssl_harness.comparing import cka

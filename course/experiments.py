@@ -8,11 +8,8 @@ and draws one figure.
 
 import argparse
 import copy
-import re
 import statistics
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -31,7 +28,7 @@ import frechet
 import ood
 import simclr
 from course import plots
-from course.plots import Table
+from course.tables import Findings, Table, differences, mean_of, show, tabulate
 from ssl_harness import (
     build_encoder,
     embed,
@@ -47,9 +44,7 @@ from ssl_harness import (
 from ssl_harness.comparing import weight_cosine
 from ssl_harness.errors import clear_failures
 from ssl_harness.health import spread
-from ssl_harness.report.tables import align
 
-Findings = Iterator[tuple[str, dict[str, float]]]  # a row's name, and its numbers
 DATA_WEIGHTS, TEMPERATURES = (1, 0.1, 0.025), (0.1, 0)
 SMALL_VIEWS: Any = {"view_scale": 0.625, "max_crop": 0.7, "layout": torch.channels_last}
 FOLD_SHARES = 1 / 200, 1 / 50, 1 / 5  # of the training images, in each of two folds
@@ -188,10 +183,6 @@ def train_folds(
     list(csghmc.sample(model, sgd, views))
 
 
-def mean_of(rows: list[dict[str, float]]) -> dict[str, float]:
-    return {name: statistics.fmean(row[name] for row in rows) for name in rows[0]}
-
-
 def vary_folds(train: Any, test: Any, seed: int, epochs: int) -> Findings:
     """Two folds of a few sizes. Whatever the size, a network takes 250 steps for each "epoch".
 
@@ -219,42 +210,6 @@ def vary_folds(train: Any, test: Any, seed: int, epochs: int) -> Findings:
                 each[i]["FD"] = frechet.frechet_distance(z_train, z_val)
                 each[i]["its floor"] = frechet.noise_floor(z_train, z_val)
             yield f"{name}, {size}", mean_of(each)
-
-
-def tabulate(study: Callable[[int], Findings], seeds: Iterable[int]) -> Table:
-    """Run the study once for each seed, and gather its numbers."""
-    table: Table = defaultdict(lambda: defaultdict(list))
-    for seed in seeds:
-        for name, numbers in study(seed):
-            print(f"seed {seed}: {name} is done", file=sys.stderr)
-            for metric, value in numbers.items():
-                table[name][metric].append(value)
-    return table
-
-
-def show(table: Table) -> None:
-    """Means with their 95% intervals, in columns."""
-
-    def cell(metric: str, values: list[float]) -> str:
-        (mean, margin), digits = ood.mean_and_margin(values), 2 if "%" in metric else 3
-        return f"{mean:.{digits}f}" + f" +- {margin:.{digits}f}" * (len(values) > 1)
-
-    metrics = [*dict.fromkeys(metric for row in table.values() for metric in row)]
-    lines = [
-        [n, *(cell(m, row[m]) if m in row else "" for m in metrics)] for n, row in table.items()
-    ]
-    print(*align([["", *metrics], *lines]), sep="\n")
-
-
-def differences(table: Table, controls: dict[str, str]) -> Table:
-    """Rows share each seed's start, views and labels, so we subtract within a seed first."""
-    found: Table = defaultdict(dict)
-    for name, row in table.items():
-        control = controls.get(name) or re.sub("all images|CrossSiam", "ParaSiam", name)
-        for metric in (m for m in row if control != name and m in table[control] and m[-1] != "T"):
-            pairs = zip(row[metric], table[control][metric], strict=True)
-            found[f"({name}) - ({control})"][metric] = [a - b for a, b in pairs]
-    return found
 
 
 EXPERIMENTS = {

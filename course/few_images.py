@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import csghmc
 import ood
 import simclr
-from course.experiments import Findings, show, tabulate
+from course.tables import Findings, show, tabulate
 from ssl_harness import load_images, predict, probe, two_views
 from ssl_harness.comparing import weight_cosine
 from ssl_harness.errors import clear_failures

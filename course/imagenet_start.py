@@ -29,7 +29,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import byol
 import ood
 import simclr
-from course.experiments import Findings, Table, show, tabulate
+from course.tables import Findings, Table, show, tabulate
 from csghmc import CSGHMC, CyclicSGD, sample
 from ssl_harness import (
     finetune,

@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import ood
+from course.tables import Table
 from ssl_harness.augment import viewable
 
-Table = dict[str, dict[str, list[float]]]  # a row's name -> each number's name -> one for each seed
 Strips = dict[str, torch.Tensor]  # a name -> a few images, or a few views
 DOTS = "Each gray line is one seed. The blue marks are the means, with their 95% intervals."
 
