@@ -142,7 +142,8 @@ class CSGHMC(Optimizer):
         """Lines 9-16. Each `.grad` holds the gradient of the MEAN loss; the prior is added here.
 
         The momentum starts at 0 and lives in `self.state`. A parameter with no gradient stays
-        put. A `closure`, as in any torch optimiser, is called first, and its loss is returned.
+        put. A `closure`, as in any torch optimiser, is called first, with gradients switched on
+        again, and its loss is returned.
         """
         with torch.enable_grad():
             loss = closure() if closure else None

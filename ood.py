@@ -182,7 +182,7 @@ def student_t(freedom: int) -> float:
     """
     angles = torch.linspace(0, math.pi / 2, 100_000, dtype=torch.float64)
     areas = torch.cumulative_trapezoid(angles.cos() ** (freedom - 1))
-    angle = angles[torch.searchsorted(areas, 0.95 * areas[-1]) + 1]
+    angle = angles[1 + (areas < 0.95 * areas[-1]).sum()]
     return math.sqrt(freedom) * math.tan(angle)
 
 

@@ -24,7 +24,7 @@ sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
 
 from course import _numbers, _submissions
 from course.grader import marking
-from course.grader.tasks import CHECKS, TASKS, _plain
+from course.grader.tasks import TASKS, _plain
 
 README = "# Bayesiam: your copy\n\nFirst read [how each week works](course/students.md).\n\n"
 WEEK = "- {0}: [the lesson](course/{0}-lesson.ipynb), and then [the hand-out](course/{0}.md)\n"
@@ -44,8 +44,13 @@ def test_{name}(task):
 '''
 
 
-def blank(source: str, tasks: list[str]) -> str:
-    """The source with those functions' bodies taken out, and their docstrings kept."""
+# This helper of the reports is nearly an AUROC. Where that is the student's task, it calls theirs.
+EVIDENCE = "ssl_harness/work/evidence.py"
+BY_THEIR_AUROC = "import ood; return torch.tensor([ood.auroc(others, x[None]) for x in scores])"
+
+
+def blank(source: str, tasks: list[str], body: str = "raise NotImplementedError") -> str:
+    """The source with those functions' bodies replaced, and their docstrings kept."""
     lines, found = source.splitlines(keepends=True), []
     for task in tasks:
         node: Any = ast.parse(source)
@@ -54,7 +59,7 @@ def blank(source: str, tasks: list[str]) -> str:
         found.append(node)
     for node in sorted(found, key=lambda node: -node.lineno):
         docstring = node.body[0]
-        stub = " " * docstring.col_offset + "raise NotImplementedError\n"
+        stub = " " * docstring.col_offset + f"{body}\n"
         lines[docstring.end_lineno : node.end_lineno] = [stub]
     return "".join(lines)
 
@@ -69,6 +74,7 @@ def build(out: Path, assignments: list[str]) -> None:
     patterns += ["evaluate.py", "requirements.txt"]
     patterns += ["course/assignments.py", "course/_submissions.py", "course/_numbers.py"]
     patterns += ["course/experiments.py", "course/plots.py", "course/tables.py"]
+    patterns += ["course/my_views.py"]
     patterns += ["course/grader/*.py", "course/students.md"]
     patterns += [] if {"byol", "ood", "csghmc"} & blanked else ["course/from_scratch.py"]
     patterns += ["course/posterior.py"] if {*assignments} & {*weeks[3:]} else []  # for week 4
@@ -79,17 +85,18 @@ def build(out: Path, assignments: list[str]) -> None:
         for path in ROOT.glob(pattern)
     }
     files |= {f"{name}.py": blank(files[f"{name}.py"], [*TASKS[name]]) for name in blanked}
+    if "ood" in blanked:
+        files[EVIDENCE] = blank(files[EVIDENCE], ["_outscored"], BY_THEIR_AUROC)
+    if "simclr" in blanked:
+        files["course/my_views.py"] = blank(files["course/my_views.py"], ["crop", "recolour"])
+    if "crosssiam" in assignments:  # for the lesson. Its `main` would answer a question.
+        toy = (ROOT / "course/cross_teaching.py").read_text("utf-8")
+        files["course/cross_teaching.py"] = toy.partition("\n\ndef main(")[0]
     files |= {f"tests/test_{name}.py": TESTS.format(name=name) for name in assignments}
     files |= {f"course/{name}-lesson.ipynb": lesson_of(name) for name in assignments}
     files["pytest.ini"] = "[pytest]\npythonpath = .\n"  # never a parent's
     files["README.md"] = README + "".join(WEEK.format(name) for name in assignments)
-    answers = {
-        check.__name__: marking.answers_of(name, check, marking.SEEDS[0])
-        for name in assignments
-        for parts in CHECKS[name].values()
-        for check in parts
-    }
-    files["course/grader/answers.json"] = json.dumps({"format": 1, "answers": answers})
+    files["course/grader/answers.json"] = marking.stored_answers(assignments)
     for file, text in files.items():
         (out / file).parent.mkdir(parents=True, exist_ok=True)
         (out / file).write_text(text, "utf-8")
@@ -112,6 +119,8 @@ def grade(submission: Path, assignments: list[str], seconds: float) -> dict[str,
                 say(textwrap.fill(line, 100, initial_indent="    ", subsequent_indent="    "))
             result = {"status": "failed" if fault else "passed", "output": fault}
             tests.append({"name": name, "score": score, "max_score": points} | result)
+    if marking.ANSWERS.exists() and sum(test["status"] == "failed" for test in tests) > 1:
+        say("Mend the first function that fails first, since the later ones may call it.")
     total = {part: _plain(sum(test[part] for test in tests)) for part in ("score", "max_score")}
     say(f"{'total':<30}{total['score']}/{total['max_score']}")
     say("\n".join(_numbers.as_it_is_read([(submission.name, submission)], assignments)))

@@ -4,16 +4,33 @@ import copy
 import math
 import random
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ._device import Pretend, is_there, tensors_in
 
+MISSES, ENTRIES = 8, 24  # a symptom has the first of the failed comparisons, and of their entries
+
 
 class Wrong(Exception):
-    """Its message is the feedback."""
+    """What was expected and what came, and then a hint."""
+
+    def __init__(self, seen: str, hint: str) -> None:
+        super().__init__(f"{seen}. {hint}".strip())
+        self.seen = seen
+
+
+class Miss(NamedTuple):
+    """A comparison of numbers that has failed."""
+
+    place: int  # among the check's comparisons
+    said: str
+    hint: str
+    got: Tensor
+    wanted: Tensor
+    limit: Tensor  # how far each entry may lie from another, and still count as the same
 
 
 class _Over(Exception):
@@ -33,7 +50,7 @@ class Exam:
         self.recorded: list[Any] = []
         self.hint = ""  # the equation that the feedback points to
         self.part, self.at = part, "formula"
-        self.misses: list[tuple[str, str, Tensor, Tensor]] = []  # two texts; what came and was due
+        self.misses: list[Miss] = []
         torch.manual_seed(seed)
 
     def run(self, check: Callable[[Any, "Exam"], None], module: Any) -> None:
@@ -45,9 +62,21 @@ class Exam:
                 error.hint = self.hint * (self.at == "edge cases")  # type: ignore[attr-defined]
                 raise
         if self.misses:
-            (said, hint, *_), (*_, got, wanted) = self.misses[0], zip(*self.misses, strict=True)
-            factor = pattern(torch.cat(got), torch.cat(wanted)) if len(got) > 1 else ""
-            raise Wrong(f"{said}{factor}. {hint}".strip())
+            got = torch.cat([miss.got for miss in self.misses])
+            wanted = torch.cat([miss.wanted for miss in self.misses])
+            factor = pattern(got, wanted) if len(self.misses) > 1 else ""
+            raise Wrong(self.misses[0].said + factor, self.misses[0].hint)
+
+    @property
+    def symptom(self) -> dict[str, list[float]]:
+        """This run's first wrong values, by the places of their comparisons."""
+        return {str(miss.place): miss.got[:ENTRIES].tolist() for miss in self.misses[:MISSES]}
+
+    def shows(self, symptom: dict[str, list[float]]) -> bool:
+        """Has it given the same wrong values as the run with that symptom?"""
+        if symptom.keys() != self.symptom.keys():
+            return False
+        return all(_is_near(miss, symptom[str(miss.place)]) for miss in self.misses[:MISSES])
 
     @property
     def counts(self) -> bool:
@@ -85,7 +114,7 @@ class Exam:
 
     def expect(self, is_so: Any, expected: str, came: str) -> None:
         if self.counts and not is_so:
-            raise Wrong(f"Expected {expected}, but {came}. {self.hint}".strip())
+            raise Wrong(f"Expected {expected}, but {came}", self.hint)
 
     def same(self, what: str, got: Any, within: float = 1e-4, floor: float = 0.1) -> None:
         """`got` must be the reference's, to `within` of its largest entry or of `floor`."""
@@ -105,12 +134,16 @@ class Exam:
             at = tuple(wrong[0].tolist())
             where = f"entry {[*at]} of {what}" if at else what
             said = f"Expected {wanted[at]:.6g} for {where}, but got {got[at]:.6g}"
-            self.misses.append((said, self.hint, got.flatten(), wanted.flatten()))
+            values = (each.flatten() for each in (got, wanted, 2 * within * (got.abs() + floor)))
+            self.misses.append(Miss(len(self.recorded), said, self.hint, *values))
 
     def same_truth(self, what: str, got: Any) -> None:
         self.recorded.append(bool(got))
         wanted = bool(got) if self.answers is None else next(self.answers)
-        self.expect(got == wanted, f"{wanted} for {what}", f"got {got}")
+        if self.counts and got != wanted:
+            said = f"Expected {wanted} for {what}, but got {got}"
+            values = torch.tensor([[bool(got)], [wanted], [0]]).double()
+            self.misses.append(Miss(len(self.recorded), said, self.hint, *values))
 
     def same_float(self, what: str, got: Any, **tolerance: float) -> None:
         self.expect(
@@ -146,6 +179,14 @@ class Exam:
             self.expect(False, "it to take images too", f"it raised {type(error).__name__}")
         self.same(f"{what}, on images", value)
 
+    def has_moved(self, what: str, before: Tensor, after: Tensor) -> None:
+        if self.counts and before.equal(after):
+            raise Wrong(
+                f"Expected {what} to change, but they did not move at all",
+                "Is it these that you change? And `a = a + b` only gives the name `a` a new "
+                "tensor, while the network keeps its old one: see the lesson on changes in place.",
+            )
+
     def finite(self, what: str, got: Tensor) -> None:
         self.expect(got.isfinite().all(), f"a finite value for {what}", "got NaN or infinity")
 
@@ -158,6 +199,12 @@ class Exam:
         except (RuntimeError, IndexError, ZeroDivisionError) as error:
             came = f"it raised {type(error).__name__}"
         self.expect(False, f"a ValueError for {what}", came)
+
+
+def _is_near(miss: Miss, values: list[float]) -> bool:
+    ours, theirs = miss.got[:ENTRIES], torch.tensor(values, dtype=torch.float64)
+    is_equal = ours.isclose(theirs, equal_nan=True)  # even if it is not finite
+    return bool((is_equal | ((ours - theirs).abs() <= miss.limit[:ENTRIES].nan_to_num(0, 0))).all())
 
 
 def pattern(got: Tensor, wanted: Tensor) -> str:

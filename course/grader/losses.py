@@ -45,7 +45,10 @@ def ema_update(byol: Any, exam: Exam) -> None:
         online(exam.randn(5, 3))  # so that the two differ in their BatchNorm statistics
         held = nn.ParameterList(target.parameters())
         for count in "one update", "two updates":
+            before = weights_of(held)
             byol.ema_update(target, online, tau)
+            if tau < 1 and count == "one update":
+                exam.has_moved("the target's weights", before, weights_of(held))
             exam.same(f"the target's weights after {count} at tau = {tau}", weights_of(held), 1e-5)
         exam.same("the online weights, which must not move", weights_of(online))
         exam.scrambled(online)
@@ -148,28 +151,42 @@ def simclr_loss(simclr: Any, exam: Exam) -> None:
     _check_elsewhere(exam, exam.scrambled(simclr.SimCLR(_image_network(6), network(6, 3), 0.5)), 4)
 
 
+def _check_even(exam: Exam, labels: Tensor, folds: Tensor, k: int) -> None:
+    """These faults depend on the student's own shuffle, so they are told apart here."""
+    shown = f"The labels {labels.tolist()} got the folds {folds.tolist()}."
+    for label in labels.unique().tolist():
+        sizes = folds[labels == label].bincount(minlength=k)
+        exam.hint = f"{shown} Are a class's images dealt one after another, like cards?"
+        is_even = sizes.max() - sizes.min() <= 1
+        exam.expect(is_even, f"even folds of class {label}", f"their sizes are {sizes.tolist()}")
+    sizes = folds.bincount(minlength=k)
+    exam.hint = (
+        f"{shown} Each class is even, but their spare images pile up in one fold. That happens if "
+        "every class starts dealing afresh. At which fold should the next class start?"
+    )
+    exam.expect(sizes.max() - sizes.min() <= 1, "even folds", f"their sizes are {sizes.tolist()}")
+
+
 def stratified_folds(crosssiam: Any, exam: Exam) -> None:
     def deal(labels: Tensor, k: int, seed: int) -> Tensor:
         generator = torch.Generator().manual_seed(seed)
         return exam.call(crosssiam.stratified_folds, labels, k, generator)
 
-    exam.hint = "Section 4.3: the folds' sizes differ by at most one, in every class and in total."
+    exam.hint = "Give each image the number of its fold, in the order in which the labels came."
+    labels = torch.tensor([0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3])  # few enough to follow by eye
+    cases = [(2, labels)]
     for k, n in [(k, exam.random.randrange(k, 50)) for k in (2, 3, 5, 7) * 6] + [(4, 4), (2, 2)]:
-        labels = 3 * exam.randint(exam.random.randint(1, 7), n)  # with gaps and rare classes
+        cases.append((k, 3 * exam.randint(exam.random.randint(1, 7), n)))  # with gaps, rare classes
+    for k, labels in cases:
+        n = len(labels)
         folds = deal(labels, k, n)
         is_folds = (
             isinstance(folds, Tensor) and folds.shape == (n,) and not folds.is_floating_point()
         )
         exam.expect(is_folds, f"a tensor of {n} whole numbers", f"got {folds!r}")
-        exam.expect(
-            {*folds.tolist()} == {*range(k)}, f"the folds 0 to {k - 1}", f"got {folds.tolist()}"
-        )
-        groups = {f"class {c}": folds[labels == c] for c in labels.unique().tolist()}
-        for name, group in (groups | {"all the images": folds}).items():
-            sizes = group.long().bincount(minlength=k)
-            exam.expect(
-                sizes.max() - sizes.min() <= 1, f"even folds of {name}", f"got {sizes.tolist()}"
-            )
+        in_range = {*folds.tolist()} <= {*range(k)}
+        exam.expect(in_range, f"only the folds 0 to {k - 1}", f"got {folds.tolist()}")
+        _check_even(exam, labels, folds.long(), k)
 
     exam.hint = "Shuffle the images within each class, with the generator that you are given."
     for labels in torch.arange(18) % 3, torch.arange(18) // 6:
@@ -226,7 +243,7 @@ def parasiam_loss(crosssiam: Any, exam: Exam) -> None:
         what = f"{k} folds of {b} images" + (", in a subclass" if method is OtherTeachers else "")
         check_loss(exam, method([small_byol(exam, crosssiam) for _ in range(k)]), what, k, b)
 
-        exam.hint = "BatchNorm mixes the rows of a batch, so drop fold i before the forward pass."
+        exam.hint = "Does fold i go through the network? BatchNorm mixes all the rows of a batch."
         model = method([small_byol(exam, crosssiam, batch_norm=True) for _ in range(k)])
         x = exam.randn(2, k, b, 4)
         for i in range(k):

@@ -42,6 +42,58 @@ def answers_of(assignment: str, check: Check, seed: int) -> list[Any]:
     return exam.recorded
 
 
+@cache
+def symptoms_of(assignment: str, task: str, check: Check, part: str, seed: int) -> list[list]:
+    """The cause and the symptom of each known mistake in this task that fails this part."""
+    from course._mistakes import MISTAKES  # a student's copy lacks it
+
+    found, source = [], (ROOT / f"{assignment}.py").read_text("utf-8")
+    for mistake in (each for each in MISTAKES.values() if each.task == f"{assignment}.{task}"):
+        spoiled, exam = ModuleType("spoiled"), Exam(seed, answers_of(assignment, check, seed), part)
+        exec(source.replace(mistake.right, mistake.wrong), vars(spoiled))
+        with contextlib.suppress(Exception):  # it is meant to fail
+            exam.run(check, spoiled)
+        if exam.symptom and mistake.cause:
+            found.append([mistake.cause, exam.symptom])
+    return found
+
+
+def stored_answers(assignments: list[str]) -> str:
+    """The text of a student's answers.json."""
+    answers, symptoms = {}, {}
+    for name in assignments:
+        for task in TASKS[name]:
+            for check, part, _ in _parts_of(name, task):
+                answers[check.__name__] = answers_of(name, check, SEEDS[0])
+                symptoms[f"{check.__name__} {part}"] = symptoms_of(
+                    name, task, check, part, SEEDS[0]
+                )
+    return json.dumps({"format": 2, "answers": answers, "symptoms": symptoms})
+
+
+def examine_part(student: ModuleType, assignment: str, task: str, check: Check, part: str) -> None:
+    """Raises its first fault. If that is a known mistake's, the hint is the cause."""
+    stored = json.loads(ANSWERS.read_bytes()) if ANSWERS.exists() else None
+    for seed in SEEDS[:1] if stored else SEEDS:
+        answers = (
+            stored["answers"][check.__name__] if stored else answers_of(assignment, check, seed)
+        )
+        exam = Exam(seed, answers, part)
+        try:
+            exam.run(check, student)
+        except Wrong as wrong:
+            if stored:
+                known = stored["symptoms"][f"{check.__name__} {part}"]
+            else:
+                known = symptoms_of(assignment, task, check, part, seed)
+            causes = dict.fromkeys(cause for cause, symptom in known if exam.shows(symptom))
+            if not causes:
+                raise
+            sentences = (cause if cause.endswith("?") else f"{cause}." for cause in causes)
+            hint = "That is what happens if " + " It also happens if ".join(sentences)
+            raise Wrong(wrong.seen, hint) from None
+
+
 def in_words(error: BaseException, assignment: str) -> str:
     if isinstance(error, Wrong):
         return str(error)
@@ -61,11 +113,7 @@ def faults_of(student: ModuleType, assignment: str, task: str) -> list[str]:
 
     def fault_of(check: Check, part: str) -> str:
         try:
-            if ANSWERS.exists():
-                stored = json.loads(ANSWERS.read_bytes())["answers"][check.__name__]
-                Exam(SEEDS[0], stored, part).run(check, student)
-            for seed in () if ANSWERS.exists() else SEEDS:
-                Exam(seed, answers_of(assignment, check, seed), part).run(check, student)
+            examine_part(student, assignment, task, check, part)
             return ""
         except BaseException as error:  # even an exit or a skip
             return in_words(error, assignment)
@@ -138,8 +186,8 @@ def score(submission: Path, assignment: str, task: str, seconds: float) -> tuple
     if len(faults) != len(parts) or len(set(faults)) == 1:
         return (0, faults[0]) if faults[0] else (TASKS[assignment][task], "")
     lost = [(*part, fault) for part, fault in zip(parts, faults, strict=True) if fault]
-    if lost[0][1] == "formula":  # the other parts' hints would then point the wrong way
-        lost[1:] = [(*each[:3], "Correct the formula first.") for each in lost[1:]]
+    if lost[0][:3] == parts[0]:  # the other parts' hints would then point the wrong way
+        lost[1:] = [(*each[:3], "Correct the part above first.") for each in lost[1:]]
     said = (
         f"The {part or check.__name__.partition('_')[2]} (-{points}): {fault}"
         for check, part, points, fault in lost

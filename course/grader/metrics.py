@@ -1,6 +1,7 @@
 """The checks of ood.py and frechet.py. Each is given the module, and an exam."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -58,7 +59,10 @@ def binned(exam: Exam) -> Iterator[tuple[str, Tensor, Tensor, tuple[int, ...]]]:
 
 
 def reliability(ood: Any, exam: Exam) -> None:
-    exam.hint = "Bin b covers (b / bins, (b + 1) / bins]. Give the occupied ones, the lowest first."
+    exam.hint = (
+        "Give only the occupied bins, the lowest first. A confidence on an edge, such as 1, "
+        "belongs to the bin below that edge."
+    )
     for what, log_probs, y, bins in binned(exam):
         found = exam.call(ood.reliability, log_probs, y, *bins)
         exam.expect(len(found) == 3, "three tensors", f"got {len(found)}")
@@ -75,7 +79,7 @@ def ece(ood: Any, exam: Exam) -> None:
 
 
 def entropy(ood: Any, exam: Exam) -> None:
-    exam.hint = "Section 4: H = -sum of p ln p along the last axis, with 0 ln 0 = 0."
+    exam.hint = "H = -sum of p ln p. The classes are the last axis, however many axes there are."
     for shape in (5, 3), (2, 3, 7), (1, 4), (6,):
         log_probs = exam.randn(*shape, scale=3).log_softmax(dim=-1)
         exam.same(f"log-probabilities of shape {[*shape]}", exam.call(ood.entropy, log_probs))
@@ -135,6 +139,27 @@ def sqrtm_psd(frechet: Any, exam: Exam) -> None:
     exam._on_a_gpu(frechet.sqrtm_psd, torch.eye(3))
 
 
+@contextmanager
+def _watching_for_asymmetry(frechet: Any, exam: Exam) -> Iterator[None]:
+    """A root by `eigh` reads only half of its matrix, and so gives a wrong number in silence."""
+    root = frechet.sqrtm_psd
+
+    def watched(a: Tensor) -> Tensor:
+        if (a - a.T).abs().max() > 1e-3 * a.abs().max():
+            exam.hint = (
+                "`sqrtm_psd` was given a matrix that is not symmetric, and it works only for those "
+                "that are. A product of two covariances is not. The lesson has one that will do."
+            )
+        return root(a)
+
+    with mock.patch.object(frechet, "sqrtm_psd", watched):
+        try:
+            yield
+        except ValueError as error:
+            exam.expect("symmetric" not in exam.hint, "a distance", f"got the error '{error}'")
+            raise
+
+
 def frechet_distance(frechet: Any, exam: Exam) -> None:
     exam.hint = (
         "Eq. 2: |mu_x - mu_y|^2 + Tr(S_x + S_y - 2 (S_x S_y)^(1/2)), with the rows as samples "
@@ -155,7 +180,9 @@ def frechet_distance(frechet: Any, exam: Exam) -> None:
             for n in (n1, n2)
         )
         what = f"random sets of shapes [{n1}, {d}] and [{n2}, {d}], and scale {scale:g}"
-        exam.same_float(what, exam.call(frechet.frechet_distance, x, y), floor=scale**2)
+        with _watching_for_asymmetry(frechet, exam):
+            distance = exam.call(frechet.frechet_distance, x, y)
+        exam.same_float(what, distance, floor=scale**2)
     exam.hint = "It is a small difference of large traces: work in float64, and stop at 0."
     x = (100 * exam.randn(20, 4, scale=10)).round()
     exam.same("a wide set, and the same moved by 0.25", frechet.frechet_distance(x, x + 0.25), 1e-3)

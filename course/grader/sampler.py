@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .exam import Exam, network, weights_of
+from .exam import Exam, Wrong, network, weights_of
 
 UPDATE = "Lines 9-16: l = C(k) lr / n;  m <- beta m - (l / 2)(n g + theta);  theta <- theta + m."
 NOISE = "Eq. 4: where is_noisy says so, m gains sqrt(T (1 - beta) l) times a new standard normal."
@@ -51,6 +51,11 @@ def take_step(sampler: Any, gradients: dict[Tensor, Tensor | None]) -> None:
 
 def step_update(csghmc: Any, exam: Exam) -> None:
     exam.hint = UPDATE
+    theta = torch.ones(3, requires_grad=True)
+    sampler = csghmc.CSGHMC([theta], 0.1, n=5, cycle_steps=5)
+    for _ in range(2):
+        take_step(sampler, {theta: torch.ones(3)})
+    exam.has_moved("the weights", torch.ones(3), theta)
     for lr, n, K, beta in (
         (0.1, 1, 1, 0.9),
         (0.3, 7, 4, 0.5),
@@ -77,6 +82,9 @@ def noise_of(csghmc: Any, steps: int, seed: int, **settings: Any) -> Tensor:
 
 
 def step_noise(csghmc: Any, exam: Exam) -> None:
+    noise = noise_of(csghmc, 1, 1, lr=0.2, n=1, cycle_steps=1, explore=0)
+    exam.hint = "Draw noise of each tensor's own shape, so that every weight gets its own number."
+    exam.expect(not noise.any() or len(noise.unique()) > 2, "varied noise", "it is all the same")
     exam.hint = NOISE
     for lr, n, K, beta, T, explore in (
         (0.2, 1000, 5, 0.9, 0.1, 0.8),
@@ -90,6 +98,7 @@ def step_noise(csghmc: Any, exam: Exam) -> None:
             what = f"the variance of weights that start at 0, after step {count} with {settings}"
             exam.same(what, weights.square().mean(), 0.015, floor=1e-20)
 
+    exam.hint = "Each weight needs a new normal number in each step. `torch.rand` is not normal."
     settings = dict(lr=0.2, n=10**6, cycle_steps=1, beta=0, temperature=1, explore=0)
     path = noise_of(csghmc, 2, 1, **settings)
     first, second = path[0] / path[0].std(), (path[1] - path[0]) / path[0].std()
@@ -118,7 +127,7 @@ def step_noise(csghmc: Any, exam: Exam) -> None:
 
 def step_state(csghmc: Any, exam: Exam) -> None:
     """This holds of any update, so a slip in the formula does not cost this part too."""
-    exam.hint = 'Each group has its own settings and its own "step", and m lives in self.state.'
+    exam.hint = 'Do you read each setting, and count "step", in the group that the weight is in?'
     settings = [
         dict(lr=0.1, n=3, cycle_steps=4, beta=0.9, temperature=0, explore=0),
         dict(lr=0.4, n=9, cycle_steps=3, beta=0.5, temperature=2, explore=1),
@@ -145,6 +154,7 @@ def step_state(csghmc: Any, exam: Exam) -> None:
     came = f"got {sampler.param_groups[0]['step']}"
     exam.expect(sampler.param_groups[0]["step"] == 7, "a step with no gradients to count too", came)
 
+    exam.hint = "Only what lies in self.state and in the groups is saved. Is the momentum there?"
     other = a_alone.detach().clone().requires_grad_()
     resumed = csghmc.CSGHMC([other], **settings[0])
     resumed.load_state_dict(copy.deepcopy(alone[0].state_dict()))
@@ -162,7 +172,9 @@ def step_closure(csghmc: Any, exam: Exam) -> None:
 
     def closure() -> Tensor:
         calls.append(torch.is_grad_enabled())
-        exam.expect(calls[-1], "gradients to be on in the closure", "they were off")
+        if not calls[-1]:
+            hint = "`step` runs under `no_grad`. The lesson shows how to switch them on again."
+            raise Wrong("Expected gradients to be on in the closure, but they were off", hint)
         (loss := theta.square().sum()).backward()
         return loss
 
@@ -195,6 +207,11 @@ def sample(csghmc: Any, exam: Exam) -> None:
         sgd = torch.optim.SGD([{"params": model.parameters()} | group], 0.3)
         views = [(exam.randn(6, 3), exam.randn(6, 3)) for _ in range(8)]
         samples = [*csghmc.sample(model, sgd, iter(views), **given)]
+        weights = {next(each.parameters()).data_ptr() for each in (*samples, model)}
+        if exam.counts and len(weights) <= len(samples):
+            hint = "Later steps then overwrite each sample. See the lesson on copies of a module."
+            seen = "all the samples are one object, or share the weights of the model that trains"
+            raise Wrong(f"Expected copies of the encoder, but {seen}", hint)
         exam.same(f"the number of samples in 8 steps, {what}", len(samples))
         exam.same(f"the samples' weights, {what}", torch.cat([*map(weights_of, samples)]), 1e-3)
         return samples
@@ -206,4 +223,5 @@ def sample(csghmc: Any, exam: Exam) -> None:
     check("with the sampler's own K = 4 and step = 1", {"step": 1, "cycle_steps": 4})
     samples = check("with steps_done=2", {}, cycle_steps=5, steps_done=2, watch=losses.append)
     exam.same("the losses that `watch` is shown", [loss.item() for loss in losses], 1e-3)
+    exam.hint = "Switch the copy to eval mode, and leave the model in training mode."
     exam.expect(not samples[0].training, "a sample in eval mode", "it is in training mode")

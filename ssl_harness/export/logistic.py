@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import crosssiam
+
 from ..randomness import generator_for, keep_together, seeded
 
 # For features of length 1. Good encoders have done best near the last, and weak ones at the first.
@@ -84,10 +86,7 @@ def losses(head: dict[str, Tensor], features: Tensor, y: Tensor) -> Tensor:
 
 def choose_variance(features: Tensor, y: Tensor, classes: int, twins: Tensor | None) -> float:
     """The one with the lowest NLL in a cross-validation. With many images, one fold is enough."""
-    order = torch.randperm(len(y), generator=generator_for("prior"))
-    order = order[y[order].argsort(stable=True)]  # class by class, so that each fold gets its share
-    places = order.argsort()  # where each image stands in that order
-    folds = keep_together(places % FOLDS, y, twins)
+    folds = keep_together(crosssiam.stratified_folds(y, FOLDS, generator_for("prior")), y, twins)
 
     nll = dict.fromkeys(VARIANCES, 0.0)
     for fold in folds.unique():
