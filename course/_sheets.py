@@ -86,7 +86,7 @@ def table_of(line: str) -> str:
         program = [sys.executable, "-X", "utf8", str(ROOT / script), *words]
         printed = subprocess.check_output(program, cwd=folder, encoding="utf-8")
     printed = re.sub(r"Wrote \S+\.png", "", printed)  # it has gone with the folder
-    return printed[re.search("^(Means and|== )", printed, re.MULTILINE).start() :].strip()  # type: ignore[union-attr]
+    return printed[printed.index("Means and") :].strip()
 
 
 def write_sheets(out: Path, students: list[str], assignments: list[str], secret: bytes) -> None:

@@ -157,7 +157,6 @@ def plot_gains(ax: Axes, results: Results) -> None:
             print(f"  {n:>3} points, {k} folds, {name:<16} {mean:+5.1f} +- {margin:.1f}")
     ax.axhline(0, color="black", linewidth=0.8)
     ax.set_xticks(range(len(SIZES)), [f"{n} points\n{k} folds" for n, k in SIZES])
-    ax.set_title("2. The cure: CrossSiam wins back what a fold costs")
     ax.set_ylabel("accuracy gained over ParaSiam, in points")
     ax.legend(frameon=False)
 
@@ -189,6 +188,7 @@ def main() -> None:
     plot_losses(axes[0, 0], results["ParaSiam", *SIZES[0]], title)
     print("Accuracy gained over ParaSiam:")
     plot_gains(axes[0, 1], results)
+    axes[0, 1].set_title("2. The cure: CrossSiam wins back what a fold costs")
     print("Accuracy:")
     plot_accuracies(axes[1, 0], results, [*COLOURS])
     axes[1, 0].set_title("3. The reason: the teacher knows the other fold")

@@ -1,15 +1,17 @@
-"""The experiments of the first four assignments, and one on P2's folds. This file is yours to edit.
+"""The experiments of the assignments, and two more. This file is yours to edit.
 
-    python course/experiments.py byol|simclr|ood|mixing|folds [--data SOURCE] [--seeds 0 1 2]
+    python course/experiments.py byol|views|ood|mixing|leakage [--data SOURCE] [--seeds 0 1 2]
 
 Each needs none of the later weeks' functions, and takes a few minutes on a CPU. It prints a table,
-and draws one figure.
+and draws one figure. The two others are `simclr`, on its temperature, and `folds`, on their size.
 """
 
 import argparse
 import copy
 import statistics
 import sys
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from torchvision.transforms import Compose, Normalize
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -27,7 +31,8 @@ import csghmc
 import frechet
 import ood
 import simclr
-from course import plots
+from course import my_views, plots
+from course.grader.views import faults_of_views
 from course.tables import Findings, Table, differences, mean_of, show, tabulate
 from ssl_harness import (
     build_encoder,
@@ -41,12 +46,20 @@ from ssl_harness import (
     two_views,
     whiten,
 )
+from ssl_harness.augment import MEAN, STD
 from ssl_harness.comparing import weight_cosine
-from ssl_harness.errors import clear_failures
+from ssl_harness.data.downloads import Unreachable
+from ssl_harness.errors import UserError, clear_failures
 from ssl_harness.health import spread
 
 DATA_WEIGHTS, TEMPERATURES = (1, 0.1, 0.025), (0.1, 0)
 SMALL_VIEWS: Any = {"view_scale": 0.625, "max_crop": 0.7, "layout": torch.channels_last}
+VIEWS = {
+    "both": [my_views.crop, my_views.recolour],
+    "no colour": [my_views.crop],
+    "no crop": [my_views.recolour],
+    "neither": [],
+}
 FOLD_SHARES = 1 / 200, 1 / 50, 1 / 5  # of the training images, in each of two folds
 
 
@@ -57,10 +70,14 @@ def new_parts(seed: int) -> tuple[nn.Module, nn.Module, nn.Module]:
 
 
 def pretrain(model: Any, train: Any, seed: int, epochs: int, lr: float = 0.1) -> float:
-    """Plain SGD with a cosine decay. Returns the mean of the last ten losses."""
     views = two_views(train.x, epochs, batch_size=128, seed=seed, layout=torch.channels_last)
+    return train_with_sgd(model, views, len(views), lr)
+
+
+def train_with_sgd(model: Any, views: Iterable, steps: int, lr: float = 0.1) -> float:
+    """Plain SGD with a cosine decay. Returns the mean of the last ten losses."""
     optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(views))
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     losses = []
     for x1, x2 in views:
         loss = model.loss(x1, x2)
@@ -97,12 +114,26 @@ def vary_temperature(train: Any, test: Any, seed: int, epochs: int) -> Findings:
         yield f"t = {t}, lr = {lr}", judge(encoder, train, test) | {"loss": loss}
 
 
-def vary_members(train: Any, test: Any, seed: int, epochs: int) -> Findings:
+def vary_views(train: Any, test: Any, seed: int, epochs: int) -> Findings:
+    """SimCLR on the views of my_views.py, with each of their two parts left out in turn."""
+    yield "untrained", judge(new_parts(seed)[0], train, test)
+    images, normalise = train.x.permute(0, 3, 1, 2) / 255, Normalize(MEAN, STD)
+    for name, changes in VIEWS.items():
+        encoder, projector, _ = new_parts(seed)
+        model = simclr.SimCLR(encoder, projector, temperature=0.1)
+        view = Compose([*changes, normalise])
+        batches = DataLoader(images, min(128, len(images)), shuffle=True, drop_last=True)
+        views = ((view(x), view(x)) for _ in range(4 * epochs) for x in batches)
+        loss = train_with_sgd(model, views, 4 * epochs * len(batches))
+        yield name, judge(model.encoder, train, test) | {"loss": loss}
+
+
+def vary_members(train: Any, test: Any, seed: int, epochs: int, foreign: Any) -> Findings:
     """Four independent runs of BYOL, each fine-tuned on a twentieth of the labels.
 
     A row is the mean over all ensembles of its size, so that no lucky member decides it.
     """
-    members, foreign = [], load_unlabelled("unseen-shapes", test.x.shape[1], ood=True)
+    members = []
     recipe: Any = {"labels": 0.05, "holdout": 0, "epochs": 8 * epochs, "lr": 0.1, "batch_size": 25}
     for run in range(4 * seed, 4 * seed + 4):
         model = byol.BYOL(*new_parts(run), tau=0.9)
@@ -183,6 +214,39 @@ def train_folds(
     list(csghmc.sample(model, sgd, views))
 
 
+def fold_distance(encoder: nn.Module, halves: list[Tensor]) -> dict[str, float]:
+    """Between its training and its validation images."""
+    a, b = (F.normalize(embed(encoder, x)) for x in halves)
+    return {"FD": frechet.frechet_distance(a, b), "its floor": frechet.noise_floor(a, b)}
+
+
+def vary_teachers(train: Any, test: Any, seed: int, epochs: int) -> Findings:
+    """Two folds of 50 images, many times over. Which images does a network then recognise?
+
+    Each AUROC is the chance that an image of that set scores higher than one of 500 unseen ones.
+    """
+    order = torch.randperm(len(train), generator=torch.Generator().manual_seed(seed))
+    count = min(100, len(train) // 2)
+    few, others = train.part(order[:count], "few"), train.part(order[count:], "others")
+    folds = few.folds(2, seed)
+    halves, views = [few.x[folds == i] for i in range(2)], two_views(few.x, **SMALL_VIEWS)
+    start = quick_model(others, seed)
+
+    def scores(network: byol.BYOL, i: int) -> dict[str, float]:
+        online = nn.Sequential(network.encoder, network.projector)
+        sets = halves[1 - i], halves[i], others.x[:500]
+        trained, held, unseen = (crosssiam.membership_score(online, views.pairs(x)) for x in sets)
+        numbers = {"training AUROC %": 100 * ood.auroc(unseen, trained)}
+        numbers["validation AUROC %"] = 100 * ood.auroc(unseen, held)
+        return numbers | fold_distance(network.encoder, halves) | judge(online[0], others, test)
+
+    yield "untrained", judge(start.encoder, others, test)
+    for method in crosssiam.ParaSiam, crosssiam.CrossSiam:
+        model = method([copy.deepcopy(start), copy.deepcopy(start)])
+        train_folds(model, halves, 0.3, 50, 150 * epochs, seed)
+        yield method.__name__, mean_of([scores(net, i) for i, net in enumerate(model.networks)])
+
+
 def vary_folds(train: Any, test: Any, seed: int, epochs: int) -> Findings:
     """Two folds of a few sizes. Whatever the size, a network takes 250 steps for each "epoch".
 
@@ -206,17 +270,17 @@ def vary_folds(train: Any, test: Any, seed: int, epochs: int) -> Findings:
             train_folds(model, folds, 0.3, min(sizes), 250 * epochs, seed)
             each = [judge(encoder, labelled, test) for encoder in model.encoder]
             for i, encoder in enumerate(model.encoder if folds is halves else ()):
-                z_train, z_val = (F.normalize(embed(encoder, halves[j])) for j in (1 - i, i))
-                each[i]["FD"] = frechet.frechet_distance(z_train, z_val)
-                each[i]["its floor"] = frechet.noise_floor(z_train, z_val)
+                each[i] |= fold_distance(encoder, halves)
             yield f"{name}, {size}", mean_of(each)
 
 
-EXPERIMENTS = {
+EXPERIMENTS: dict[str, Callable[..., Findings]] = {
     "byol": vary_tau,
     "simclr": vary_temperature,
+    "views": vary_views,
     "ood": vary_members,
     "mixing": vary_mixing,
+    "leakage": vary_teachers,
     "folds": vary_folds,
 }
 CONTROLS = {  # a row, and one that differs from it in a single thing
@@ -227,6 +291,8 @@ CONTROLS = {  # a row, and one that differs from it in a single thing
     **{f"T = 0.1, weight {w}": "T = 0.1, weight 1" for w in DATA_WEIGHTS[1:]},
     **{f"T = 0, weight {w}": f"T = 0.1, weight {w}" for w in DATA_WEIGHTS},
     "independent runs": "T = 0.1, weight 1",
+    **dict.fromkeys(("no colour", "no crop"), "both"),
+    **dict.fromkeys(("both", "neither"), "untrained"),
 }
 
 
@@ -234,6 +300,8 @@ CONTROLS = {  # a row, and one that differs from it in a single thing
 FIGURES = {
     "byol": "tau_demo.png",
     "simclr": "temperature_demo.png",
+    "views": "views_demo.png",
+    "leakage": "leakage_demo.png",
     "ood": "members_demo.png",
     "mixing": "mixing_demo.png",
     "folds": "folds_demo.png",
@@ -245,6 +313,12 @@ PANELS = {  # each panel's title, and its columns of the table
         "Have the projections collapsed?": ["spread"],
     },
     "simclr": {"How good is the encoder?": ["linear %"], "How low is the loss?": ["loss"]},
+    "views": {"How good is the encoder?": ["linear %"], "How low is the loss?": ["loss"]},
+    "leakage": {
+        "Which images does it recognise?": ["training AUROC %", "validation AUROC %"],
+        "How far apart are the folds?": ["FD", "its floor"],
+        "How good is the encoder?": ["linear %"],
+    },
     "ood": {
         "Accuracy: higher is better": ["accuracy %"],
         "NLL: lower is better": ["NLL"],
@@ -259,40 +333,70 @@ def a_dozen(x: torch.Tensor) -> torch.Tensor:
     return x[:: max(len(x) // 12, 1)][:12]
 
 
-def draw(experiment: str, table: Table, train: Any, test: Any) -> Figure:
+def own_views(images: Tensor) -> plots.Strips:
+    x = images.permute(0, 3, 1, 2) / 255
+    views = {name: Compose([*VIEWS[name], Normalize(MEAN, STD)])(x) for name in [*VIEWS][:3]}
+    return {"image": images} | views
+
+
+def draw(experiment: str, table: Table, test: Any, foreign: Any) -> Figure:
     if experiment == "mixing":
         return plots.mixing(table, TEMPERATURES, DATA_WEIGHTS)
     if experiment == "folds":
         return plots.folds(table)
     images = a_dozen(test.x)
     if experiment == "ood":
-        foreign = load_unlabelled("unseen-shapes", test.x.shape[1], ood=True)
         strips = {"test images": images, "foreign images": a_dozen(foreign.x)}
+    elif experiment == "views":
+        strips = own_views(images)
     else:
-        view_1, view_2 = next(two_views(train.x).pairs(images))
+        view_1, view_2 = next(two_views(test.x).pairs(images))
         strips = {"image": images, "view 1": view_1, "view 2": view_2}
     return plots.rows_side_by_side(table, PANELS[experiment], strips)
 
 
+def photos_or_shapes(load: Callable, named: str | None, photos: str, shapes: str) -> Any:
+    """The source that is named, or else the photos, or if they cannot be downloaded the shapes."""
+    try:
+        return load(named or photos)
+    except Unreachable:
+        if named:
+            raise
+        print(f"note: {photos} cannot be downloaded, so this uses the built-in {shapes}.")
+        return load(shapes)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("experiment", choices=EXPERIMENTS)
-    parser.add_argument("--data", default="shapes", help="shapes, cifar10, a folder or an .npz")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--epochs", type=int, default=4, help="of a run, or in mixing of a cycle")
-    parser.add_argument("--limit", type=int, default=5000, help="training images")
-    parser.add_argument("--figure", type=Path, help="the file to save the figure in")
+    add = parser.add_argument
+    add("experiment", choices=EXPERIMENTS)
+    add("--data", help="shapes, a folder or an .npz (default: cifar10, and offline shapes)")
+    add("--ood", help="week 3's foreign images (default: cifar100, or with shapes unseen-shapes)")
+    add("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    add("--epochs", type=int, default=4, help="how long each run is, or in mixing each cycle")
+    add("--limit", type=int, default=5000, help="training images")
+    add("--figure", type=Path, help="the file to save the figure in")
     args = parser.parse_args(argv)
-    args.seeds = [*dict.fromkeys(args.seeds)]  # a seed that is repeated is no new evidence
-    train, test = load_images(args.data, size=32, limit=args.limit)
-    study = EXPERIMENTS[args.experiment]
-    table = tabulate(lambda seed: study(train, test, seed, args.epochs), args.seeds)
-    print("Means and 95% intervals over the seeds:")
+    if args.experiment == "views" and (faults := [*faults_of_views(my_views)]):
+        raise UserError("\n".join(["course/my_views.py is not right yet.", *faults]))
+
+    load = partial(load_images, size=32, limit=args.limit)
+    train, test = photos_or_shapes(load, args.data, "cifar10", "shapes")
+    study, foreign = EXPERIMENTS[args.experiment], None
+    if args.experiment == "ood":
+        named = args.ood or (None if train.name == "cifar10" else "unseen-shapes")
+        load_foreign = partial(load_unlabelled, size=32, ood=True)
+        foreign = photos_or_shapes(load_foreign, named, "cifar100", "unseen-shapes")
+        study = partial(study, foreign=foreign)
+
+    seeds = dict.fromkeys(args.seeds)  # a seed that is repeated is no new evidence
+    table = tabulate(lambda seed: study(train, test, seed, args.epochs), seeds)
+    print(f"Means and 95% intervals over the seeds, on {train.name}:")
     show(table)
     print("\nDifferences within each seed:")
     show(differences(table, CONTROLS))
     path = args.figure or FIGURES[args.experiment]
-    draw(args.experiment, table, train, test).savefig(path, dpi=110)
+    draw(args.experiment, table, test, foreign).savefig(path, dpi=110)
     print(f"Wrote {path}")
 
 

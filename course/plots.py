@@ -35,7 +35,7 @@ def rows_side_by_side(table: Table, panels: dict[str, list[str]], strips: Strips
         for number, metric in enumerate(metrics):
             _draw_column(ax, table, names, metric, f"C{number}")
         ax.set_xticks(range(len(names)), names, fontsize=8, rotation=25, ha="right")
-        ax.set(xmargin=0.15, ylabel=metrics[0] if len(metrics) == 1 else "AUROC %")
+        ax.set(xmargin=0.15, ylabel="AUROC %" if "AUROC" in metrics[0] else metrics[0])
         ax.set_title(title, fontsize=10)
         if len(metrics) > 1:
             ax.legend(fontsize=8)

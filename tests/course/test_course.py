@@ -4,19 +4,23 @@ import ast
 import csv
 import json
 import re
-import shlex
 import subprocess
 import sys
 import zipfile
+from types import ModuleType
 
 import pytest
+import torch
 from helpers import ROOT
-from mistakes import MISTAKES, feedback
+from mistakes import feedback
 
-from course import assignments, experiments
+from course import assignments, experiments, my_views
+from course._mistakes import MISTAKES
 from course.assignments import TASKS, build
 from course.grader import marking
+from course.grader.views import faults_of_views
 from ssl_harness import two_views
+from ssl_harness.work.evidence import of_auroc
 
 
 def spoil(folder, name, old, new):
@@ -74,11 +78,92 @@ def test_another_solution_gets_full_marks_from_both_graders(tmp_path):
 
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_classic_mistake_loses_marks(mistake):
-    where, old, new = MISTAKES[mistake]
+    where, old, new, cause = MISTAKES[mistake]
     name, task = where.split(".", 1)
     assert old in (source := (ROOT / f"{name}.py").read_text("utf-8"))
     said = feedback(source.replace(old, new), name, task)
     assert re.match("Expected .*, but .*", said) and said.isascii()  # a wrong answer, not a crash
+    assert (cause or SEEN[mistake]) in said
+    assert len(old) < 12 or old not in said  # the line is not given away
+
+
+SEEN = {  # for these, the check itself says what it saw
+    "EMA of the online network": "they did not move at all. Is it these that you change?",
+    **dict.fromkeys(("a new target tensor", "a new weight tensor"), "changes in place"),
+    **dict.fromkeys(("the live encoder", "no copy"), "all the samples are one object"),
+    "a copy that still trains": "Switch the copy to eval mode",
+    "a closure without gradients": "`step` runs under `no_grad`",
+    "no closure": "one call of the closure, but got 0",
+    "uniform noise": "`torch.rand` is not normal",
+    "one noise for all": "every weight gets its own number",
+    "the first group's beta": "in the group that the weight is in",
+    "a bin for confidence 1": "A confidence on an edge, such as 1",
+    "a fixed axis": "The classes are the last axis",
+    "with replacement": "each row to be dealt once",
+    "one draw": "3 different deals, but got 1",
+    "unstratified": "Are a class's images dealt one after another",
+    "each class from fold 0": "The labels [0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3] got the folds",
+    "no shuffle in a class": "Shuffle the images within each class",
+    "the global generator": "with the generator that you are given",
+    "k unchecked": "a ValueError for k = 1",
+    "a leak through BatchNorm": "BatchNorm mixes all the rows",
+    "an asymmetric product": "a matrix that is not symmetric",
+}
+
+
+def test_a_students_own_grader_names_the_cause_in_code_of_another_style(tmp_path, monkeypatch):
+    build(tmp_path, ["simclr"])
+    monkeypatch.setattr(marking, "ANSWERS", tmp_path / "course/grader/answers.json")
+    monkeypatch.setattr(marking, "symptoms_of", None)
+    source = """
+import torch
+def nt_xent(z1, z2, temperature=0.1):
+    z = torch.cat([z1, z2]).float()
+    scores = torch.cosine_similarity(z[:, None], z[None], dim=2) / temperature
+    return torch.nn.functional.cross_entropy(scores, torch.arange(len(z)).roll(len(z1)))
+"""
+    assert "each anchor is among its own negatives" in feedback(source, "simclr", "nt_xent")
+    unknown = source.replace("/ temperature", "/ temperature**2")
+    assert "what happens" not in feedback(unknown, "simclr", "nt_xent")
+
+
+def test_week_3s_copy_holds_no_second_auroc(tmp_path):
+    build(tmp_path, ["ood"])
+    assert "searchsorted" not in "".join(p.read_text("utf-8") for p in tmp_path.rglob("*.py"))
+    source = (tmp_path / assignments.EVIDENCE).read_text("utf-8")
+    exec(source, theirs := {})
+    scores = torch.randint(9, (2, 30)).float()
+    assert theirs["of_auroc"]("auroc", *scores) == of_auroc("auroc", *scores)
+
+
+@pytest.mark.parametrize(
+    "old, new, said",
+    [
+        ("(len(x), 2)).tolist()", "(1, 2)).tolist() * len(x)", "the same window"),
+        ("image[:, top:, left:]", "image[:, top:, top:]", "on the diagonal"),
+        ("SIDE + 1", "SIDE", "began at 0 to 11"),
+        ("rand(len(x), 3, 1, 1", "rand(1, 3, 1, 1", "the same factors"),
+        ("rand(len(x), 3, 1, 1", "rand(len(x), 1, 1, 1", "only its brightness"),
+        ("rand(len(x), 3, 1, 1", "rand(x.shape", "which is noise"),
+        ("(factors * x)", "x.mul_(factors)", "in place"),
+        (".clamp(0, 1)", "", "brighter than 1"),
+    ],
+)
+def test_a_students_own_views_are_checked(old, new, said):
+    assert not [*faults_of_views(my_views)]
+    assert old in (source := (ROOT / "course/my_views.py").read_text("utf-8"))
+    exec(source.replace(old, new), vars(module := ModuleType("views")))
+    (fault,) = faults_of_views(module)
+    assert said in fault
+
+
+def test_an_experiment_takes_photos_and_offline_shapes(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))  # so that no earlier download is found
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    experiments.main(f"views --epochs 1 --limit 40 --seeds 0 --figure {tmp_path}/a.png".split())
+    printed = capsys.readouterr().out
+    assert "cifar10 cannot be downloaded" in printed and "on shapes:" in printed
+    assert "(no crop) - (both)" in printed
 
 
 @pytest.mark.parametrize(
@@ -86,7 +171,7 @@ def test_a_classic_mistake_loses_marks(mistake):
 )
 @pytest.mark.slow
 def test_a_slip_in_one_part_of_the_step_costs_that_part(capsys, tmp_path, mistake, points, part):
-    spoil(tmp_path, "csghmc", *MISTAKES[mistake][1:])
+    spoil(tmp_path, "csghmc", *MISTAKES[mistake][1:3])
     step = grade(capsys, tmp_path, "csghmc")["tests"][-2]
     assert step["score"] == points and step["output"].startswith(f"The {part} (-{5 - points}): Exp")
 
@@ -102,7 +187,7 @@ def test_memorised_answers_earn_nothing(tmp_path):
 def test_a_class_is_graded_into_one_table(capsys, tmp_path):
     for name in "=1+1", "猫/unzipped", "twice/a", "twice/b", ".hidden":
         (tmp_path / "class" / name).mkdir(parents=True)
-        spoil(tmp_path / "class" / name, "simclr", *MISTAKES["the default temperature"][1:])
+        spoil(tmp_path / "class" / name, "simclr", *MISTAKES["the default temperature"][1:3])
     (tmp_path / "class/late.zip").touch()
     (tmp_path / "class/twice/b/simclr.py").write_bytes(b"# another")
     command = ["class", str(tmp_path / "class"), "simclr", "--csv", str(tmp_path / "marks.csv")]
@@ -182,25 +267,13 @@ def test_a_weeks_experiment_needs_no_later_weeks_function(run, monkeypatch, week
         for task in TASKS[name]:
             monkeypatch.setattr(f"{name}.{task}", None)
     handout = (ROOT / f"course/{week}.md").read_text("utf-8")
-    script, line = re.search(
-        r"^python (course/experiments|evaluate)\.py (.*)", handout, re.M
-    ).groups()
+    line = re.search(r"^python course/experiments\.py (.*)", handout, re.M)[1]
     monkeypatch.chdir(run.out.parent)
-    if script == "evaluate":
-        assert run(
-            "", *shlex.split(line.replace("--preset quick-cpu --data shapes", "")), "--seeds", 0
-        )
-    else:
-        monkeypatch.setattr(
-            experiments, "load_unlabelled", lambda *_, **__: experiments.load_images(run.ood, 32)[0]
-        )
-        experiments.main(
-            [*line.split(), "--data", str(run.data), "--epochs", "1", "--seeds", "0", "1"]
-        )
-        printed = run.capsys.readouterr().out
-        figure = re.search(r"Wrote (.*)", printed)[1]
-        assert ") - (" in printed and f"`{figure}`" in handout
-        assert (run.out.parent / figure).stat().st_size > 10_000
+    experiments.main(f"{line} --data {run.data} --ood {run.ood} --epochs 1 --seeds 0 1".split())
+    printed = run.capsys.readouterr().out
+    figure = re.search(r"Wrote (.*)", printed)[1]
+    assert ") - (" in printed and f"`{figure}`" in handout
+    assert (run.out.parent / figure).stat().st_size > 10_000
 
 
 @pytest.mark.slow
@@ -223,8 +296,8 @@ def test_the_dial_runs_every_chain_and_draws_its_figure(run, tmp_path):
 def test_the_sweep_of_folds_gives_each_network_its_own_images_for_as_many_steps(run, monkeypatch):
     seen = []
 
-    def short_views(x, epochs, **recipe):
-        views = two_views(x, epochs, **recipe | {"min_steps": 40})
+    def short_views(x, **recipe):
+        views = two_views(x, **recipe | {"min_steps": 40})
         seen.append((views.n, len(views), views.share))
         return views
 
