@@ -10,9 +10,8 @@ P2 (CrossSiam), sections 3.1, 3.2 and 4.3. For an image of fold l, and each netw
     z′₁, z′₂ = target network i (ParaSiam), or target network l (CrossSiam), on the two views
     loss     = −Σₐ Σ_b cos(pₐ, stop-gradient(z′_b))
 
-Online network i has no direct exposure to fold i. That is less than "no leakage": its teachers
-trained on fold i. And CrossSiam's target i gathers BatchNorm statistics from fold i, so never
-evaluate or export a target.
+Online network i has no direct exposure to fold i. But CrossSiam's target i gathers BatchNorm
+statistics from fold i, so never evaluate or export a target.
 
 Does fold i leak in all the same? The paper leaves that open. `membership_score` and
 `validation_loss` are our tests. course/cross_teaching.py shows when the teaching helps, and why.
@@ -101,7 +100,7 @@ class ParaSiam(nn.Module):
 
         z′ comes from `self.targets`, which CrossSiam replaces. A mean would divide each network's
         learning rate by k. Fold i is dropped before network i's forward pass: masked afterwards,
-        it would still leak in through BatchNorm.
+        it would still leak in through BatchNorm. A network's p comes from its method `predict`.
         """
         self.check_folds(x1, x2)
         z1, z2 = self.targets(x1), self.targets(x2)
@@ -158,20 +157,24 @@ def membership_score(network: nn.Module, pairs: Iterable[tuple[Tensor, Tensor]])
 
 
 @torch.no_grad()
-def validation_loss(network: BYOL, pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
+def validation_loss(
+    network: BYOL, pairs: Iterable[tuple[Tensor, Tensor]], teacher: BYOL | None = None
+) -> float:
     """One network's four-pair loss on images that it does not learn from now: pairs of [N, ...].
 
-    The online network stands in for the targets, since CrossSiam's have all met its validation
-    fold. Compare the result with this same function's on other images, and not with the loss that
-    training reports. The network is left as it was.
+    Its own online network stands in for the targets, so that no other network's knowledge counts.
+    But if CrossSiam's networks did not start alike, each can predict only the others: then pass one
+    of those as its `teacher`. Both are left as they were.
     """
     network = copy.deepcopy(network).eval()  # so that no image's loss depends on its batch
-    online = nn.Sequential(network.encoder, network.projector)
+    teacher = copy.deepcopy(teacher or network).eval()
+    guess = nn.Sequential(network.encoder, network.projector, network.predictor)
+    answer = nn.Sequential(teacher.encoder, teacher.projector)
     total, count = 0.0, 0
     for x1, x2 in pairs:
-        z1, z2 = in_parts(online, x1), in_parts(online, x2)
-        loss = four_pair_loss(network.predictor(z1), network.predictor(z2), z1, z2)
-        total += len(x1) * loss.item()
+        p1, p2 = in_parts(guess, x1), in_parts(guess, x2)
+        z1, z2 = in_parts(answer, x1), in_parts(answer, x2)
+        total += len(x1) * four_pair_loss(p1, p2, z1, z2).item()
         count += len(x1)
     return total / count
 

@@ -48,8 +48,9 @@ def sample(
     steps_done   where the chain stands; by default the sampler's own count
     watch        is shown each step's loss, to log it for example
 
-    The model trains in training mode, and a copy is in eval mode. The sampler's own K and count
-    are the "cycle_steps" and "step" of its first parameter group; without a count, it is 0.
+    The model trains in training mode, and a copy is in eval mode. `after_step` follows each step of
+    the sampler. The sampler's own K and count are the "cycle_steps" and "step" of its first
+    parameter group; without a count, it is 0.
     """
     K = cycle_steps or sampler.param_groups[0].get("cycle_steps", 0)
     done = sampler.param_groups[0].get("step", 0) if steps_done is None else steps_done
@@ -141,9 +142,9 @@ class CSGHMC(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Lines 9-16. Each `.grad` holds the gradient of the MEAN loss; the prior is added here.
 
-        The momentum starts at 0 and lives in `self.state`. A parameter with no gradient stays
-        put. A `closure`, as in any torch optimiser, is called first, with gradients switched on
-        again, and its loss is returned.
+        The momentum starts at 0, and lives in `self.state[weight]["momentum"]`. A parameter with no
+        gradient stays put. A `closure`, as in any torch optimiser, is called first, with gradients
+        switched on again, and its loss is returned.
         """
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -180,8 +181,8 @@ class CSGHMC(Optimizer):
             configurational  ⟨θ, ∇U⟩ / d,            by parts, from the density exp(−U / T)
 
         There are d weights. The momentum remembers its last steps, so where ℓ shrinks, ℓ stands
-        for their weighted mean, (1 − β²) Σⱼ β²ʲ ℓₖ₋ⱼ. The momentum settles in a few steps, and θ
-        far more slowly. From Wenzel et al., "How Good is the Bayes Posterior in Deep Neural
+        for their weighted mean, (1 − β²) Σⱼ β²ʲ ℓₖ₋ⱼ. The momentum settles in some tens of steps,
+        and θ far more slowly. From Wenzel et al., "How Good is the Bayes Posterior in Deep Neural
         Networks Really?" (2020).
 
         The second says little about weights that feed a BatchNorm. It then reads only their

@@ -51,7 +51,8 @@ def high_temperature(r: Random) -> Puzzle:
     loss = (cosines / t).logsumexp(dim=0) - positive / t
     seen = f"With N = {n} and t = {t}, an anchor's loss is {loss:.7f}, and its mean cosine with"
     return (
-        f"{seen} all other views is {cosines.mean():.4f}. What is that with its partner?",
+        f"{seen} all the other views, its partner too, is {cosines.mean():.4f}. "
+        "What is its cosine with its partner?",
         positive,
     )
 

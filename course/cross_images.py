@@ -11,7 +11,7 @@ noisy steps drive its networks apart, and that each then keeps only what they sh
 2. Two networks that teach each other on the same fold lose rank too.
 3. Networks that start apart lose rank, even with P2's steps.
 
-It takes about 75 minutes on one core.
+It takes about 80 minutes on one core.
 """
 
 import copy
@@ -33,12 +33,12 @@ from ssl_harness.health import effective_rank
 
 IMAGES, LABELS, STEPS, SEEDS = 4000, 6000, 1500, 3
 P2_STEPS, NOISY_STEPS = (0.06, 512), (0.3, 50)  # the rate, and a network's batch
-CONTROLS = {  # beside each CrossSiam's own ParaSiam
-    "all images": "ParaSiam, k = 2",
-    "same fold, k = 2": "ParaSiam, k = 2",
-    "same fold, noisy": "ParaSiam, noisy",
-    "starting apart, k = 2": "CrossSiam, k = 2",
-}
+CONTROLS = [
+    ("all images", "ParaSiam, k = 2"),
+    ("same fold, k = 2", "ParaSiam, k = 2"),
+    ("same fold, noisy", "ParaSiam, noisy"),
+    ("starting apart, k = 2", "CrossSiam, k = 2"),
+]
 
 
 def study(train: Any, test: Any, seed: int) -> Findings:

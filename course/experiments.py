@@ -217,7 +217,8 @@ def train_folds(
 def fold_distance(encoder: nn.Module, halves: list[Tensor]) -> dict[str, float]:
     """Between its training and its validation images."""
     a, b = (F.normalize(embed(encoder, x)) for x in halves)
-    return {"FD": frechet.frechet_distance(a, b), "its floor": frechet.noise_floor(a, b)}
+    distance, floor = frechet.frechet_distance(a, b), frechet.noise_floor(a, b)
+    return {"FD": distance, "its floor": floor, "FD less floor": distance - floor}
 
 
 def vary_teachers(train: Any, test: Any, seed: int, epochs: int) -> Findings:
@@ -236,9 +237,10 @@ def vary_teachers(train: Any, test: Any, seed: int, epochs: int) -> Findings:
         online = nn.Sequential(network.encoder, network.projector)
         sets = halves[1 - i], halves[i], others.x[:500]
         trained, held, unseen = (crosssiam.membership_score(online, views.pairs(x)) for x in sets)
-        numbers = {"training AUROC %": 100 * ood.auroc(unseen, trained)}
+        numbers = judge(network.encoder, others, test)
+        numbers["training AUROC %"] = 100 * ood.auroc(unseen, trained)
         numbers["validation AUROC %"] = 100 * ood.auroc(unseen, held)
-        return numbers | fold_distance(network.encoder, halves) | judge(online[0], others, test)
+        return numbers | fold_distance(network.encoder, halves)
 
     yield "untrained", judge(start.encoder, others, test)
     for method in crosssiam.ParaSiam, crosssiam.CrossSiam:
@@ -283,17 +285,18 @@ EXPERIMENTS: dict[str, Callable[..., Findings]] = {
     "leakage": vary_teachers,
     "folds": vary_folds,
 }
-CONTROLS = {  # a row, and one that differs from it in a single thing
-    **dict.fromkeys(("tau = 0", "tau = 1"), "tau = 0.9"),
-    **{"tau = 0.9": "untrained", "tau = 0, no predictor": "tau = 0"},
-    **{f"t = {t}, lr = 0.1": "t = 0.1, lr = 0.1" for t in (0.02, 5)},
-    **{"t = 5, lr = 5": "t = 5, lr = 0.1", "members: 2": "members: 1", "members: 4": "members: 1"},
-    **{f"T = 0.1, weight {w}": "T = 0.1, weight 1" for w in DATA_WEIGHTS[1:]},
-    **{f"T = 0, weight {w}": f"T = 0.1, weight {w}" for w in DATA_WEIGHTS},
-    "independent runs": "T = 0.1, weight 1",
-    **dict.fromkeys(("no colour", "no crop"), "both"),
-    **dict.fromkeys(("both", "neither"), "untrained"),
-}
+CONTROLS = [  # a row, and another to subtract from it
+    *[("tau = 0.9", "untrained"), ("tau = 0", "tau = 0.9"), ("tau = 1", "tau = 0.9")],
+    ("tau = 0, no predictor", "tau = 0"),
+    *[(f"t = {t}, lr = 0.1", "t = 0.1, lr = 0.1") for t in (0.02, 5)],
+    ("t = 5, lr = 5", "t = 5, lr = 0.1"),
+    *[(name, "both") for name in ("no colour", "no crop", "neither")],
+    *[(name, "untrained") for name in VIEWS],
+    *[("members: 2", "members: 1"), ("members: 4", "members: 1")],
+    *[(f"T = {T}, weight {w}", f"T = {T}, weight 1") for T in TEMPERATURES for w in (0.1, 0.025)],
+    *[(f"T = 0, weight {w}", f"T = 0.1, weight {w}") for w in DATA_WEIGHTS],
+    ("independent runs", "T = 0.1, weight 1"),
+]
 
 
 # Not byol_demo.png and the like, which the idea files' own demos write.
@@ -335,8 +338,8 @@ def a_dozen(x: torch.Tensor) -> torch.Tensor:
 
 def own_views(images: Tensor) -> plots.Strips:
     x = images.permute(0, 3, 1, 2) / 255
-    views = {name: Compose([*VIEWS[name], Normalize(MEAN, STD)])(x) for name in [*VIEWS][:3]}
-    return {"image": images} | views
+    x = x[:6].repeat_interleave(2, dim=0)  # two views of each
+    return {name: Compose([*changes, Normalize(MEAN, STD)])(x) for name, changes in VIEWS.items()}
 
 
 def draw(experiment: str, table: Table, test: Any, foreign: Any) -> Figure:

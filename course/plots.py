@@ -14,7 +14,7 @@ from course.tables import Table
 from ssl_harness.augment import viewable
 
 Strips = dict[str, torch.Tensor]  # a name -> a few images, or a few views
-DOTS = "Each gray line is one seed. The blue marks are the means, with their 95% intervals."
+DOTS = "Each gray line is one seed. The large marks are the means, with their 95% intervals."
 
 
 def mean_and_bar(values: list[float]) -> tuple[float, float]:

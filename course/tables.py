@@ -32,7 +32,7 @@ def show(table: Table) -> None:
     """Means with their 95% intervals, in columns."""
 
     def cell(metric: str, values: list[float]) -> str:
-        (mean, margin), digits = ood.mean_and_margin(values), 2 if "%" in metric else 3
+        (mean, margin), digits = ood.mean_and_margin(values), 2 if "%" in metric else 4
         return f"{mean:.{digits}f}" + f" +- {margin:.{digits}f}" * (len(values) > 1)
 
     metrics = [*dict.fromkeys(metric for row in table.values() for metric in row)]
@@ -42,12 +42,16 @@ def show(table: Table) -> None:
     print(*align([["", *metrics], *lines]), sep="\n")
 
 
-def differences(table: Table, controls: dict[str, str]) -> Table:
-    """Rows share each seed's start, views and labels, so we subtract within a seed first."""
+def differences(table: Table, controls: list[tuple[str, str]]) -> Table:
+    """Rows share each seed's start, views and labels, so we subtract within a seed first.
+
+    Beside the given pairs of a row and its control, each CrossSiam is set against its ParaSiam.
+    """
+    siamese = [(name, re.sub("all images|CrossSiam", "ParaSiam", name)) for name in table]
     found: Table = defaultdict(dict)
-    for name, row in table.items():
-        control = controls.get(name) or re.sub("all images|CrossSiam", "ParaSiam", name)
-        for metric in (m for m in row if control != name and m in table[control] and m[-1] != "T"):
-            pairs = zip(row[metric], table[control][metric], strict=True)
-            found[f"({name}) - ({control})"][metric] = [a - b for a, b in pairs]
+    for name, control in *siamese, *controls:
+        if name != control and {name, control} <= table.keys():
+            for metric in (metric for metric in table[name] if metric in table[control]):
+                pairs = zip(table[name][metric], table[control][metric], strict=True)
+                found[f"({name}) - ({control})"][metric] = [a - b for a, b in pairs]
     return found

@@ -181,3 +181,10 @@ def test_validation_loss_is_the_online_networks_own_whatever_the_batches_and_the
     found = crosssiam.validation_loss(network, [(x1[:3], x2[:3]), (x1[3:], x2[3:])])
     assert found == pytest.approx(-sum(cosines).item() / 10, abs=1e-5)
     assert network.training and network.encoder[1].num_batches_tracked == 0
+
+
+def test_validation_loss_can_take_another_networks_answers():
+    (pupil, teacher), x = networks(2), torch.randn(300, 4)
+    p, z = pupil.eval().predict(x), teacher.projector(teacher.eval().encoder(x))
+    expected = crosssiam.four_pair_loss(p, p, z, z).item()
+    assert crosssiam.validation_loss(pupil, [(x, x)], teacher) == pytest.approx(expected, abs=1e-5)

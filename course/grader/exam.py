@@ -11,6 +11,10 @@ from torch import Tensor, nn
 
 from ._device import Pretend, is_there, tensors_in
 
+GRADIENT_HINT = (
+    "If the value is right, then a part that should learn is cut off, as by `detach` or `no_grad`, "
+    "or a part that should be a constant is not."
+)
 MISSES, ENTRIES = 8, 24  # a symptom has the first of the failed comparisons, and of their entries
 
 
@@ -153,14 +157,14 @@ class Exam:
 
     def same_gradients(self, what: str, loss: Tensor, of: Iterable[tuple[str, Tensor]]) -> None:
         """A tensor that no gradient reaches counts as having one of 0."""
-        before, self.at = self.at, "gradient"
+        before, hint, self.at, self.hint = self.at, self.hint, "gradient", GRADIENT_HINT
         self.expect(loss.requires_grad, f"a gradient from {what}", "it is detached")
         if self.counts:
             loss.backward()
         for name, tensor in of:
             gradient = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
             self.same(f"the gradient of {what} with respect to {name}", gradient, 1e-3)
-        self.at = before
+        self.at, self.hint = before, hint
 
     def _on_a_gpu(self, function: Callable[..., Any], *given: Any) -> None:
         """Call it with these tensors and modules on a pretend GPU. Its results must stay there."""

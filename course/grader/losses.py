@@ -1,6 +1,7 @@
 """The checks of byol.py, simclr.py and crosssiam.py. Each is given the module, and an exam."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -269,6 +270,12 @@ def what_it_learns(model: Any, i: int, views: Tensor) -> Tensor:
     return torch.cat([tensor.flatten().float() for tensor in learned])
 
 
+def _note_a_wrong_fold(exam: Exam, folds: Any, target: int, _: Any, inputs: Any) -> None:
+    for number, fold in enumerate(folds):
+        if number != target and torch.isin(fold, inputs[0]).all():
+            exam.hint = f"Target network {target} was given fold {number}. Whose fold is that?"
+
+
 def crosssiam_targets(crosssiam: Any, exam: Exam) -> None:
     exam.hint = (
         "Section 3.2: target network l encodes fold l alone. Network i gets those outputs for all "
@@ -276,7 +283,10 @@ def crosssiam_targets(crosssiam: Any, exam: Exam) -> None:
     )
     for k, b, batch_norm in (2, 5, False), (3, 2, False), (4, 5, True):
         model = crosssiam.CrossSiam([small_byol(exam, crosssiam, batch_norm) for _ in range(k)])
-        targets = model.targets(exam.randn(k * b, 4).chunk(k))
+        folds = exam.randn(k * b, 4).chunk(k)
+        for number, net in enumerate(model.networks):
+            net.target.register_forward_pre_hook(partial(_note_a_wrong_fold, exam, folds, number))
+        targets = model.targets(folds)
         exam.expect(len(targets) == k, f"targets for {k} networks", f"got {len(targets)}")
         for i, z in enumerate(targets):
             exam.same(f"network {i}'s targets, with {k} folds of {b} images", z, floor=1)

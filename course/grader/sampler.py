@@ -155,6 +155,8 @@ def step_state(csghmc: Any, exam: Exam) -> None:
     exam.expect(sampler.param_groups[0]["step"] == 7, "a step with no gradients to count too", came)
 
     exam.hint = "Only what lies in self.state and in the groups is saved. Is the momentum there?"
+    kept = [*sampler.state[a]]
+    exam.expect("momentum" in kept, 'the key "momentum" in self.state[weight]', f"found {kept}")
     other = a_alone.detach().clone().requires_grad_()
     resumed = csghmc.CSGHMC([other], **settings[0])
     resumed.load_state_dict(copy.deepcopy(alone[0].state_dict()))
@@ -206,7 +208,11 @@ def sample(csghmc: Any, exam: Exam) -> None:
         model = exam.scrambled(Toy()).eval()
         sgd = torch.optim.SGD([{"params": model.parameters()} | group], 0.3)
         views = [(exam.randn(6, 3), exam.randn(6, 3)) for _ in range(8)]
+        before = weights_of(model)
         samples = [*csghmc.sample(model, sgd, iter(views), **given)]
+        if exam.counts and before.equal(weights_of(model)):
+            hint = "Does the sampler take its step, and are the gradients still there when it does?"
+            raise Wrong("Expected the model to train, but its weights did not move at all", hint)
         weights = {next(each.parameters()).data_ptr() for each in (*samples, model)}
         if exam.counts and len(weights) <= len(samples):
             hint = "Later steps then overwrite each sample. See the lesson on copies of a module."

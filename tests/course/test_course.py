@@ -319,7 +319,7 @@ def test_week_5s_figure_is_drawn_as_its_hand_out_says(tmp_path, monkeypatch):
 def test_differences_are_taken_within_each_seed(capsys):
     table = {"members: 1": {"x": [10, 20, 30]}, "members: 2": {"x": [11, 21.1, 30.9]}}
     experiments.show(experiments.differences(table, experiments.CONTROLS))
-    assert capsys.readouterr().out.endswith("x\n(members: 2) - (members: 1)  1.000 +- 0.248\n")
+    assert capsys.readouterr().out.endswith("x\n(members: 2) - (members: 1)  1.0000 +- 0.2484\n")
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("course/*.ipynb")), ids=lambda path: path.name)

@@ -60,7 +60,7 @@ TRIANGLE = torch.cat([at_angle(degrees) for degrees in (0, 120, 240)])
 EXAMPLES = {  # for each question, the last number of its example
     "byol": [
         lambda: slope(lambda p: byol.regression_loss(p, at_angle(0)), [[3.0, 4]], 1),
-        lambda: byol.regression_loss(at_angle(45), at_angle(0)),
+        lambda: byol.regression_loss(tensor([[0.9, 0.3]]), at_angle(0)),
         lambda: math.log(0.5, 0.8),
     ],
     "simclr": [
@@ -84,7 +84,11 @@ EXAMPLES = {  # for each question, the last number of its example
     "crosssiam": [
         followed,
         chance,
-        lambda: -crosssiam.four_pair_loss(*map(at_angle, (45, 45, 0, 90))),
+        lambda: (
+            -crosssiam.four_pair_loss(
+                *tensor([[0.04, 0.28], [0.04, 0.28], [1, 0], [-0.96, 0.28]])[:, None]
+            )
+        ),
     ],
 }
 

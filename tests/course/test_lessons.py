@@ -24,7 +24,7 @@ ANSWERS = {
         "ln ½ / ln τ": r"half-life|ln \\?tau",
     },
     "simclr": {
-        "The larger rate does not rescue": r"temperature=(0\.02|5)|t = (0\.02|5)",
+        "the mean colour does": r"shortcut|gives the partner away",
         "ln(2N − 1)": r"(ln|log) ?\(2 ?N ?[-−] ?1\)|first order",
         "regular simplex": r"simplex",
         "the pull fades": r"pull fades|\\partial",
