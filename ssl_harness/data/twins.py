@@ -102,8 +102,10 @@ def _thumbnails(x: Tensor) -> Tensor:
     def around(z: Tensor) -> Tensor:
         return F.avg_pool2d(z, 5, stride=1, padding=2, count_include_pad=False)
 
-    images = (part.permute(0, 3, 1, 2).float() for part in chunks(x))
-    z = torch.cat([F.interpolate(part, 8, mode="bilinear", antialias=True) for part in images])
+    z, parts = torch.empty(len(x), 3, 8, 8), chunks(x)  # a list of results would pin freed memory
+    for part, thumbnails in zip(parts, z.split([*map(len, parts)]), strict=True):
+        images = part.permute(0, 3, 1, 2).float()
+        thumbnails.copy_(F.interpolate(images, 8, mode="bilinear", antialias=True))
     z = z - around(z)
     z = z / (around(z.square().mean(dim=1, keepdim=True)).sqrt() + 4)  # or noise would be blown up
     return F.normalize(z.flatten(1), eps=1e-3).view(z.shape)

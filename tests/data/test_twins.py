@@ -1,6 +1,8 @@
 """Copies and frames of one video are found, nothing else is, and no split parts them."""
 
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -211,3 +213,17 @@ def test_a_split_that_is_mended_for_twins_copies_no_images(run, clips):
         index = torch.tensor([int(name[7:-1]) for name in images.files])
         assert images.x.equal(stored[index]) and images.y.equal(index % 2)
     assert not clips(train.x) & clips(test.x)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read in Linux's units")
+def test_the_search_needs_far_less_memory_than_the_images():
+    program = """
+import resource, scipy.sparse.csgraph, torch
+from ssl_harness.data.twins import find_twins
+x, y = torch.full((20_000, 64, 64, 3), 9, dtype=torch.uint8), torch.arange(20_000) % 100
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+find_twins([x], y)
+print(1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / x.numel())
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT)) < 0.7
