@@ -338,6 +338,12 @@ MISTAKES = {
         "T * ell",
         "the noise lacks its factor for the friction, 1 - beta",
     ),
+    "no temperature in the noise": Mistake(
+        "csghmc.CSGHMC.step",
+        "T * (1 - beta) * ell",
+        "(1 - beta) * ell",
+        "the noise ignores the group's temperature",
+    ),
     "an unscaled prior": Mistake(
         "csghmc.CSGHMC.step",
         "grad + theta /",

@@ -24,7 +24,7 @@ sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
 
 from course import _numbers, _submissions
 from course.grader import marking
-from course.grader.tasks import TASKS, _plain
+from course.grader.tasks import CALLS, TASKS, _plain
 
 README = "# Bayesiam: your copy\n\nFirst read [how each week works](course/students.md).\n\n"
 WEEK = "- {0}: [the lesson](course/{0}-lesson.ipynb), and then [the hand-out](course/{0}.md)\n"
@@ -112,15 +112,17 @@ def grade(submission: Path, assignments: list[str], seconds: float) -> dict[str,
     tests: list[dict[str, Any]] = []
     for assignment in assignments:
         marks = grade_student([(submission.name, submission)], assignment, seconds)
+        faulty = [task for task, (_, fault) in zip(TASKS[assignment], marks, strict=True) if fault]
         for (task, points), (score, fault) in zip(TASKS[assignment].items(), marks, strict=True):
+            earlier = [other for other in CALLS.get(task, ()) if other in faulty]
+            if fault and earlier and marking.ANSWERS.exists():  # a student's has no stand-in
+                fault = f"It builds on {earlier[0]}, which is not right yet. Mend that first."
             name = f"{assignment}.{task}"
             say(f"{name:<30}{score}/{points}")
             for line in fault.splitlines():
                 say(textwrap.fill(line, 100, initial_indent="    ", subsequent_indent="    "))
             result = {"status": "failed" if fault else "passed", "output": fault}
             tests.append({"name": name, "score": score, "max_score": points} | result)
-    if marking.ANSWERS.exists() and sum(test["status"] == "failed" for test in tests) > 1:
-        say("Mend the first function that fails first, since the later ones may call it.")
     total = {part: _plain(sum(test[part] for test in tests)) for part in ("score", "max_score")}
     say(f"{'total':<30}{total['score']}/{total['max_score']}")
     say("\n".join(_numbers.as_it_is_read([(submission.name, submission)], assignments)))

@@ -131,7 +131,11 @@ class Exam:
         if not self.counts:
             return
         shapes = [f"shape {[*x.shape]}" if x.dim() else "one number" for x in (wanted, got)]
-        self.expect(got.shape == wanted.shape, f"{shapes[0]} for {what}", f"got {shapes[1]}")
+        if got.shape != wanted.shape:
+            hint = "Print the shape after each of your lines, to see where it goes astray."
+            raise Wrong(
+                f"Expected {shapes[0]} for {what}, but got {shapes[1]}", f"{self.hint} {hint}"
+            )
         limit = within * (wanted.abs() + max(wanted.abs().median().item(), floor))
         wrong = (~((got - wanted).abs() <= limit)).nonzero()
         if len(wrong):

@@ -117,6 +117,14 @@ def nt_xent(simclr: Any, exam: Exam) -> None:
         "The loss of anchor i is -log(exp(s_ij / t) / sum of exp(s_ik / t) over k != i), with "
         "cosines s. Average it over all 2N anchors."
     )
+    views = torch.arange(24.0).view(2, 4, 3).sin()
+    losses = (simclr.nt_xent(*z, 0.5) for z in (views, views[:, [1, 2, 0, 3]]))
+    as_given, shuffled = (torch.as_tensor(0.0 if loss is None else loss).sum() for loss in losses)
+    if abs(as_given - shuffled) > 1e-3:
+        exam.hint = (
+            "Your loss also changes when the images are shuffled, so some anchors get the wrong "
+            "partner. With both views stacked, in which rows do the two views of image 0 lie?"
+        )
     for (n, d), t, scale in zip(
         [*SHAPES, (9, 2)], (0.5, 0.1, 0.3, 4), (1, 0.2, 1, 1e3), strict=True
     ):

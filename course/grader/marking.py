@@ -44,18 +44,29 @@ def answers_of(assignment: str, check: Check, seed: int) -> list[Any]:
 
 @cache
 def symptoms_of(assignment: str, task: str, check: Check, part: str, seed: int) -> list[list]:
-    """The cause and the symptom of each known mistake in this task that fails this part."""
-    from course._mistakes import MISTAKES  # a student's copy lacks it
+    """The cause and the symptom of each known mistake or slip in this task that fails this part."""
+    from course._mistakes import MISTAKES  # a student's copy lacks these two
+    from course._slips import slips_in
 
-    found, source = [], (ROOT / f"{assignment}.py").read_text("utf-8")
-    for mistake in (each for each in MISTAKES.values() if each.task == f"{assignment}.{task}"):
+    def examined(spoiled_source: str) -> Exam:
         spoiled, exam = ModuleType("spoiled"), Exam(seed, answers_of(assignment, check, seed), part)
-        exec(source.replace(mistake.right, mistake.wrong), vars(spoiled))
         with contextlib.suppress(Exception):  # it is meant to fail
+            exec(spoiled_source, vars(spoiled))
             exam.run(check, spoiled)
-        if exam.symptom and mistake.cause:
-            found.append([mistake.cause, exam.symptom])
-    return found
+        return exam
+
+    source = (ROOT / f"{assignment}.py").read_text("utf-8")
+    found: list[list] = [
+        [mistake.cause, examined(source.replace(mistake.right, mistake.wrong)).symptom]
+        for mistake in MISTAKES.values()
+        if mistake.task == f"{assignment}.{task}" and mistake.cause
+    ]
+    listed = [symptom for _, symptom in found]
+    for cause, spoiled in slips_in(source, operator.attrgetter(task)(load_reference(assignment))):
+        exam = examined(spoiled)
+        if not any(map(exam.shows, listed)):  # a listed mistake has the better words
+            found.append([cause, exam.symptom])
+    return [[cause, symptom] for cause, symptom in found if symptom]
 
 
 def stored_answers(assignments: list[str]) -> str:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from .exam import Exam, Wrong, network, weights_of
 
-UPDATE = "Lines 9-16: l = C(k) lr / n;  m <- beta m - (l / 2)(n g + theta);  theta <- theta + m."
-NOISE = "Eq. 4: where is_noisy says so, m gains sqrt(T (1 - beta) l) times a new standard normal."
+UPDATE = "Lines 9-16: ell = C(k) lr / n;  m <- beta m - (ell / 2)(n g + theta);  theta += m."
+NOISE = "Eq. 4: in a noisy step, m gains sqrt(T (1 - beta) ell) times a new standard normal."
 
 
 def cyclical_lr(csghmc: Any, exam: Exam) -> None:
@@ -208,10 +208,13 @@ def sample(csghmc: Any, exam: Exam) -> None:
         model = exam.scrambled(Toy()).eval()
         sgd = torch.optim.SGD([{"params": model.parameters()} | group], 0.3)
         views = [(exam.randn(6, 3), exam.randn(6, 3)) for _ in range(8)]
-        before = weights_of(model)
+        before, steps = weights_of(model), []
+        sgd.register_step_pre_hook(lambda *_: steps.append(True))
         samples = [*csghmc.sample(model, sgd, iter(views), **given)]
         if exam.counts and before.equal(weights_of(model)):
-            hint = "Does the sampler take its step, and are the gradients still there when it does?"
+            hint = "The sampler's `step` was never called."
+            if steps:
+                hint = "No `step` found a gradient. When do you call `backward` and `zero_grad`?"
             raise Wrong("Expected the model to train, but its weights did not move at all", hint)
         weights = {next(each.parameters()).data_ptr() for each in (*samples, model)}
         if exam.counts and len(weights) <= len(samples):

@@ -58,6 +58,17 @@ CHECKS: dict[str, dict[str, dict[Check, Any]]] = {
         "CrossSiam.targets": {losses.crosssiam_targets: _split(2.5, 0.5)},
     },
 }
+CALLS = {  # a task -> the earlier ones on which it builds
+    "BYOL.loss": ["regression_loss"],
+    "SimCLR.loss": ["nt_xent"],
+    "ece": ["reliability"],
+    "mutual_information": ["marginalize", "entropy"],
+    "CSGHMC.step": ["cyclical_lr", "is_noisy"],
+    "sample": ["is_sample"],
+    "frechet_distance": ["sqrtm_psd"],
+    "noise_floor": ["frechet_distance"],
+    "ParaSiam.loss": ["four_pair_loss"],
+}
 
 
 def _parts_of(assignment: str, task: str) -> list[tuple[Check, str, float]]:

@@ -127,6 +127,34 @@ def nt_xent(z1, z2, temperature=0.1):
     assert "what happens" not in feedback(unknown, "simclr", "nt_xent")
 
 
+@pytest.mark.parametrize(
+    ("task", "right", "wrong", "cause"),
+    [
+        ("simclr.SimCLR.loss", "encoder(x2)", "encoder(x1)", "the first view stands in a place"),
+        ("simclr.nt_xent", "diagonal(n), logits.diagonal(-n)", "fliplr().diagonal()", "partner"),
+        ("csghmc.CSGHMC.step", "(1 - beta) * ell)", "beta * ell)", "where 1 minus that number"),
+        ("csghmc.sample", "loss.backward()  # the", "pass  #", "No `step` found a gradient"),
+        ("csghmc.sample", "sampler.step()  # lines", "pass  #", "`step` was never called"),
+        ("crosssiam.four_pair_loss", "dim=0).mean()", "dim=0).sum()", "a sum stands where a mean"),
+        ("crosssiam.ParaSiam.loss", "z1[i], z2[i]", "z1[0], z2[0]", "meant for network 0"),
+        ("frechet.frechet_distance", "2 * cross", "cross", "a factor of 2"),
+    ],
+)
+def test_a_slip_that_is_on_no_list_is_named_too(task, right, wrong, cause):
+    name, task = task.split(".", 1)
+    source = (ROOT / f"{name}.py").read_text("utf-8")
+    assert cause in feedback(source.replace(right, wrong), name, task)
+
+
+@pytest.mark.slow
+def test_a_student_is_not_sent_to_mend_a_function_that_only_calls_a_wrong_one(tmp_path):
+    build(tmp_path, ["simclr"])
+    spoil(tmp_path, "simclr", "losses.mean()", "losses.sum()")
+    command = [sys.executable, "course/assignments.py", "grade", ".", "simclr"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "It builds on nt_xent" in printed and "projector" not in printed
+
+
 def test_week_3s_copy_holds_no_second_auroc(tmp_path):
     build(tmp_path, ["ood"])
     assert "searchsorted" not in "".join(p.read_text("utf-8") for p in tmp_path.rglob("*.py"))
