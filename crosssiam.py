@@ -62,7 +62,7 @@ def four_pair_loss(p1: Tensor, p2: Tensor, z1: Tensor, z2: Tensor) -> Tensor:
 def all_but(i: int, folds: Folds) -> Tensor:
     """Network i's training batch: k of [b, ...] -> [(k − 1) b, ...].
 
-    Section 2.2 trains on one fold and validates on the rest; everything else says the reverse.
+    P2's section 2.2 misprints this: it trains on fold i, and validates on the others.
     """
     return torch.cat([fold for j, fold in enumerate(folds) if j != i])
 
@@ -98,9 +98,9 @@ class ParaSiam(nn.Module):
     def loss(self, x1: Folds, x2: Folds) -> Tensor:
         """The four-pair loss of two views, each k of [b, ...], summed over the k networks.
 
-        z′ comes from `self.targets`, which CrossSiam replaces. A mean would divide each network's
-        learning rate by k. Fold i is dropped before network i's forward pass: masked afterwards,
-        it would still leak in through BatchNorm. A network's p comes from its method `predict`.
+        Network i's p comes from its method `predict`. Its z′ is entry i of `self.targets`, which
+        CrossSiam replaces. A mean would divide each network's learning rate by k. Fold i is dropped
+        before network i's forward pass: masked afterwards, it would leak in through BatchNorm.
         """
         self.check_folds(x1, x2)
         z1, z2 = self.targets(x1), self.targets(x2)

@@ -16,8 +16,9 @@ OPENING = """# Week {number}: the lesson
 Read this before you write any code. The pictures are already there, so you need not run anything.
 Then [the hand-out]({week}.md) tells you what to write in `{week}.py`.
 
-When the grader gives you full marks, run this notebook from the top. It then draws every picture
-again with **your** functions. Until then, the cells that need them raise `NotImplementedError`.
+When the grader gives you full marks, run this notebook from the top. It then runs with **your**
+functions. Until then, the cells that need them raise `NotImplementedError`. Your numbers will
+differ by chance from those in the text, so a close result may fall the other way.
 If you change your file while the notebook is open, restart its kernel."""
 CLOSING = """## Your turn
 

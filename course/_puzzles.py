@@ -65,7 +65,8 @@ def lowest_loss(r: Random) -> Puzzle:
 
 def pull(r: Random) -> Puzzle:
     t, loss = r.randint(5, 50) / 100, r.uniform(0.1, 2.5)
-    return f"At t = {t}, ∂lᵢ/∂sᵢⱼ = {math.expm1(-loss) / t:.5g}. What is that anchor's loss?", loss
+    seen = f"In NT-Xent at t = {t}, ∂lᵢ/∂sᵢⱼ = {math.expm1(-loss) / t:.5g}."
+    return f"{seen} What is that anchor's loss?", loss
 
 
 def two_members(r: Random) -> Puzzle:

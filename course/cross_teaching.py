@@ -6,7 +6,7 @@ copy of another network, which has trained on the fold that this one may not see
 
 This is a toy, and was built so that a network can learn its few points by heart. It shows how
 CrossSiam can work, and not that it does on images. It plots cross_teaching_demo.png. That takes
-three minutes on one core, and it uses all that you have.
+two minutes on two cores, and less with more.
 """
 
 import copy
@@ -184,11 +184,11 @@ def main() -> None:
     results = run_all()
     figure, axes = plt.subplots(2, 2, figsize=(11, 8), layout="constrained")
     print("ParaSiam:")
-    title = "1. The problem: ParaSiam learns its 20 points by heart"
+    title = "1. The problem: ParaSiam learns its fold by heart"
     plot_losses(axes[0, 0], results["ParaSiam", *SIZES[0]], title)
     print("Accuracy gained over ParaSiam:")
     plot_gains(axes[0, 1], results)
-    axes[0, 1].set_title("2. The cure: CrossSiam wins back what a fold costs")
+    axes[0, 1].set_title("2. The cure: with two folds, CrossSiam wins it back")
     print("Accuracy:")
     plot_accuracies(axes[1, 0], results, [*COLOURS])
     axes[1, 0].set_title("3. The reason: the teacher knows the other fold")
@@ -197,7 +197,7 @@ def main() -> None:
     plot_losses(axes[1, 1], results["CrossSiam", *SIZES[0]], title)
     figure.supxlabel(f"A toy that is built to be memorised. Intervals are 95%, over {SEEDS} seeds.")
     figure.savefig("cross_teaching_demo.png", dpi=90)
-    print("What the other fold passes on is both the gain and the leak.")
+    print("What the other fold passes on brings the gain, and it is a leak.")
     print("See cross_teaching_demo.png.")
 
 

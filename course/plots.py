@@ -14,7 +14,7 @@ from course.tables import Table
 from ssl_harness.augment import viewable
 
 Strips = dict[str, torch.Tensor]  # a name -> a few images, or a few views
-DOTS = "Each gray line is one seed. The large marks are the means, with their 95% intervals."
+DOTS = "Each faint line is one seed. The large marks are the means, with their 95% intervals."
 
 
 def mean_and_bar(values: list[float]) -> tuple[float, float]:
@@ -55,7 +55,7 @@ def _draw_column(ax: Axes, table: Table, names: list[str], metric: str, colour: 
     """A line joins the values of one seed, since differences are taken within a seed."""
     places = [place for place, name in enumerate(names) if metric in table[name]]
     values = [table[names[place]][metric] for place in places]
-    ax.plot(places, values, ".-", color="0.75", linewidth=0.7)
+    ax.plot(places, values, ".-", color=colour, alpha=0.25, linewidth=0.7)
     means, errors = zip(*map(mean_and_bar, values), strict=True)
     ax.errorbar(places, means, errors, fmt="o", color=colour, capsize=3, label=metric, zorder=3)
 
@@ -72,7 +72,7 @@ def mixing(table: Table, temperatures: Sequence[float], weights: Sequence[float]
         for metric, style, fill in ("ensemble %", "o-", colour), ("member %", "o:", "white"):
             y, error = zip(*(mean_and_bar(table[name][metric]) for name in names), strict=True)
             shown = f"{label}: {metric.removesuffix(' %')}"
-            left.errorbar(x, y, error, fmt=style, color=colour, mfc=fill, label=shown)
+            left.errorbar(x, y, error, fmt=style, color=colour, mfc=fill, capsize=3, label=shown)
         if label not in chains:
             continue
         for weight, place, name in zip(weights, x, names, strict=True):

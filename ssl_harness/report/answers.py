@@ -111,7 +111,7 @@ def crossing(f: Findings) -> Iterator[Comparison | str]:
                 n = tests[0].get("n") or len(tests[0]["train"] + tests[0]["val"])
                 name = f"{method} vs ParaSiam, leak AUROC"
                 yield f.line(name, method, "ParaSiam", "membership_val")
-                yield f"The leak: after training on {n:,} images, does it know its held-out fold?"
+                yield f"The leak: trained on {n:,} images, can a network spot its held-out fold?"
 
 
 def against_baseline(f: Findings) -> Iterator[Comparison | str]:

@@ -73,7 +73,11 @@ EXAMPLES = {  # for each question, the last number of its example
         lambda: ((torch.rand(20_000, 400) < 0.8).float().mean(dim=1) - 0.8).abs().mean(),
         lambda: ood.mutual_information(99 * torch.eye(4)[:, None]),
     ],
-    "csghmc": [settled, shrunk, lambda: 0.9**6],
+    "csghmc": [
+        settled,
+        shrunk,
+        lambda: torch.cosine_similarity(tensor([1.0, 0]), tensor([0.9**6, 0.4]), dim=0),
+    ],
     "frechet": [
         lambda: statistics.fmean(frechet.frechet_distance(*x) for x in torch.randn(999, 2, 100, 2)),
         lambda: ood.auroc(torch.randn(99_999), torch.randn(99_999) + 1),
@@ -104,3 +108,12 @@ def test_each_question_has_its_facts_and_a_right_example(week):
         assert float(compute()) == pytest.approx(float(stated), abs=0.6 * 10 ** -len(digits)), (
             example
         )
+
+
+def test_week_6s_starter_code_shows_the_step_at_which_the_leak_arrives(capsys):
+    (code,) = re.findall(
+        r"(?s)```python\n(.*?)```", (ROOT / "course/crosssiam.md").read_text("utf-8")
+    )
+    exec(code, {})
+    gaps = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert [gap > 0 for gap in gaps] == [False, True, True, True]
