@@ -182,6 +182,12 @@ MISTAKES = {
         "neighbouring rows are taken for partners. When the views are stacked, a partner lies N"
         " rows away",
     ),
+    "two softmaxes": Mistake(
+        "simclr.nt_xent",
+        "-torch.inf)  # k",
+        "-torch.inf).softmax(dim=1)  # k",
+        "the softmax is taken twice. `F.cross_entropy` takes it itself, and wants the raw scores",
+    ),
     "no temperature": Mistake(
         "simclr.nt_xent", "z.T / temperature", "z.T", "the temperature is never used"
     ),
@@ -672,6 +678,11 @@ MISTAKES = {
         "zip(self.networks,",
         "zip(self.networks[::-1],",
         "each fold goes through another fold's target network. Fold l belongs to target l",
+    ),
+    "every fold through each target": Mistake(
+        "crosssiam.CrossSiam.targets",
+        "[network.target(fold) for network, fold in zip(self.networks, folds, strict=True)]",
+        "[n.target(torch.cat([*folds])).chunk(self.k)[i] for i, n in enumerate(self.networks)]",
     ),
     "online teachers": Mistake(
         "crosssiam.CrossSiam.targets",

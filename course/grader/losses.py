@@ -114,8 +114,8 @@ def check_batch_norm(exam: Exam, model: Any, *batch: int) -> None:
 
 def nt_xent(simclr: Any, exam: Exam) -> None:
     exam.hint = (
-        "The loss of anchor i is -log(exp(s_ij / t) / sum of exp(s_ik / t) over k != i), with "
-        "cosines s. Average it over all 2N anchors."
+        "Print your scores and each anchor's loss for two images, and compare them by hand with "
+        "-log(exp(s_ij / t) / sum of exp(s_ik / t) over k != i)."
     )
     views = torch.arange(24.0).view(2, 4, 3).sin()
     losses = (simclr.nt_xent(*z, 0.5) for z in (views, views[:, [1, 2, 0, 3]]))
@@ -279,9 +279,14 @@ def what_it_learns(model: Any, i: int, views: Tensor) -> Tensor:
 
 
 def _note_a_wrong_fold(exam: Exam, folds: Any, target: int, _: Any, inputs: Any) -> None:
-    for number, fold in enumerate(folds):
-        if number != target and torch.isin(fold, inputs[0]).all():
-            exam.hint = f"Target network {target} was given fold {number}. Whose fold is that?"
+    given = [number for number, fold in enumerate(folds) if torch.isin(fold, inputs[0]).all()]
+    if target in given and len(given) > 1:
+        exam.hint = (
+            f"Target network {target} was given other folds together with its own. Dropping their "
+            "rows afterwards is too late, since BatchNorm mixes all the rows of a batch."
+        )
+    elif given and target not in given:
+        exam.hint = f"Target network {target} was given fold {given[0]}. Whose fold is that?"
 
 
 def crosssiam_targets(crosssiam: Any, exam: Exam) -> None:

@@ -168,14 +168,19 @@ def _is_painted(path: Parts, opener: Opener) -> bool:
     except UserError:  # it is named when it is read
         return False
     rows = pixels.reshape(size[0] * size[1], -1)
-    _, colours, counts = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
+    values, colours, counts = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
     colours = colours.reshape(pixels.shape[:2])
     figure = colours != counts.argmax()
     in_a_palette = np.sort(counts)[-9:-1].sum()
     in_a_patch = (figure & (colours == np.roll(colours, (1, 1), (0, 1)))).sum()
     if in_a_palette >= 0.9 * figure.sum() or in_a_patch >= 0.7 * figure.sum():
         return True
-    (dark, *between, bright), _ = np.histogram(rows.mean(axis=1), bins=8)  # JPEG blurs the values
+
+    # JPEG blurs the values near every edge, the ground's too.
+    clear_of_the_ground = counts[np.abs(values - values[counts.argmax()].astype(float)).max(1) > 32]
+    if np.sort(clear_of_the_ground)[-8:].sum() > max(0.6 * clear_of_the_ground.sum(), 100):
+        return True
+    (dark, *between, bright), _ = np.histogram(rows.mean(axis=1), bins=8)
     return sum(between) < 0.03 * min(dark, bright)
 
 

@@ -107,6 +107,7 @@ SEEN = {  # for these, the check itself says what it saw
     "the global generator": "with the generator that you are given",
     "k unchecked": "a ValueError for k = 1",
     "a leak through BatchNorm": "BatchNorm mixes all the rows",
+    "every fold through each target": "other folds together with its own",
     "an asymmetric product": "a matrix that is not symmetric",
 }
 

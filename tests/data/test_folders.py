@@ -1,5 +1,6 @@
 """Folders of images as people keep them."""
 
+import io
 import os
 import random
 import re
@@ -14,6 +15,7 @@ from helpers import load, plan_of, scenes, write_folder
 from PIL import Image, ImageDraw, ImageOps
 
 from ssl_harness.data.batches import batches_of
+from ssl_harness.data.folders import masks_among
 from ssl_harness.data.sources import Sources
 from ssl_harness.errors import UserError
 
@@ -352,3 +354,15 @@ def test_compressed_masks_and_those_of_many_objects_are_left_out(tmp_path, file,
         ImageDraw.Draw(mask).circle((30 + i % 5 * 35, 30 + i // 5 * 35), 28, 255 - 9 * i)
     mask.save(tmp_path / "cat/masks" / file)
     assert f"left out 1 masks, such as cat/masks/{file}" in load(tmp_path)[2]
+
+
+@pytest.mark.parametrize("quality", [75, 95])
+def test_a_mask_of_several_colours_is_recognised_through_jpeg(quality):
+    mask, file = Image.new("RGB", (500, 375)), io.BytesIO()
+    for i, colour in enumerate([(128, 0, 0), (0, 128, 0), (192, 128, 128)]):
+        ImageDraw.Draw(mask).ellipse(
+            [30 + 150 * i, 40 + 60 * i, 160 + 150 * i, 190 + 60 * i], colour
+        )
+    mask.save(file, "JPEG", quality=quality)
+    files = {("1.jpg",): None, ("masks", "1.jpg"): lambda: io.BytesIO(file.getvalue())}
+    assert masks_among({path: path for path in files}, files) == {("masks", "1.jpg")}
