@@ -57,8 +57,12 @@ def CSGHMC_step(self, closure=None):
         heat = g["temperature"] * is_noisy(g["step"], g["cycle_steps"], g["explore"])
         for p in (p for p in reversed(g["params"]) if p.grad is not None):
             noise = torch.empty_like(p).normal_(0, math.sqrt(heat * (1 - g["beta"]) * lr / g["n"]))
-            v = g["beta"] * self.state[p].get("v", 0) + lr / 2 * (p.grad + p.data / g["n"]) + noise
-            self.state[p]["v"] = v
+            v = (
+                g["beta"] * self.state[p].get("momentum", 0)
+                + lr / 2 * (p.grad + p.data / g["n"])
+                + noise
+            )
+            self.state[p]["momentum"] = v
             p.data -= v
         g["step"] += 1
     return loss

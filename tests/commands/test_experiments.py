@@ -86,7 +86,7 @@ def test_each_experiment(run, tmp_path, name):
         share = re.search("accuracy|auroc|ece|agreement|membership|cka", row["metric"])
         low = -1 if row["metric"] == "weight_cosine" else -1e-9
         assert low <= row["value"] <= (1 if share else math.inf) and math.isfinite(row["value"])
-    tables = run.printed
+    tables = run.printed.partition("== Test accuracy")[0]  # what precedes the last screen
     if name in PRESETS["quick-cpu"].experiments:  # these leave their tables to the report
         tables = (run.out / "report.md").read_text("utf-8").split("Tables</summary>")[1]
         tables = re.sub(r"^\| | \|", " ", tables.split("</details>")[0], flags=re.MULTILINE)

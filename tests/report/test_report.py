@@ -83,7 +83,7 @@ class Html(HTMLParser):
 def test_every_figure_is_drawn_once_with_its_sentence_and_the_html_stands_alone(run, tmp_path):
     name = "$^^$ 猫 ' onload='<i>&amp;"
     data = write_npz(tmp_path / f"{name}.npz", classes=["$^$", "<script>", "猫"])
-    line = "scale-model leakage semi-supervised ensemble-size crosssiam --folds 2 --labels 1"
+    line = "scale-model leakage semi-supervised ensemble-size crosssiam p2 --folds 2 --labels 1"
     run(f"{line} --explore 0.5 --methods BBYOL CrossSiam --data", data, draw=True)
     report, page = (run.out / "report.md").read_text("utf-8"), Html(run.out / "report.html")
     links = re.findall(r"\]\((figures/.*?)\)", report)
