@@ -46,7 +46,7 @@ def test_{name}(task):
 
 # This helper of the reports is nearly an AUROC. Where that is the student's task, it calls theirs.
 EVIDENCE = "ssl_harness/work/evidence.py"
-BY_THEIR_AUROC = "import ood; return torch.tensor([ood.auroc(others, x[None]) for x in scores])"
+BY_THEIR_AUROC = "import ood\n\nreturn torch.tensor([ood.auroc(others, x[None]) for x in scores])"
 
 
 def blank(source: str, tasks: list[str], body: str = "raise NotImplementedError") -> str:
@@ -59,7 +59,7 @@ def blank(source: str, tasks: list[str], body: str = "raise NotImplementedError"
         found.append(node)
     for node in sorted(found, key=lambda node: -node.lineno):
         docstring = node.body[0]
-        stub = " " * docstring.col_offset + f"{body}\n"
+        stub = textwrap.indent(f"{body}\n", " " * docstring.col_offset)
         lines[docstring.end_lineno : node.end_lineno] = [stub]
     return "".join(lines)
 

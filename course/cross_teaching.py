@@ -167,9 +167,8 @@ def plot_accuracies(ax: Axes, results: Results, names: list[str]) -> None:
     rows = [("untrained", untrained, "", "0.6")]
     for name in names:
         mean, _ = ood.mean_and_margin([result.accuracy for result in results[name, n, k]])
-        gained = (
-            "" if name == "ParaSiam" else " ({:+.1f} ± {:.1f})".format(*gain(results, name, n, k))
-        )
+        difference, margin = gain(results, name, n, k)
+        gained = "" if name == "ParaSiam" else f" ({difference:+.1f} ± {margin:.1f})"
         rows.append((name, mean, gained, COLOURS[name]))
     for place, (name, mean, gained, colour) in enumerate(rows):
         ax.barh(name, mean, color=colour, alpha=0.5)

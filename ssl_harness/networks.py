@@ -84,8 +84,9 @@ class Encoder(Mixed):
         """Every `.to` comes here. Channels-last must not follow it onto an Apple GPU."""
         super()._apply(*arguments, **named)
         device = device_of(self)
-        is_wrong = self.layout == torch.channels_last != memory_format(device)
-        return self.place(device) if is_wrong else self
+        if self.layout == torch.channels_last and memory_format(device) != torch.channels_last:
+            return self.place(device)
+        return self
 
     def __getitem__(self, index: Any) -> Any:
         """A slice is an ordinary Sequential: `encoder[:-1]` gives the maps before pooling."""

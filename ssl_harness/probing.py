@@ -78,7 +78,8 @@ def fit_head(
     """
     y, mean, scale = y.to(x.device), x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])
     if standardise:
-        mean, scale = x.mean(dim=0), x.std(dim=0, correction=min(len(x) - 1, 1))
+        correction = 1 if len(x) > 1 else 0  # or a single image would give NaN
+        mean, scale = x.mean(dim=0), x.std(dim=0, correction=correction)
         scale = scale + 0.01 * scale.mean() + 1e-8  # or a nearly dead feature would be blown up
         x = x.sub_(mean).div_(scale)
     weight = x.new_zeros(classes, x.shape[1], requires_grad=True)

@@ -65,6 +65,10 @@ class Archive:
         unused = ", ".join(key for key in self.headers if key not in (*used, self.names_key))
         self.skipped = [f"the arrays {unused}"] if unused else []
 
+    def length(self, key: str) -> int:
+        shape, _ = self.headers[key]
+        return shape[0] if shape else 0
+
     def image_bytes(self, key: str) -> int:
         shape, dtype = self.headers[key]
         return math.prod(shape[1:]) * dtype.itemsize
@@ -104,9 +108,9 @@ class Archive:
     def labels(self, split: str) -> list:
         """One for each of the split's images."""
         x, y = self.keys.get((split, "x")), self.keys[split, "y"]
-        n, count = ((*self.headers[key][0], 0)[0] for key in (x or y, y))
-        if n != count:
-            raise UserError(f"{self.path}: '{x}' has {n} images, but '{y}' {count} labels.")
+        if x and self.length(x) != self.length(y):
+            counts = f"'{x}' has {self.length(x)} images, but '{y}' {self.length(y)} labels"
+            raise UserError(f"{self.path}: {counts}.")
         return plain_labels(self[y], f"{self.path}: '{y}'").tolist()
 
     def class_names(self, values: list, trained: Mapping | None = None) -> list[str]:

@@ -157,30 +157,43 @@ def masks_among(below: dict[Parts, Parts], pictures: dict[Parts, Opener]) -> set
 
 
 def _is_painted(path: Parts, opener: Opener) -> bool:
-    """Apart from its ground, has it a few exact colours, flat patches, or just dark and bright?
-
-    The ground is left out, since a photo of a product may be mostly white.
-    """
+    """Is it painted in flat colours, as no photo is?"""
     try:
         with opened("/".join(path), opener) as image:
             size = min(image.width, 128), min(image.height, 128)
-            pixels = np.asarray(image.resize(size, Image.Resampling.NEAREST))  # it blends none
+            small = image.resize(size, Image.Resampling.NEAREST)  # it blends no colours
     except UserError:  # it is named when it is read
         return False
-    rows = pixels.reshape(size[0] * size[1], -1)
-    values, colours, counts = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
-    colours = colours.reshape(pixels.shape[:2])
-    figure = colours != counts.argmax()
-    in_a_palette = np.sort(counts)[-9:-1].sum()
-    in_a_patch = (figure & (colours == np.roll(colours, (1, 1), (0, 1)))).sum()
-    if in_a_palette >= 0.9 * figure.sum() or in_a_patch >= 0.7 * figure.sum():
+    pixels = np.atleast_3d(np.asarray(small))  # [H, W, channels]
+    return _has_flat_colours(pixels) or _is_two_toned(pixels)
+
+
+def _has_flat_colours(pixels: np.ndarray) -> bool:
+    """The commonest colour is the ground. It is left out, since a photo may be mostly white."""
+    rows = pixels.reshape(-1, pixels.shape[2])
+    colours, colour_at, counts = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
+    colour_at = colour_at.reshape(pixels.shape[:2])
+    ground = counts.argmax()
+
+    is_figure = colour_at != ground
+    in_eight_colours = np.sort(counts)[-9:-1].sum()
+    if in_eight_colours >= 0.9 * is_figure.sum():
         return True
 
-    # JPEG blurs the values near every edge, the ground's too.
-    clear_of_the_ground = counts[np.abs(values - values[counts.argmax()].astype(float)).max(1) > 32]
-    if np.sort(clear_of_the_ground)[-8:].sum() > max(0.6 * clear_of_the_ground.sum(), 100):
+    is_like_its_neighbour = colour_at == np.roll(colour_at, (1, 1), (0, 1))
+    if (is_figure & is_like_its_neighbour).sum() >= 0.7 * is_figure.sum():
         return True
-    (dark, *between, bright), _ = np.histogram(rows.mean(axis=1), bins=8)
+
+    # JPEG blurs the values near every edge, so all that is near the ground counts as ground.
+    distances = np.abs(colours - colours[ground].astype(float)).max(axis=1)
+    far_counts = counts[distances > 32]
+    in_eight_far_colours = np.sort(far_counts)[-8:].sum()
+    return in_eight_far_colours > max(0.6 * far_counts.sum(), 100)
+
+
+def _is_two_toned(pixels: np.ndarray) -> bool:
+    """Has it dark and bright parts, and next to nothing between? That survives any JPEG."""
+    (dark, *between, bright), _ = np.histogram(pixels.mean(axis=2), bins=8)
     return sum(between) < 0.03 * min(dark, bright)
 
 

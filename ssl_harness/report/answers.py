@@ -39,12 +39,10 @@ class Findings:
         self.rows, self.curves, self.has_folds = rows, curves, "folds" in rows[0]
         self.has_few_images = bool(select(curves, kind="membership"))
         self.baseline = baseline if select(rows, method=baseline) else None  # if one is chosen
-        names = [
-            name for name in dict.fromkeys(map(family, rows)) if not name.endswith(" reseeded")
-        ]
-        self.names = names
-        trained = [name for name in names if name not in UNTRAINED]
-        self.untrained = next((name for name in names if name in UNTRAINED), "")
+        families = dict.fromkeys(map(family, rows))
+        self.names = [name for name in families if not name.endswith(" reseeded")]
+        trained = [name for name in self.names if name not in UNTRAINED]
+        self.untrained = next((name for name in self.names if name in UNTRAINED), "")
         self.methods = sorted(trained, key=lambda name: name != "BBYOL")
         self.main = self.methods[0] if self.methods else ""  # the method that is asked about
         self.start = "untrained" if self.untrained == "Random" else "its start"
